@@ -1,0 +1,33 @@
+# Third-party packages. The lowest versions are Debian 12's; environment.yml pins the tested ones.
+
+find_package(Threads REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(CLI11 2.1 REQUIRED)
+find_package(simdjson REQUIRED)
+find_package(hwy REQUIRED)
+
+# Protobuf's own package knows about Abseil, but Debian does not ship it.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf 3.21 MODULE REQUIRED)
+endif()
+
+# Static, so that librankscope brings no zstd to clash with the one in the process it records.
+find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
+find_library(ZSTD_STATIC_LIBRARY libzstd.a REQUIRED)
+add_library(rankscope_zstd INTERFACE)
+target_include_directories(rankscope_zstd SYSTEM INTERFACE ${ZSTD_INCLUDE_DIR})
+target_link_libraries(rankscope_zstd INTERFACE ${ZSTD_STATIC_LIBRARY} Threads::Threads)
+
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+add_library(rankscope_xxhash INTERFACE)
+target_include_directories(rankscope_xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+target_compile_definitions(rankscope_xxhash INTERFACE XXH_INLINE_ALL)
+
+if(RANKSCOPE_BUILD_RUNTIME)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI REQUIRED COMPONENTS CXX)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+endif()

@@ -1,0 +1,15 @@
+# Linters, and the Python side of the tests. Kept apart from environment.yml so that a build needs
+# no PyTorch, and so that PyTorch's libraries never end up linked into ours.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - numpy=2
+  - pytest
+  - ruff
+  - mypy
+  - shellcheck
+  - clang-tools=22.1
+  - clang-22=22.1

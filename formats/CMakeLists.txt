@@ -1,0 +1,2 @@
+add_subdirectory(trace)
+add_subdirectory(dataset)

@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_library(rankscope_test_support INTERFACE)
+target_link_libraries(rankscope_test_support INTERFACE rankscope_settings GTest::gmock GTest::gtest_main)
+
+# rankscope_add_test(NAME SOURCES files... LIBRARIES targets...)
+function(rankscope_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE rankscope_test_support ${arg_LIBRARIES})
+  # Test code compiles in half the time at -O1, and the code under test is optimised in its own target.
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+endfunction()
+
+add_subdirectory(formats/trace)
+add_subdirectory(formats/dataset)
+add_subdirectory(kernels/fingerprint)
+add_subdirectory(recorder)
+add_subdirectory(viewer)
+if(RANKSCOPE_BUILD_RUNTIME)
+  add_subdirectory(kernels)
+  add_subdirectory(runtime/data)
+  add_subdirectory(runtime)
+endif()
