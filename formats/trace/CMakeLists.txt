@@ -10,3 +10,6 @@ add_custom_command(
 add_library(rankscope_schema STATIC ${generated}/formats/trace/trace.pb.cc)
 target_include_directories(rankscope_schema SYSTEM PUBLIC ${generated})
 target_link_libraries(rankscope_schema PUBLIC protobuf::libprotobuf)
+
+add_library(rankscope_trace_folder STATIC folder.cpp)
+target_link_libraries(rankscope_trace_folder PUBLIC rankscope_settings)

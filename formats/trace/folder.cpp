@@ -1,0 +1,79 @@
+#include "formats/trace/folder.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <string>
+#include <system_error>
+
+#include "formats/input_error.h"
+
+namespace rankscope::trace {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Permission bits say nothing of read-only mounts, quotas or root, so try it.
+void check_writable(const fs::path& folder) {
+  std::string probe = folder / ".probe-XXXXXX";
+  const int descriptor = mkstemp(probe.data());
+  if (descriptor < 0) {
+    const std::string reason = std::generic_category().message(errno);
+    throw InputError("cannot write a trace in " + folder.string() + ": " + reason);
+  }
+  close(descriptor);
+  unlink(probe.c_str());
+}
+
+}  // namespace
+
+TraceFiles list_trace_files(const fs::path& folder) {
+  TraceFiles files;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::error_code vanished;
+    if (!entry->is_regular_file(vanished)) continue;
+    const std::string extension = entry->path().extension();
+    if (extension == segment_extension) files.segments.push_back(entry->path());
+    if (extension == ring_extension) files.rings.push_back(entry->path());
+  }
+  if (error == std::errc::no_such_file_or_directory) {
+    throw InputError(folder.string() + " does not exist");
+  }
+  if (error == std::errc::not_a_directory) {
+    throw InputError(folder.string() + " is a file, and a trace is a folder");
+  }
+  if (error) throw InputError("cannot read " + folder.string() + ": " + error.message());
+  std::ranges::sort(files.segments);
+  std::ranges::sort(files.rings);
+  return files;
+}
+
+void prepare_trace_folder(const fs::path& folder, bool overwrite) {
+  if (folder.empty()) throw InputError("the trace folder's name is empty");
+  std::error_code error;
+  if (!fs::exists(folder, error)) {
+    fs::create_directories(folder, error);
+    if (error) {
+      throw InputError("cannot create the trace folder " + folder.string() + ": " +
+                       error.message());
+    }
+  }
+  const TraceFiles files = list_trace_files(folder);
+  if (!overwrite && !(files.segments.empty() && files.rings.empty())) {
+    throw InputError(folder.string() +
+                     " already holds a trace: choose another folder, or pass --overwrite");
+  }
+  check_writable(folder);
+  for (const auto* list : {&files.segments, &files.rings}) {
+    for (const fs::path& file : *list) {
+      fs::remove(file, error);
+      if (error) throw InputError("cannot delete " + file.string() + ": " + error.message());
+    }
+  }
+}
+
+}  // namespace rankscope::trace

@@ -1,0 +1,27 @@
+// The files of a trace folder.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+namespace rankscope::trace {
+
+inline constexpr std::string_view segment_extension = ".rseg";
+inline constexpr std::string_view ring_extension = ".ring";
+
+// Both sorted by name.
+struct TraceFiles {
+  std::vector<std::filesystem::path> segments;
+  std::vector<std::filesystem::path> rings;
+};
+
+// Throws InputError if `folder` is missing, is not a folder or cannot be read.
+TraceFiles list_trace_files(const std::filesystem::path& folder);
+
+// Makes `folder` ready for a new run. Call it once, before the ranks start. Throws InputError if it
+// is not a folder, cannot be written, or holds a trace and `overwrite` is false. Overwriting
+// deletes segments and rings, and nothing else.
+void prepare_trace_folder(const std::filesystem::path& folder, bool overwrite);
+
+}  // namespace rankscope::trace
