@@ -1,0 +1,74 @@
+// Reads and writes one .safetensors file.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rankscope::checkpoint {
+
+struct TensorSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  std::string dtype = "F32";  // as the format spells it; F32, BF16, F16 and F64 convert to fp32
+  bool operator==(const TensorSpec&) const = default;
+};
+
+// Part of a tensor seen as a matrix: the last axis gives the columns, and all others the rows. So a
+// vector is one row. A negative count means up to the end.
+struct Slice {
+  int64_t first_row = 0;
+  int64_t rows = -1;
+  int64_t first_column = 0;
+  int64_t columns = -1;
+};
+
+// Maps the file, and checks its whole header. Everything here throws InputError for a bad file.
+class SafetensorsReader {
+ public:
+  explicit SafetensorsReader(const std::filesystem::path& path);
+  SafetensorsReader(SafetensorsReader&&) noexcept;
+  SafetensorsReader& operator=(SafetensorsReader&&) noexcept;
+  ~SafetensorsReader();
+
+  [[nodiscard]] const std::filesystem::path& path() const;
+  [[nodiscard]] const std::vector<TensorSpec>& tensors() const;       // sorted by name
+  [[nodiscard]] const TensorSpec* find(std::string_view name) const;  // or nullptr
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const;
+
+  // `out` gets the slice row by row, and must have its size.
+  void read(std::string_view name, const Slice& slice, std::span<float> out) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Holds no tensor in memory. A failed write, such as to a full disk, throws InputError.
+class SafetensorsWriter {
+ public:
+  // Replaces any file at `path`. Each dtype is F32, BF16 or F16.
+  SafetensorsWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
+                    const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
+  SafetensorsWriter(SafetensorsWriter&&) noexcept;
+  SafetensorsWriter& operator=(SafetensorsWriter&&) noexcept;
+  ~SafetensorsWriter();  // removes the file unless finish() succeeded
+
+  // Adds the tensor's next values in row-major order, rounded to its dtype. Tensors may come in any
+  // order, each in any number of pieces.
+  void append(std::string_view name, std::span<const float> values);
+
+  // Throws std::logic_error if a tensor is incomplete.
+  void finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace rankscope::checkpoint
