@@ -1,0 +1,3 @@
+add_executable(fingerprint_benchmark EXCLUDE_FROM_ALL fingerprint_benchmark.cpp)
+target_link_libraries(fingerprint_benchmark PRIVATE rankscope_fingerprint fmt::fmt)
+add_dependencies(benchmarks fingerprint_benchmark)

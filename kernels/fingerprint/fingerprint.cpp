@@ -1,0 +1,291 @@
+#include "kernels/fingerprint/fingerprint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "kernels/fingerprint/element.h"
+#include "kernels/fingerprint/keys.h"
+#include "kernels/fingerprint/row_kernels.h"
+#include "kernels/fingerprint/traversal.h"
+
+namespace rankscope::kernels {
+namespace {
+
+using keys::block_columns;
+
+// A float bucket takes about 16 terms, and a float column sum 64, before it is folded into a
+// double. That keeps the sketch's own rounding near 1e-7, below the noise between fp32 layouts.
+constexpr size_t blocks_per_fold = 16 * keys::buckets;
+constexpr size_t rows_per_fold = 64;
+
+struct Row {
+  const std::byte* data;
+  const std::byte* next;
+  int64_t local;
+  uint64_t key;
+  bool padding;
+};
+
+Run part_of(Run run, int64_t skip, int64_t length) {
+  run.offset += skip * run.stride;
+  run.local += skip;
+  run.global += skip;
+  run.length = length;
+  return run;
+}
+
+// Joins heads into one run of columns, and the entries of an index list into ranges.
+bool try_extend(Run& run, const Run& next) {
+  const int64_t stride = run.length == 1 ? next.offset - run.offset : run.stride;
+  if (run.padding != next.padding || (!run.padding && next.global != run.global + run.length) ||
+      next.offset != run.offset + run.length * stride ||
+      (next.length > 1 && next.stride != stride)) {
+    return false;
+  }
+  run.stride = stride;
+  run.length += next.length;
+  return true;
+}
+
+template <typename Word>
+void gather(const std::byte* from, int64_t stride, size_t count, std::byte* to) {
+  const auto step = stride * static_cast<int64_t>(sizeof(Word));
+  for (size_t i = 0; i < count; ++i, from += step, to += sizeof(Word)) {
+    std::memcpy(to, from, sizeof(Word));
+  }
+}
+
+// Works down the rows for one run of columns at a time, so that the columns' keys are made once.
+class Accumulator {
+ public:
+  Accumulator(const PlacedTensor& tensor, std::span<float> projections, const RowKernels* kernels)
+      : data_(static_cast<const std::byte*>(tensor.data)),
+        dtype_(tensor.dtype),
+        element_bytes_(static_cast<int64_t>(size_of(tensor.dtype))),
+        rows_(tensor, false),
+        columns_(tensor, true),
+        projections_(projections),
+        kernels_(is_vectorised(tensor.dtype) ? kernels : nullptr) {}
+
+  Fingerprint run() {
+    std::ranges::fill(projections_, 0.0F);
+    std::optional<Run> pending;
+    columns_.for_each_run([&](const Run& next) {
+      if (pending && try_extend(*pending, next)) return;
+      if (pending) add_columns(*pending);
+      pending = next;
+    });
+    if (pending) add_columns(*pending);
+    if (unfolded_blocks_ > 0) kernels_->fold_buckets(sums_, result_.sketch.data());
+    return result_;
+  }
+
+ private:
+  static bool is_vectorised(DType dtype) {
+    return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 || is_integer(dtype);
+  }
+
+  template <typename Visit>
+  void for_each_row(const Run& columns, const Visit& visit) const {
+    rows_.for_each_run([&](const Run& run) {
+      const int64_t step = run.stride * element_bytes_;
+      for (int64_t i = 0; i < run.length; ++i) {
+        const std::byte* data = data_ + (run.offset + columns.offset) * element_bytes_ + i * step;
+        visit(Row{data, i + 1 < run.length ? data + step : data, run.local + i,
+                  run.global + i * run.global_step, run.padding || columns.padding});
+      }
+    });
+  }
+
+  // Whole blocks are vectorised. A shard's ragged edges, and narrow tensors, are not.
+  void add_columns(const Run& run) {
+    constexpr auto block = static_cast<int64_t>(block_columns);
+    const auto misalignment = static_cast<int64_t>(-run.global % block_columns);
+    const int64_t head = kernels_ == nullptr ? run.length : std::min(misalignment, run.length);
+    const int64_t tail = head + (run.length - head) / block * block;
+    add_scalar_columns(part_of(run, 0, head));
+    for (int64_t at = head; at < tail; at += panel_columns) {
+      add_panel(part_of(run, at, std::min<int64_t>(panel_columns, tail - at)));
+    }
+    add_scalar_columns(part_of(run, tail, run.length - tail));
+  }
+
+  void add_scalar_columns(const Run& columns) {
+    if (columns.length == 0) return;
+    for_each_row(columns, [&](const Row& row) {
+      if (row.padding) {
+        add_scalar_padding(row, columns);
+      } else {
+        add_scalar_row(row, columns);
+      }
+    });
+  }
+
+  void add_panel(const Run& columns) {
+    if (!std::exchange(sums_cleared_, true)) std::memset(sums_.buckets, 0, sizeof sums_.buckets);
+    panel_.first_column = columns.global;
+    panel_.columns = static_cast<size_t>(columns.length);
+    kernels_->fill_panel(panel_);
+    clear_row_sums();
+    const DType dtype = is_integer(dtype_) ? DType::f32 : dtype_;
+    for_each_row(columns, [&](const Row& row) {
+      const void* values = as_dense_floats(row, columns);
+      if (row.padding) {
+        if (kernels_->is_finite(dtype, values, panel_.columns)) {
+          result_.padding_count += panel_.columns;
+        } else {
+          add_scalar_padding(row, columns);
+        }
+        return;
+      }
+      const keys::RowKeys row_keys = keys::row_keys(row.key);
+      RowSums row_sums{};
+      const void* next = values == row.data ? row.next : values;
+      if (!kernels_->add_row(dtype, values, next, panel_, row_keys, sums_, row_sums)) {
+        add_scalar_row(row, columns);
+        return;
+      }
+      finish_row(row, row_keys, columns, row_sums.projection, row_sums.hash);
+      if (++unfolded_rows_ == rows_per_fold) fold_row_sums();
+      unfolded_blocks_ += panel_.columns / block_columns;
+      if (unfolded_blocks_ >= blocks_per_fold) {
+        kernels_->fold_buckets(sums_, result_.sketch.data());
+        unfolded_blocks_ = 0;
+      }
+    });
+    if (unfolded_rows_ > 0) fold_row_sums();
+  }
+
+  const void* as_dense_floats(const Row& row, const Run& columns) {
+    const void* values = row.data;
+    if (columns.stride != 1) {
+      const auto copy = element_bytes_ == 1   ? gather<uint8_t>
+                        : element_bytes_ == 2 ? gather<uint16_t>
+                        : element_bytes_ == 4 ? gather<uint32_t>
+                                              : gather<uint64_t>;
+      copy(row.data, columns.stride, panel_.columns, gathered_);
+      values = gathered_;
+    }
+    if (!is_integer(dtype_)) return values;
+    kernels_->integers_to_floats(dtype_, values, panel_.columns, converted_);
+    return converted_;
+  }
+
+  void clear_row_sums() {
+    std::fill_n(sums_.columns, panel_.columns, 0.0F);
+    std::ranges::fill(sums_.min, std::numeric_limits<float>::infinity());
+    std::ranges::fill(sums_.max, -std::numeric_limits<float>::infinity());
+    std::ranges::fill(sums_.sum, 0.0F);
+    std::ranges::fill(sums_.sum_of_squares, 0.0F);
+    std::ranges::fill(sums_.zeros, 0U);
+    unfolded_rows_ = 0;
+  }
+
+  void fold_row_sums() {
+    for (size_t lane = 0; lane < block_columns; ++lane) {
+      result_.min = std::min<double>(result_.min, sums_.min[lane]);
+      result_.max = std::max<double>(result_.max, sums_.max[lane]);
+      result_.sum += sums_.sum[lane];
+      result_.sum_of_squares += sums_.sum_of_squares[lane];
+      result_.zero_count += sums_.zeros[lane];
+    }
+    for (size_t c = 0; c < panel_.columns;) {
+      const size_t band = columns_.column_band(panel_.first_column + c);
+      const size_t end =
+          std::min<uint64_t>(columns_.column_band_end(band) - panel_.first_column, panel_.columns);
+      double sum = 0;
+      for (; c < end; ++c) sum += sums_.columns[c];
+      result_.column_profile[band] += sum;
+    }
+    clear_row_sums();
+  }
+
+  [[nodiscard]] Element element_at(const Row& row, const Run& columns, int64_t i) const {
+    return load_element(dtype_, row.data + i * columns.stride * element_bytes_);
+  }
+
+  // The definition of the fingerprint, in doubles. It takes whatever the vector path turns down.
+  void add_scalar_row(const Row& row, const Run& columns) {
+    const keys::RowKeys row_keys = keys::row_keys(row.key);
+    double projection = 0;
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < columns.length; ++i) {
+      const uint64_t column = columns.global + i;
+      const auto [value, word] = element_at(row, columns, i);
+      hash += word * keys::column_hash_factor(column);
+      if (!std::isfinite(value)) {
+        ++(std::isnan(value) ? result_.nan_count
+           : value > 0       ? result_.positive_inf_count
+                             : result_.negative_inf_count);
+        result_.first_non_finite = std::min(result_.first_non_finite, {row.key, column});
+        continue;
+      }
+      result_.min = std::min(result_.min, value);
+      result_.max = std::max(result_.max, value);
+      result_.sum += value;
+      result_.sum_of_squares += value * value;
+      result_.zero_count += value == 0 ? 1 : 0;
+      const double keyed = value * keys::column_weight(column);
+      const uint32_t block_hash = keys::block_hash(row_keys, column / block_columns);
+      const double term = keyed * keys::weight(block_hash);
+      projection += keyed;
+      result_.sketch[keys::sketch_lane(block_hash % keys::buckets, column)] += term;
+      result_.column_profile[columns_.column_band(column)] += term;
+    }
+    finish_row(row, row_keys, columns, projection, hash);
+  }
+
+  void add_scalar_padding(const Row& row, const Run& columns) {
+    result_.padding_count += columns.length;
+    for (int64_t i = 0; i < columns.length; ++i) {
+      if (std::isfinite(element_at(row, columns, i).value)) continue;
+      ++result_.padding_non_finite_count;
+      const Coordinate at{static_cast<uint64_t>(row.local),
+                          static_cast<uint64_t>(columns.local + i)};
+      result_.first_padding_non_finite = std::min(result_.first_padding_non_finite, at);
+    }
+  }
+
+  void finish_row(const Row& row, const keys::RowKeys& row_keys, const Run& columns,
+                  double projection, uint64_t hash) {
+    result_.count += columns.length;
+    result_.hash += hash * row_keys.hash_factor;
+    result_.row_profile[rows_.row_band(row.key)] += projection * row_keys.profile_weight;
+    if (!projections_.empty()) projections_[row.local] += static_cast<float>(projection);
+  }
+
+  // Left uninitialised until a panel needs them: clearing them would dominate a small tensor.
+  PanelSums sums_;
+  Panel panel_;
+  alignas(64) std::byte gathered_[panel_columns * sizeof(int64_t)];
+  alignas(64) float converted_[panel_columns];
+
+  const std::byte* data_;
+  DType dtype_;
+  int64_t element_bytes_;
+  Dimension rows_;
+  Dimension columns_;
+  std::span<float> projections_;
+  const RowKernels* kernels_;
+  Fingerprint result_;
+  bool sums_cleared_ = false;
+  size_t unfolded_rows_ = 0;
+  size_t unfolded_blocks_ = 0;
+};
+
+}  // namespace
+
+Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections,
+                        const RowKernels* kernels) {
+  return Accumulator(tensor, row_projections, kernels).run();
+}
+
+Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections) {
+  const auto supported = supported_row_kernels();
+  return fingerprint(tensor, row_projections, supported.empty() ? nullptr : supported.data());
+}
+
+}  // namespace rankscope::kernels
