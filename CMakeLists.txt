@@ -10,6 +10,9 @@ include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 
+# Benchmarks are built only on request, by this target.
+add_custom_target(benchmarks)
+
 add_subdirectory(formats)
 add_subdirectory(kernels)
 add_subdirectory(recorder)
@@ -23,4 +26,19 @@ if(RANKSCOPE_BUILD_TESTS)
 endif()
 if(RANKSCOPE_BUILD_BENCHMARKS)
   add_subdirectory(bench)
+endif()
+
+# What a user runs, without the tests.
+add_custom_target(programs)
+foreach(program rankscope rankscope-cli rankscope-train)
+  if(TARGET ${program})
+    add_dependencies(programs ${program})
+  endif()
+endforeach()
+
+# What the linter needs before it can parse the sources.
+add_custom_target(generated_headers)
+add_dependencies(generated_headers rankscope_schema)
+if(TARGET rankscope_field_numbers)
+  add_dependencies(generated_headers rankscope_field_numbers)
 endif()

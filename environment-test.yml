@@ -6,10 +6,12 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu=2.13
-  - numpy=2
-  - pytest
-  - ruff
-  - mypy
-  - shellcheck
+  - numpy=2.5
+  - transformers=5.17
+  - safetensors=0.8
+  - pytest=9.1
+  - ruff=0.16
+  - mypy=1.20
+  - shellcheck=0.11
   - clang-tools=22.1
   - clang-22=22.1

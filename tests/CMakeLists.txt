@@ -17,6 +17,8 @@ endfunction()
 
 add_subdirectory(formats/trace)
 add_subdirectory(formats/dataset)
+add_subdirectory(formats/text)
+add_subdirectory(formats/checkpoint)
 add_subdirectory(kernels/fingerprint)
 add_subdirectory(recorder)
 add_subdirectory(viewer)
