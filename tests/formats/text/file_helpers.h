@@ -1,0 +1,54 @@
+// Shared by the tests of everything that reads users' files.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include "formats/input_error.h"
+
+namespace rankscope::test {
+
+inline std::filesystem::path write_file(const std::filesystem::path& path, std::string_view bytes) {
+  std::ofstream(path, std::ios::binary) << bytes;
+  return path;
+}
+
+inline std::string read_file(const std::filesystem::path& path) {
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  return bytes.str();
+}
+
+// The message of the InputError that `action` throws, or "accepted".
+template <typename Action>
+std::string refusal(Action action) {
+  try {
+    action();
+  } catch (const InputError& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+template <typename T>
+std::string bytes_of(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+inline std::string utf16(std::u16string_view text, bool big_endian = false) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += bytes_of(static_cast<char16_t>(big_endian ? (unit << 8) | (unit >> 8) : unit));
+  }
+  return bytes;
+}
+
+inline constexpr std::string_view lfs_pointer =
+    "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n";
+
+}  // namespace rankscope::test
