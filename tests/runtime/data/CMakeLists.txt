@@ -1,0 +1,1 @@
+rankscope_add_test(runtime_data_test SOURCES loader_test.cpp LIBRARIES rankscope_runtime_data)
