@@ -13,3 +13,22 @@ target_link_libraries(rankscope_schema PUBLIC protobuf::libprotobuf)
 
 add_library(rankscope_trace_folder STATIC folder.cpp)
 target_link_libraries(rankscope_trace_folder PUBLIC rankscope_settings)
+
+include(${PROJECT_SOURCE_DIR}/cmake/field_numbers.cmake)
+rankscope_generate_field_numbers(${CMAKE_CURRENT_SOURCE_DIR}/trace.proto
+                                 ${generated}/formats/trace/fields.h)
+
+# The header is written when CMake configures; this name is for those who need only that.
+add_custom_target(rankscope_field_numbers)
+
+# Goes into librankscope, so it must do without libprotobuf and fmt.
+add_library(rankscope_trace_container STATIC
+  chunk.cpp file.cpp ring_reader.cpp segment_scanner.cpp segment_writer.cpp wire.cpp)
+target_link_libraries(rankscope_trace_container
+  PUBLIC rankscope_trace_folder rankscope_xxhash rankscope_zstd)
+
+# Everything that speaks in Protobuf messages: the reader, tensor values, and the importers' writer.
+add_library(rankscope_trace_reader STATIC index.cpp reader.cpp values.cpp writer.cpp)
+target_link_libraries(rankscope_trace_reader
+  PUBLIC rankscope_settings rankscope_schema rankscope_trace_container
+  PRIVATE fmt::fmt)

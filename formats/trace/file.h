@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+namespace rankscope::trace {
+
+// An open file that is not inherited across exec. Failures throw std::system_error with its path.
+class File {
+ public:
+  static File open(const std::filesystem::path& path);
+  // For reading and writing. Fails if the file exists.
+  static File create(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] uint64_t size() const;
+
+  // Returns how many bytes were read: fewer than asked only at the end of the file.
+  [[nodiscard]] size_t read(uint64_t offset, std::span<uint8_t> target) const;
+  void write(uint64_t offset, std::span<const uint8_t> source) const;
+  // Claims the blocks now, so that a full disk shows here and not when a mapping is written.
+  void allocate(uint64_t size) const;
+  void sync() const;
+
+ private:
+  File(std::filesystem::path path, int flags, const char* action);
+  [[noreturn]] void fail(const char* action, int error) const;
+  void check_size_limit(uint64_t size) const;
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+}  // namespace rankscope::trace

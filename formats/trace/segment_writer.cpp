@@ -1,0 +1,85 @@
+#include "formats/trace/segment_writer.h"
+
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+#include <random>
+#include <utility>
+
+#include "formats/trace/folder.h"
+
+namespace rankscope::trace {
+
+std::string ProcessIdentity::rank_prefix() const {
+  return "rank" + std::to_string(rank) + ".attempt" + std::to_string(attempt) + ".";
+}
+
+std::string ProcessIdentity::file_prefix() const {
+  std::array<char, 24> id{};
+  std::snprintf(id.data(), id.size(), "%016" PRIx64 ".", process_id);
+  return rank_prefix() + id.data();
+}
+
+uint64_t random_process_id() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+SegmentWriter::SegmentWriter(std::filesystem::path folder, const ProcessIdentity& identity,
+                             uint64_t segment_bytes)
+    : folder_(std::move(folder)), identity_(identity), segment_bytes_(segment_bytes) {}
+
+void SegmentWriter::write_header(Bytes record) {
+  header_ = std::move(record);
+  if (!start_segment_if_due()) append_header();
+}
+
+void SegmentWriter::write_own(const ChunkBuilder& chunk) {
+  start_segment_if_due();
+  append_own(chunk);
+}
+
+void SegmentWriter::write(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin,
+                          uint64_t end) {
+  start_segment_if_due();
+  append(chunk, stream, begin, end);
+}
+
+void SegmentWriter::sync() {
+  if (durable_ && std::exchange(unsynced_, false)) file_->sync();
+}
+
+bool SegmentWriter::start_segment_if_due() {
+  if (file_ && file_bytes_ < segment_bytes_) return false;
+  sync();
+  std::array<char, 24> number{};
+  std::snprintf(number.data(), number.size(), "%06" PRIu64, segments_++);
+  file_ = File::create(folder_ /
+                       (identity_.file_prefix() + number.data() + std::string(segment_extension)));
+  file_bytes_ = 0;
+  append_header();
+  return true;
+}
+
+void SegmentWriter::append_header() {
+  ChunkBuilder chunk;
+  chunk.add(header_);
+  append_own(chunk);
+}
+
+void SegmentWriter::append_own(const ChunkBuilder& chunk) {
+  const uint64_t end = own_position_ + chunk.payload().size();
+  append(chunk, own_stream, own_position_, end);
+  own_position_ = end;
+}
+
+void SegmentWriter::append(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin,
+                           uint64_t end) {
+  const ByteSpan bytes =
+      encoder_.encode(chunk, {identity_.process_id, identity_.rank, stream, begin, end});
+  file_->write(file_bytes_, bytes);
+  file_bytes_ += bytes.size();
+  unsynced_ = true;
+}
+
+}  // namespace rankscope::trace

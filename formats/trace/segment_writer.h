@@ -1,0 +1,68 @@
+// Writes the segments of one process from encoded records. writer.h is the convenient way in.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "formats/trace/chunk.h"
+#include "formats/trace/file.h"
+
+namespace rankscope::trace {
+
+inline constexpr uint64_t default_segment_bytes = uint64_t{64} << 20;
+
+struct ProcessIdentity {
+  uint64_t process_id = 0;
+  uint32_t rank = 0;
+  uint32_t attempt = 0;
+
+  // How the names of this rank's files start: "rank3.attempt0.".
+  [[nodiscard]] std::string rank_prefix() const;
+  // The same, followed by the process id and a dot.
+  [[nodiscard]] std::string file_prefix() const;
+};
+
+uint64_t random_process_id();
+
+// Failures throw std::system_error, after which the writer must not be used.
+class SegmentWriter {
+ public:
+  SegmentWriter(std::filesystem::path folder, const ProcessIdentity& identity,
+                uint64_t segment_bytes);
+
+  // Writes a Header record now, and at the start of every later segment. Must come first.
+  void write_header(Bytes record);
+  // Writes LostRecords or Close records.
+  void write_own(const ChunkBuilder& chunk);
+  // Writes the records that lie between two positions of a stream.
+  void write(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin, uint64_t end);
+
+  // From now on, `sync` and the end of a segment wait until the data has reached the disk.
+  void make_durable() { durable_ = true; }
+  void sync();
+
+  [[nodiscard]] uint64_t own_position() const { return own_position_; }
+
+ private:
+  // Returns whether it started a segment.
+  bool start_segment_if_due();
+  void append_header();
+  void append_own(const ChunkBuilder& chunk);
+  void append(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin, uint64_t end);
+
+  std::filesystem::path folder_;
+  ProcessIdentity identity_;
+  uint64_t segment_bytes_;
+  ChunkEncoder encoder_;
+  Bytes header_;
+  std::optional<File> file_;
+  uint64_t file_bytes_ = 0;
+  uint64_t segments_ = 0;
+  uint64_t own_position_ = 0;
+  bool durable_ = false;
+  bool unsynced_ = false;
+};
+
+}  // namespace rankscope::trace

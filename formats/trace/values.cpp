@@ -1,0 +1,168 @@
+#include "formats/trace/values.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <iterator>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace rankscope::trace {
+namespace {
+
+template <typename Stored, typename Result, typename Convert>
+std::vector<Result> convert_all(std::span<const uint8_t> bytes, const Convert& convert) {
+  std::vector<Result> result(bytes.size() / sizeof(Stored));
+  for (size_t i = 0; i < result.size(); ++i) {
+    Stored stored{};
+    std::memcpy(&stored, bytes.data() + i * sizeof stored, sizeof stored);
+    result[i] = convert(stored);
+  }
+  return result;
+}
+
+template <typename Stored, typename Result>
+std::vector<Result> widen_all(std::span<const uint8_t> bytes) {
+  return convert_all<Stored, Result>(bytes, [](Stored value) { return Result(value); });
+}
+
+// E4M3 has no infinity: its highest exponent holds numbers, and NaN only with a full mantissa.
+double decode_float(uint32_t bits, int exponent_bits, int mantissa_bits, bool has_infinity) {
+  const uint32_t full_mantissa = (1U << mantissa_bits) - 1;
+  const uint32_t full_exponent = (1U << exponent_bits) - 1;
+  const uint32_t mantissa = bits & full_mantissa;
+  const uint32_t exponent = bits >> mantissa_bits & full_exponent;
+  const int shift = static_cast<int>(full_exponent / 2) + mantissa_bits;
+  double size = exponent == 0
+                    ? std::ldexp(mantissa, 1 - shift)
+                    : std::ldexp(mantissa + full_mantissa + 1, static_cast<int>(exponent) - shift);
+  if (exponent == full_exponent && (has_infinity || mantissa == full_mantissa)) {
+    size = mantissa == 0 ? std::numeric_limits<double>::infinity()
+                         : std::numeric_limits<double>::quiet_NaN();
+  }
+  return (bits >> (exponent_bits + mantissa_bits)) != 0 ? -size : size;
+}
+
+std::vector<uint8_t> join_planes(const std::string& data, size_t planes) {
+  if (planes <= 1) return {data.begin(), data.end()};
+  std::vector<uint8_t> bytes(data.size());
+  const size_t count = data.size() / planes;
+  for (size_t plane = 0; plane < planes; ++plane) {
+    for (size_t i = 0; i < count; ++i) {
+      bytes[i * planes + plane] = static_cast<uint8_t>(data[plane * count + i]);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+size_t element_bytes(DType dtype) {
+  switch (dtype) {
+    case DTYPE_I8:
+    case DTYPE_U8:
+    case DTYPE_BOOL:
+    case DTYPE_F8_E4M3:
+    case DTYPE_F8_E5M2:
+      return 1;
+    case DTYPE_BF16:
+    case DTYPE_F16:
+    case DTYPE_I16:
+    case DTYPE_U16:
+      return 2;
+    case DTYPE_F32:
+    case DTYPE_I32:
+    case DTYPE_U32:
+      return 4;
+    case DTYPE_F64:
+    case DTYPE_I64:
+      return 8;
+    default:
+      return 0;
+  }
+}
+
+bool is_integer(DType dtype) { return dtype >= DTYPE_I8 && dtype <= DTYPE_BOOL; }
+
+bool TensorValues::add(const Values& fragment) {
+  const uint64_t offset = fragment.offset();
+  const size_t size = fragment.data().size();
+  if (size == 0 || offset < bytes_.size() || offset > value_bytes_ ||
+      size > value_bytes_ - offset || (fragment.planes() > 1 && size % fragment.planes() != 0)) {
+    return false;
+  }
+  const auto next = ahead_.lower_bound(offset);
+  if (next != ahead_.end() && next->first < offset + size) return false;
+  if (next != ahead_.begin() && std::prev(next)->first + std::prev(next)->second.size() > offset) {
+    return false;
+  }
+  ahead_.emplace_hint(next, offset, join_planes(fragment.data(), fragment.planes()));
+  while (!ahead_.empty() && ahead_.begin()->first == bytes_.size()) {
+    const std::vector<uint8_t>& joined = ahead_.begin()->second;
+    bytes_.insert(bytes_.end(), joined.begin(), joined.end());
+    ahead_.erase(ahead_.begin());
+  }
+  return true;
+}
+
+bool TensorValues::complete() const {
+  return element_bytes(dtype_) != 0 && size() * element_bytes(dtype_) == value_bytes_;
+}
+
+size_t TensorValues::size() const {
+  const size_t width = element_bytes(dtype_);
+  return width == 0 ? 0 : bytes_.size() / width;
+}
+
+std::vector<int64_t> TensorValues::as_integers() const {
+  switch (dtype_) {
+    case DTYPE_I8:
+      return widen_all<int8_t, int64_t>(bytes_);
+    // A bool keeps its byte, so that a mask that was overwritten shows as such.
+    case DTYPE_U8:
+    case DTYPE_BOOL:
+      return widen_all<uint8_t, int64_t>(bytes_);
+    case DTYPE_I16:
+      return widen_all<int16_t, int64_t>(bytes_);
+    case DTYPE_U16:
+      return widen_all<uint16_t, int64_t>(bytes_);
+    case DTYPE_I32:
+      return widen_all<int32_t, int64_t>(bytes_);
+    case DTYPE_U32:
+      return widen_all<uint32_t, int64_t>(bytes_);
+    case DTYPE_I64:
+      return widen_all<int64_t, int64_t>(bytes_);
+    default:
+      throw std::logic_error("as_integers needs an integer tensor, not dtype " +
+                             std::to_string(dtype_));
+  }
+}
+
+std::vector<double> TensorValues::as_doubles() const {
+  switch (dtype_) {
+    case DTYPE_F64:
+      return widen_all<double, double>(bytes_);
+    case DTYPE_F32:
+      return widen_all<float, double>(bytes_);
+    case DTYPE_BF16:
+      return convert_all<uint16_t, double>(
+          bytes_, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+    case DTYPE_F16:
+      return convert_all<uint16_t, double>(
+          bytes_, [](uint32_t bits) { return decode_float(bits, 5, 10, true); });
+    case DTYPE_F8_E4M3:
+      return convert_all<uint8_t, double>(
+          bytes_, [](uint32_t bits) { return decode_float(bits, 4, 3, false); });
+    case DTYPE_F8_E5M2:
+      return convert_all<uint8_t, double>(
+          bytes_, [](uint32_t bits) { return decode_float(bits, 5, 2, true); });
+    default:
+      break;
+  }
+  if (!is_integer(dtype_)) return {};
+  const std::vector<int64_t> integers = as_integers();
+  return {integers.begin(), integers.end()};
+}
+
+}  // namespace rankscope::trace

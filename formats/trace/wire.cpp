@@ -1,0 +1,79 @@
+#include "formats/trace/wire.h"
+
+namespace rankscope::trace {
+namespace {
+
+// The length of the well-formed sequence that opens `text`, or 0.
+size_t sequence_length(ByteSpan text) {
+  const uint8_t lead = text[0];
+  if (lead < 0x80) return 1;
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t code = lead & (0x7fU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    if ((text[i] & 0xc0) != 0x80) return 0;
+    code = code << 6 | (text[i] & 0x3fU);
+  }
+  constexpr uint32_t lowest[] = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return code < lowest[length] || code > 0x10ffff || surrogate ? 0 : length;
+}
+
+}  // namespace
+
+void repair_utf8(std::span<uint8_t> text) {
+  for (size_t at = 0; at < text.size();) {
+    const size_t length = sequence_length(text.subspan(at));
+    if (length == 0) text[at++] = '?';
+    at += length;
+  }
+}
+
+uint64_t Decoder::varint() {
+  uint64_t value = 0;
+  for (size_t i = 0; i < rest_.size() && i < 10; ++i) {
+    value |= uint64_t{rest_[i] & 0x7fU} << (7 * i);
+    if (rest_[i] < 0x80) {
+      rest_ = rest_.subspan(i + 1);
+      return value;
+    }
+  }
+  failed_ = true;
+  return 0;
+}
+
+ByteSpan Decoder::take(uint64_t size) {
+  if (size > rest_.size()) {
+    failed_ = true;
+    return {};
+  }
+  const ByteSpan taken = rest_.first(size);
+  rest_ = rest_.subspan(size);
+  return taken;
+}
+
+std::optional<WireField> Decoder::next() {
+  if (failed_ || rest_.empty()) return std::nullopt;
+  const uint64_t tag = varint();
+  WireField field{.number = static_cast<uint32_t>(tag >> 3)};
+  switch (const auto type = static_cast<WireType>(tag & 7)) {
+    case WireType::varint:
+      field.value = varint();
+      break;
+    case WireType::delimited:
+      field.bytes = take(varint());
+      break;
+    case WireType::fixed64:
+    case WireType::fixed32: {
+      const ByteSpan bytes = take(type == WireType::fixed64 ? 8 : 4);
+      if (!failed_) std::memcpy(&field.value, bytes.data(), bytes.size());
+      break;
+    }
+    default:
+      failed_ = true;
+  }
+  if (failed_) return std::nullopt;
+  return field;
+}
+
+}  // namespace rankscope::trace
