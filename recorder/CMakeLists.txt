@@ -1,0 +1,22 @@
+add_library(rankscope SHARED
+  api.cpp drain.cpp filters.cpp gather.cpp process.cpp recording.cpp records.cpp ring.cpp
+  ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp tensors.cpp)
+target_include_directories(rankscope PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(rankscope PRIVATE
+  rankscope_settings rankscope_trace_container rankscope_fingerprint Threads::Threads
+  ${CMAKE_DL_LIBS})
+
+# It is loaded into other people's processes: it exports its C ABI alone, and needs only the C
+# library. It is never unloaded, since signal handlers and thread destructors point into it.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(rankscope PRIVATE
+  -static-libstdc++ -static-libgcc
+  LINKER:--version-script=${exports},--gc-sections,--as-needed,-z,nodelete,-z,now
+  $<$<CONFIG:Release>:LINKER:--strip-debug>)
+set_target_properties(rankscope PROPERTIES
+  SOVERSION 1 LINK_DEPENDS ${exports} INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
+
+install(TARGETS rankscope LIBRARY)
+install(DIRECTORY include/rankscope TYPE INCLUDE)

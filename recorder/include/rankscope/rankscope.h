@@ -1,16 +1,16 @@
 /* The C ABI of librankscope. docs/recorder.md is the guide; this file is the reference.
  *
  * - Zero a struct, then set `struct_size` to its sizeof. Structs grow only at the end, and fields
- *   that a caller's version lacks read as zero. In an array, the first element's size is the
- * stride.
+ *   that a caller's version lacks read as zero. An array's stride is its first element's size.
  * - Enumerations are passed as int32_t, have the values of trace.proto, and may gain members.
- * - Strings are UTF-8 and NUL-terminated. NULL means empty. No pointer is kept after a call
- * returns.
- * - Every function accepts a NULL recorder and then does nothing.
- * - Every function may be called from any thread, but none during or after rankscope_close.
+ * - Strings are UTF-8 and NUL-terminated. NULL means empty. No pointer outlives a call.
+ * - Every function accepts a NULL recorder and then does nothing. A NULL `where` is outside any
+ *   step.
+ * - Every function may be called from any thread, but none during or after rankscope_close, and
+ *   none from a signal handler.
  * - Recording calls take no lock, allocate nothing and make no system call, except for a thread's
- *   first, which maps its ring, and under RANKSCOPE_WHEN_FULL_WAIT. What they cannot record they
- *   count as lost; they never fail the job.
+ *   first, which maps its ring, and while they wait for room (RANKSCOPE_WHEN_FULL_*). What they
+ *   cannot record they count as lost; they never fail the job.
  */
 #ifndef RANKSCOPE_RANKSCOPE_H
 #define RANKSCOPE_RANKSCOPE_H
@@ -52,7 +52,7 @@ enum {
 };
 
 enum {
-  RANKSCOPE_WHEN_FULL_DEFAULT = 0, /* wait at the full level, drop at the others */
+  RANKSCOPE_WHEN_FULL_DEFAULT = 0, /* wait at the full level and for captures, else drop */
   RANKSCOPE_WHEN_FULL_DROP = 1,
   /* Waits for the disk while it makes progress, then drops. */
   RANKSCOPE_WHEN_FULL_WAIT = 2
@@ -200,7 +200,7 @@ typedef struct RankscopeOptions {
   int32_t world_size; /* 0 means 1. */
   int32_t attempt;
   int32_t level;
-  const char* steps; /* Filters: "0-2,100-", "layers.*.attn.*,loss", "0,4-7". */
+  const char* steps; /* Filters: "0-2,100-/50", "layers.*.attn.*,loss", "0,4-7". */
   const char* sites;
   const char* ranks;
   const char* row_projection_sites; /* Sites whose token tensors all get row projections. */
@@ -378,8 +378,7 @@ typedef struct RankscopeAxis {
   int32_t role;
   int64_t size;
   int64_t stride; /* In elements; may be 0 or negative. */
-  /* The whole tensor's size without padding; for tokens, the positions in a sample. 0 means `size`.
-   */
+  /* The whole size without padding; for tokens, the positions in a sample. 0 means `size`. */
   int64_t extent;
   const RankscopeRange* ranges;
   size_t range_count;
@@ -435,10 +434,11 @@ typedef struct RankscopeFingerprint {
   const void* values; /* In host memory, row-major; or NULL. */
   uint64_t value_bytes;
   uint32_t element_bytes;
-  uint32_t reserved;
+  uint32_t flags; /* The tensor's RANKSCOPE_TENSOR_*. */
 } RankscopeFingerprint;
 
-/* Not 0 if rankscope_tensor would record here. Lets a caller skip building a placement. */
+/* 0 if rankscope_tensor would record only a capture here, which lets a caller skip building a
+ * placement. Otherwise the level, which tells a device whether to send values. */
 RANKSCOPE_API int32_t rankscope_wants_tensors(RankscopeRecorder* recorder,
                                               const RankscopeWhere* where);
 

@@ -1,0 +1,61 @@
+// The filters of RankscopeOptions. docs/recorder.md gives their syntax.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rankscope::recorder {
+
+// Steps or ranks, such as "0-2,100-" or "0-/50". An empty list holds all.
+class NumberFilter {
+ public:
+  // Throws Failure. `name` is the option's, for the message.
+  NumberFilter(std::string_view name, std::string_view text);
+
+  [[nodiscard]] bool contains(int64_t number) const {
+    return runs_.empty() || std::ranges::any_of(runs_, [number](const Run& run) {
+             return number >= run.first && number <= run.last &&
+                    (number - run.first) % run.every == 0;
+           });
+  }
+
+ private:
+  struct Run {
+    int64_t first;
+    int64_t last;
+    int64_t every;
+  };
+  std::vector<Run> runs_;
+};
+
+// Site names, in which `*` stands for any text: "layers.*.attn.*,loss".
+class SitePatterns {
+ public:
+  // Throws Failure.
+  SitePatterns(std::string_view name, std::string_view text);
+
+  [[nodiscard]] bool empty() const { return patterns_.empty(); }
+  [[nodiscard]] bool matches(const char* site) const;
+
+ private:
+  std::vector<std::string> patterns_;
+};
+
+// Calls `visit` with each item of a list with commas, without the blanks around it.
+template <typename Visit>
+void for_each_item(std::string_view list, const Visit& visit) {
+  constexpr std::string_view blanks = " \t\r\n";
+  if (list.find_first_not_of(blanks) == std::string_view::npos) return;
+  for (size_t start = 0; start <= list.size();) {
+    const size_t end = std::min(list.find(',', start), list.size());
+    std::string_view item = list.substr(start, end - start);
+    item.remove_prefix(std::min(item.find_first_not_of(blanks), item.size()));
+    visit(item.substr(0, item.find_last_not_of(blanks) + 1));
+    start = end + 1;
+  }
+}
+
+}  // namespace rankscope::recorder

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "formats/trace/segment_writer.h"
+#include "rankscope/rankscope.h"
+#include "recorder/filters.h"
+
+namespace rankscope::recorder {
+
+// RankscopeOptions, checked and with the defaults filled in.
+struct Settings {
+  // Throws Failure.
+  explicit Settings(const RankscopeOptions& options);
+
+  // Creates the folder. Throws Failure if it holds another run.
+  void claim_folder() const;
+
+  std::filesystem::path folder;
+  std::string run_id;
+  trace::ProcessIdentity identity;
+  uint32_t world_size;
+  int32_t level;
+  std::string steps_text;
+  std::string sites_text;
+  std::string ranks_text;
+  NumberFilter steps;
+  SitePatterns sites;
+  SitePatterns row_projection_sites;
+  bool rank_selected;
+  uint64_t ring_bytes;
+  uint64_t segment_bytes;
+  uint64_t capture_bytes;
+  bool records_wait;
+  bool captures_wait;
+  bool catch_signals;
+};
+
+}  // namespace rankscope::recorder
