@@ -58,6 +58,7 @@ class CheckpointWriter {
  private:
   std::filesystem::path folder_;
   std::filesystem::path staging_;
+  int lock_ = -1;  // the open staging folder, until it is committed
 };
 
 }  // namespace rankscope::checkpoint

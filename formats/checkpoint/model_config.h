@@ -82,7 +82,7 @@ ModelConfig parse_model_config(std::string_view json, std::string_view source);
 // configuration, such as Llama with experts.
 std::string to_json(const ModelConfig& config);
 
-// The head_dim / 2 angles per position, scaled, and rounded to fp32 as transformers rounds them.
+// The head_dim / 2 angles per position, after scaling. In fp32, as transformers holds them.
 std::vector<float> rope_inverse_frequencies(const ModelConfig& config);
 
 }  // namespace rankscope::checkpoint

@@ -28,6 +28,9 @@ struct Slice {
   int64_t columns = -1;
 };
 
+// Replaces negative counts. Throws std::out_of_range if the slice leaves the matrix.
+Slice resolve(Slice slice, int64_t rows, int64_t columns);
+
 // Maps the file, and checks its whole header. Everything here throws InputError for a bad file.
 class SafetensorsReader {
  public:
