@@ -1,1 +1,45 @@
 add_subdirectory(fingerprint)
+
+if(NOT RANKSCOPE_BUILD_RUNTIME)
+  return()
+endif()
+
+add_library(rankscope_kernels STATIC
+  attention.cpp
+  contract.cpp
+  cross_entropy.cpp
+  cuda_plan.cpp
+  device.cpp
+  elementwise.cpp
+  embedding.cpp
+  launch.cpp
+  linear.cpp
+  moe.cpp
+  norm.cpp
+  optimizer.cpp
+  rope.cpp
+  tensor.cpp
+  cpu/allocator.cpp
+  cpu/attention_call.cpp
+  cpu/attention_merge.cpp
+  cpu/blas.cpp
+  cpu/cpu_device.cpp
+  cpu/cross_entropy.cpp
+  cpu/elementwise.cpp
+  cpu/embedding.cpp
+  cpu/flash_attention.cpp
+  cpu/norm.cpp
+  cpu/optimizer.cpp
+  cpu/permutation.cpp
+  cpu/product.cpp
+  cpu/rope.cpp
+  cpu/router.cpp
+  cpu/rows.cpp
+  cpu/simd/routines.cpp
+  cpu/thread_pool.cpp
+  cpu/unfused_attention.cpp)
+target_link_libraries(rankscope_kernels
+  PUBLIC rankscope_settings
+  PRIVATE fmt::fmt hwy::hwy PkgConfig::OpenBLAS Threads::Threads)
+# The routines say where they want a fused multiply-add, so that the compiler does not decide bits.
+target_compile_options(rankscope_kernels PRIVATE -ffp-contract=off)

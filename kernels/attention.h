@@ -68,8 +68,9 @@ inline constexpr float no_keys_lse = std::numeric_limits<float>::lowest();
 
 // Floats: q, out [query rows, heads * head_size]; k, v [key rows, kv_heads * head_size].
 // lse: fp32 [query rows, heads]. Head h uses key head h / (heads / kv_heads).
-// Rows of no segment are never read; they get zeros and no_keys_lse. A NaN or Inf reaches only the
-// queries that see it, and in the backward pass only the keys that those see.
+// Rows of no segment are never read; they get zeros and no_keys_lse. With `flash`, a NaN or Inf
+// reaches only the queries that see it, and in the backward pass only the keys that those see.
+// With `unfused`, it can reach its whole segment.
 void attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options,
                const Tensor& out, const Tensor& lse);
 

@@ -35,7 +35,9 @@ class Tensor {
   [[nodiscard]] int64_t size() const { return rows_ * columns_; }
   // Of the elements, without the gaps between rows.
   [[nodiscard]] size_t bytes() const { return static_cast<size_t>(size()) * size_of(dtype_); }
-  [[nodiscard]] bool contiguous() const { return rows_ <= 1 || row_stride_ == columns_; }
+  [[nodiscard]] bool contiguous() const {
+    return size() == 0 || rows_ == 1 || row_stride_ == columns_;
+  }
   // Of the first element. Only the device can read what is there.
   [[nodiscard]] uintptr_t address() const { return reinterpret_cast<uintptr_t>(memory_.get()); }
 
@@ -50,6 +52,8 @@ class Tensor {
  private:
   friend class Device;
 
+  [[nodiscard]] Tensor view(int64_t offset, int64_t rows, int64_t columns) const;
+
   std::shared_ptr<std::byte> memory_;
   Device* device_ = nullptr;
   DType dtype_ = DType::f32;
@@ -57,6 +61,11 @@ class Tensor {
   int64_t columns_ = 0;
   int64_t row_stride_ = 0;
 };
+
+// The dtypes that a "float" argument may have.
+constexpr bool is_storage_float(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16;
+}
 
 // What a kernel does with the values that an output already holds.
 enum class Write : uint8_t { overwrite, accumulate };

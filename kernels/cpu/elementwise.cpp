@@ -1,0 +1,93 @@
+#include <cstring>
+
+#include "kernels/cpu/rows.h"
+
+namespace rankscope::kernels::cpu {
+namespace {
+
+void add(const Tensor& a, const Tensor& b, const Tensor& sum) {
+  const Routines& simd = CpuDevice::of(a).simd();
+  const FloatRows left(a), right(b), out(sum);
+  launch_pieces("add", sum, 2, [&](Piece piece, Scratch scratch) {
+    float* result = out.destination(piece, scratch[0]);
+    simd.add(left.read(piece, scratch[0]), right.read(piece, scratch[1]), piece.count, result);
+    out.write(piece, result);
+  });
+}
+
+void scale(const Tensor& x, float factor, const Tensor& y) {
+  const Routines& simd = CpuDevice::of(x).simd();
+  const FloatRows in(x), out(y);
+  launch_pieces("scale", y, 1, [&](Piece piece, Scratch scratch) {
+    float* result = out.destination(piece, scratch[0]);
+    simd.scale(in.read(piece, scratch[0]), factor, piece.count, result);
+    out.write(piece, result);
+  });
+}
+
+void cast(const Tensor& x, const Tensor& y) {
+  const FloatRows in(x), out(y);
+  launch_pieces("cast", y, 1, [&](Piece piece, Scratch scratch) {
+    out.write(piece, in.read(piece, out.destination(piece, scratch[0])));
+  });
+}
+
+void gather_rows(const Tensor& x, const Tensor& indices, const Tensor& y) {
+  if (y.size() == 0) return;
+  launch_rows("gather_rows", y, 0, [&](int64_t row, Scratch /*scratch*/) {
+    const int64_t index = data<int32_t>(indices)[row];
+    if (index >= 0 && index < x.rows()) {
+      std::memcpy(data<std::byte>(y, row), data<std::byte>(x, index), row_bytes(y));
+    } else {
+      std::memset(data<std::byte>(y, row), 0, row_bytes(y));
+    }
+  });
+}
+
+void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) {
+  if (x.size() == 0) return;
+  launch_rows("scatter_rows", x, 0, [&](int64_t row, Scratch /*scratch*/) {
+    const int64_t index = data<int32_t>(indices)[row];
+    if (index < 0 || index >= y.rows()) return;
+    std::memcpy(data<std::byte>(y, index), data<std::byte>(x, row), row_bytes(y));
+  });
+}
+
+void swiglu(const Tensor& gate_up, const Tensor& y) {
+  const Routines& simd = CpuDevice::of(y).simd();
+  const FloatRows in(gate_up), out(y);
+  launch_pieces("swiglu", y, 2, [&](Piece gate, Scratch scratch) {
+    const Piece up{gate.row, gate.first + y.columns(), gate.count};
+    float* result = out.destination(gate, scratch[0]);
+    simd.swiglu(in.read(gate, scratch[0]), in.read(up, scratch[1]), gate.count, result);
+    out.write(gate, result);
+  });
+}
+
+void swiglu_backward(const Tensor& gate_up, const Tensor& grad_y, const Tensor& grad_gate_up) {
+  const Routines& simd = CpuDevice::of(grad_y).simd();
+  const FloatRows in(gate_up), grad(grad_y), out(grad_gate_up);
+  launch_pieces("swiglu_backward", grad_y, 3, [&](Piece gate, Scratch scratch) {
+    const Piece up{gate.row, gate.first + grad_y.columns(), gate.count};
+    float* grad_gate = out.destination(gate, scratch[0]);
+    float* grad_up = out.destination(up, scratch[1]);
+    simd.swiglu_backward(in.read(gate, scratch[0]), in.read(up, scratch[1]),
+                         grad.read(gate, scratch[2]), gate.count, grad_gate, grad_up);
+    out.write(gate, grad_gate);
+    out.write(up, grad_up);
+  });
+}
+
+}  // namespace
+
+void add_elementwise_kernels(KernelTable& table) {
+  table.add = add;
+  table.scale = scale;
+  table.cast = cast;
+  table.gather_rows = gather_rows;
+  table.scatter_rows = scatter_rows;
+  table.swiglu = swiglu;
+  table.swiglu_backward = swiglu_backward;
+}
+
+}  // namespace rankscope::kernels::cpu

@@ -1,0 +1,137 @@
+#include <limits>
+#include <vector>
+
+#include "kernels/cpu/blas.h"
+#include "kernels/cpu/rows.h"
+
+namespace rankscope::kernels::cpu {
+namespace {
+
+// 16-bit factors are widened in slabs of this depth.
+constexpr int64_t slab_depth = 512;
+
+// One task: a rectangle of a product's result, over its whole depth.
+struct Tile {
+  const Product* product;
+  int64_t first_row, rows, first_column, columns;
+};
+
+int64_t depth_of(const Product& product) {
+  return product.transpose_a ? product.a.rows() : product.a.columns();
+}
+
+// OpenBLAS cannot read this tensor where it is.
+bool needs_copy(const Tensor& tensor) {
+  return tensor.dtype() != DType::f32 || tensor.row_stride() > std::numeric_limits<int>::max();
+}
+
+// Each tile packs its own share of both factors, so tiles should be few and square; but several
+// threads need several. Their number is a power of two, which suits most thread counts.
+void cut_into_tiles(const Product& product, size_t products, std::vector<Tile>& tiles) {
+  constexpr int64_t largest_area = 512 * 1024;
+  constexpr int64_t least_work = int64_t{1} << 22;
+  constexpr int64_t wanted_tiles = 4;
+  if (product.c.size() == 0) return;
+  int64_t rows = product.c.rows();
+  int64_t columns = product.c.columns();
+  for (auto count = static_cast<int64_t>(products);; count *= 2) {
+    const bool worth_sharing = count < wanted_tiles && std::max(rows, columns) >= 128 &&
+                               rows * columns * depth_of(product) >= 2 * least_work;
+    if (!worth_sharing && rows * columns <= largest_area) break;
+    int64_t& longer = rows > columns ? rows : columns;
+    longer = round_up(ceil_div(longer, 2), 16);
+  }
+  for (int64_t row = 0; row < product.c.rows(); row += rows) {
+    for (int64_t column = 0; column < product.c.columns(); column += columns) {
+      tiles.push_back({&product, row, std::min(rows, product.c.rows() - row), column,
+                       std::min(columns, product.c.columns() - column)});
+    }
+  }
+}
+
+int64_t scratch_floats(const Tile& tile) {
+  const Product& product = *tile.product;
+  const int64_t slab = std::min(slab_depth, depth_of(product));
+  return std::max({tile.columns, needs_copy(product.a) ? tile.rows * slab : 0,
+                   needs_copy(product.b) ? slab * tile.columns : 0,
+                   needs_copy(product.c) ? tile.rows * tile.columns : 0});
+}
+
+// The rectangle is given as it appears in the product, after any transposition.
+Factor read_factor(const Tensor& tensor, bool transposed, int64_t first_row, int64_t rows,
+                   int64_t first_column, int64_t columns, float* buffer) {
+  if (transposed) {
+    std::swap(first_row, first_column);
+    std::swap(rows, columns);
+  }
+  if (!needs_copy(tensor)) {
+    return {data<float>(tensor, first_row, first_column), tensor.row_stride(), transposed};
+  }
+  const FloatRows in(tensor);
+  for (int64_t i = 0; i < rows; ++i) {
+    in.copy({first_row + i, first_column, columns}, buffer + i * columns);
+  }
+  return {buffer, columns, transposed};
+}
+
+void multiply_tile(const Tile& tile, Write write, Scratch scratch) {
+  const Product& product = *tile.product;
+  const int64_t depth = depth_of(product);
+  const FloatRows out(product.c);
+  const bool staged = needs_copy(product.c);
+  float* c = staged ? scratch[2] : data<float>(product.c, tile.first_row, tile.first_column);
+  const int64_t stride = staged ? tile.columns : product.c.row_stride();
+  const auto row_of_c = [&](int64_t i) {
+    return Piece{tile.first_row + i, tile.first_column, tile.columns};
+  };
+
+  const bool accumulate = write == Write::accumulate;
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    if (accumulate && staged) out.copy(row_of_c(i), c + i * stride);
+    if (!accumulate && depth == 0) std::fill_n(c + i * stride, tile.columns, 0.0F);
+  }
+
+  const bool slabs = needs_copy(product.a) || needs_copy(product.b);
+  const int64_t step = slabs ? slab_depth : std::numeric_limits<int>::max();
+  for (int64_t first = 0; first < depth; first += step) {
+    const int64_t count = std::min(step, depth - first);
+    const Factor a = read_factor(product.a, product.transpose_a, tile.first_row, tile.rows, first,
+                                 count, scratch[0]);
+    const Factor b = read_factor(product.b, product.transpose_b, first, count, tile.first_column,
+                                 tile.columns, scratch[1]);
+    blas_multiply({tile.rows, tile.columns, count}, a, b, c, stride, accumulate || first > 0);
+  }
+
+  if (product.bias.defined()) {
+    const Routines& simd = CpuDevice::of(product.c).simd();
+    const float* bias =
+        FloatRows(product.bias).read({0, tile.first_column, tile.columns}, scratch[0]);
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      simd.add(c + i * stride, bias, tile.columns, c + i * stride);
+    }
+  }
+  for (int64_t i = 0; staged && i < tile.rows; ++i) out.write(row_of_c(i), c + i * stride);
+}
+
+void multiply(std::string_view kernel, std::span<const Product> products, Write write) {
+  std::vector<Tile> tiles;
+  for (const Product& product : products) cut_into_tiles(product, products.size(), tiles);
+  // The busiest expert first, or one thread would finish long after the others.
+  std::ranges::stable_sort(tiles, std::greater(), [](const Tile& tile) {
+    return tile.rows * tile.columns * depth_of(*tile.product);
+  });
+  int64_t floats = 0;
+  for (const Tile& tile : tiles) floats = std::max(floats, scratch_floats(tile));
+  CpuDevice::of(products.front().c)
+      .launch(kernel, std::ssize(tiles), {3, floats},
+              [&](int64_t task, Scratch scratch) { multiply_tile(tiles[task], write, scratch); });
+}
+
+}  // namespace
+
+void add_product_kernels(KernelTable& table) {
+  table.multiply = multiply;
+  table.column_sums = column_sums;
+}
+
+}  // namespace rankscope::kernels::cpu

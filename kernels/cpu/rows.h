@@ -1,0 +1,165 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include "kernels/cpu/cpu_device.h"
+
+// How the CPU kernels reach their tensors and cut their work. They compute on fp32 pieces of rows:
+// in place for fp32 tensors, and through a small buffer for the 16-bit ones.
+
+namespace rankscope::kernels::cpu {
+
+template <class T>
+T* data(const Tensor& tensor, int64_t row = 0, int64_t column = 0) {
+  const uintptr_t offset = (row * tensor.row_stride() + column) * size_of(tensor.dtype());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): this device's addresses are the host's.
+  return reinterpret_cast<T*>(tensor.address() + offset);
+}
+
+inline size_t row_bytes(const Tensor& tensor) { return tensor.columns() * size_of(tensor.dtype()); }
+
+// A contiguous tensor as one row.
+inline Tensor flat(const Tensor& tensor) { return tensor.reshape(1, tensor.size()); }
+
+// Columns first to first + count - 1 of one row.
+struct Piece {
+  int64_t row = 0;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+// A float tensor, seen as fp32. Each `buffer` has room for the piece.
+class FloatRows {
+ public:
+  explicit FloatRows(const Tensor& tensor)
+      : simd_(CpuDevice::of(tensor).simd()),
+        base_(data<std::byte>(tensor)),
+        dtype_(tensor.dtype()),
+        element_bytes_(size_of(dtype_)),
+        row_stride_(tensor.row_stride()) {}
+
+  const float* read(Piece piece, float* buffer) const {
+    if (dtype_ == DType::f32) return static_cast<const float*>(at(piece));
+    simd_.widen(dtype_, at(piece), piece.count, buffer);
+    return buffer;
+  }
+
+  // Always into the buffer.
+  void copy(Piece piece, float* buffer) const {
+    const float* values = read(piece, buffer);
+    if (values != buffer) std::copy_n(values, piece.count, buffer);
+  }
+
+  // Where to compute the piece, so that `write` has the least to do.
+  float* destination(Piece piece, float* buffer) const {
+    return dtype_ == DType::f32 ? static_cast<float*>(at(piece)) : buffer;
+  }
+
+  void write(Piece piece, const float* values) const {
+    if (dtype_ != DType::f32) {
+      simd_.narrow(dtype_, values, piece.count, at(piece));
+    } else if (values != at(piece)) {
+      std::copy_n(values, piece.count, static_cast<float*>(at(piece)));
+    }
+  }
+
+  void write(Piece piece, const float* values, Write mode, float* buffer) const {
+    if (mode == Write::overwrite) return write(piece, values);
+    float* sum = destination(piece, buffer);
+    simd_.add(read(piece, buffer), values, piece.count, sum);
+    write(piece, sum);
+  }
+
+  // All three formats spell zero with zero bits.
+  void clear(Piece piece) const {
+    std::fill_n(static_cast<std::byte*>(at(piece)), piece.count * element_bytes_, std::byte{0});
+  }
+
+ private:
+  [[nodiscard]] void* at(Piece piece) const {
+    return base_ + (piece.row * row_stride_ + piece.first) * element_bytes_;
+  }
+
+  const Routines& simd_;
+  std::byte* base_;
+  DType dtype_;
+  size_t element_bytes_;
+  int64_t row_stride_;
+};
+
+// Enough elements to outweigh handing a task to another thread.
+inline constexpr int64_t task_elements = 32768;
+
+// Cuts a matrix into pieces that fit the first-level cache, and deals them out to tasks.
+class Pieces {
+ public:
+  static constexpr int64_t longest = 2048;
+
+  Pieces(int64_t rows, int64_t columns)
+      : columns_(columns),
+        per_row_(ceil_div(columns, longest)),
+        total_(rows * per_row_),
+        per_task_(task_elements / std::clamp<int64_t>(columns, 1, longest)) {}
+
+  [[nodiscard]] int64_t tasks() const { return ceil_div(total_, per_task_); }
+
+  template <class Body>
+  void visit(int64_t task, const Body& body) const {
+    for (int64_t i = task * per_task_; i < std::min(total_, (task + 1) * per_task_); ++i) {
+      const int64_t first = i % per_row_ * longest;
+      body(Piece{i / per_row_, first, std::min(longest, columns_ - first)});
+    }
+  }
+
+ private:
+  int64_t columns_;
+  int64_t per_row_;
+  int64_t total_;
+  int64_t per_task_;
+};
+
+// Runs body(piece, scratch) over a tensor's shape, with `buffers` arrays that each hold a piece.
+template <class Body>
+void launch_pieces(std::string_view kernel, const Tensor& shape, int64_t buffers,
+                   const Body& body) {
+  const Pieces pieces(shape.rows(), shape.columns());
+  CpuDevice::of(shape).launch(kernel, pieces.tasks(),
+                              {buffers, std::min(shape.columns(), Pieces::longest)},
+                              [&](int64_t task, Scratch scratch) {
+                                pieces.visit(task, [&](Piece piece) { body(piece, scratch); });
+                              });
+}
+
+// Deals whole rows out to tasks.
+class RowBands {
+ public:
+  RowBands(int64_t rows, int64_t columns, int64_t least_rows = 1)
+      : rows_(rows),
+        per_task_(std::max(least_rows, task_elements / std::max<int64_t>(columns, 1))) {}
+
+  [[nodiscard]] int64_t tasks() const { return ceil_div(rows_, per_task_); }
+  [[nodiscard]] int64_t first(int64_t task) const { return task * per_task_; }
+  [[nodiscard]] int64_t end(int64_t task) const { return std::min(rows_, first(task + 1)); }
+
+ private:
+  int64_t rows_;
+  int64_t per_task_;
+};
+
+// Runs body(row, scratch) for each row of a tensor, with `buffers` arrays that each hold a row.
+template <class Body>
+void launch_rows(std::string_view kernel, const Tensor& shape, int64_t buffers, const Body& body) {
+  const RowBands bands(shape.rows(), shape.columns());
+  CpuDevice::of(shape).launch(kernel, bands.tasks(), {buffers, shape.columns()},
+                              [&](int64_t task, Scratch scratch) {
+                                for (int64_t row = bands.first(task); row < bands.end(task); ++row)
+                                  body(row, scratch);
+                              });
+}
+
+// sums (fp32 [columns]) = the rows of x, added in a fixed order.
+void column_sums(const Tensor& x, const Tensor& sums, Write write);
+
+}  // namespace rankscope::kernels::cpu
