@@ -1,0 +1,50 @@
+add_subdirectory(data)
+
+add_library(rankscope_runtime STATIC
+  comm/communicator.cpp
+  comm/mpi_transport.cpp
+  comm/world.cpp
+  inject/corrupt.cpp
+  inject/injection.cpp
+  launch/launcher.cpp
+  launch/private_network.cpp
+  launch/stop_request.cpp
+  messages.cpp
+  model/attention.cpp
+  model/attention_core.cpp
+  model/batch.cpp
+  model/config.cpp
+  model/layers.cpp
+  model/moe.cpp
+  model/parameter.cpp
+  model/parameter_specs.cpp
+  model/stage.cpp
+  model/vocabulary.cpp
+  op/collectives.cpp
+  op/context.cpp
+  op/operation.cpp
+  options.cpp
+  parallel/layout.cpp
+  parallel/placement.cpp
+  train/checkpoints.cpp
+  train/job.cpp
+  train/optimizer.cpp
+  train/pipeline.cpp
+  train/plan.cpp
+  train/progress.cpp
+  train/reference.cpp
+  train/run_header.cpp
+  train/schedule.cpp
+  train/trainer.cpp
+  # librankscope does not export the parser of its filters, which flags are checked with.
+  ${PROJECT_SOURCE_DIR}/recorder/filters.cpp)
+target_link_libraries(rankscope_runtime
+  PUBLIC rankscope rankscope_checkpoint rankscope_kernels rankscope_runtime_data rankscope_settings
+  PRIVATE rankscope_text rankscope_trace_reader rankscope_xxhash CLI11::CLI11 fmt::fmt MPI::MPI_CXX)
+# Ranks must be started by the launcher of the MPI that they are linked to.
+set_source_files_properties(launch/launcher.cpp PROPERTIES
+  COMPILE_DEFINITIONS RANKSCOPE_MPIRUN="${MPIEXEC_EXECUTABLE}")
+
+add_executable(rankscope-train main.cpp)
+target_link_libraries(rankscope-train PRIVATE rankscope_runtime)
+install(TARGETS rankscope-train RUNTIME)

@@ -1,0 +1,59 @@
+#include "runtime/launch/private_network.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "runtime/launch/descriptor.h"
+
+namespace rankscope::runtime {
+namespace {
+
+bool write_file(const char* path, const std::string& text) {
+  const Descriptor file(open(path, O_WRONLY | O_CLOEXEC));
+  return write(file.get(), text.data(), text.size()) == static_cast<ssize_t>(text.size());
+}
+
+// Without privileges, a network namespace needs a user namespace. Ids map to themselves.
+bool unshare_as_same_user() {
+  const std::string user = fmt::format("{0} {0} 1", geteuid());
+  const std::string group = fmt::format("{0} {0} 1", getegid());
+  return unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0 && write_file("/proc/self/uid_map", user) &&
+         write_file("/proc/self/setgroups", "deny") && write_file("/proc/self/gid_map", group);
+}
+
+bool raise_loopback() {
+  const Descriptor handle(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  ifreq request{};
+  std::memcpy(request.ifr_name, "lo", sizeof("lo"));
+  request.ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING;
+  return ioctl(handle.get(), SIOCSIFFLAGS, &request) == 0;
+}
+
+bool try_to_enter() {
+  // Root would lose its access to other users' files in a user namespace.
+  const bool entered = unshare(CLONE_NEWNET) == 0 || (geteuid() != 0 && unshare_as_same_user());
+  return entered && raise_loopback();
+}
+
+}  // namespace
+
+void enter_private_network() {
+  // Some systems allow the namespace and refuse to configure it, and there is no way back out. So a
+  // child goes first.
+  const pid_t scout = fork();
+  if (scout == 0) std::_Exit(try_to_enter() ? 0 : 1);
+  int status = 0;
+  if (scout > 0 && waitpid(scout, &status, 0) == scout && status == 0) try_to_enter();
+}
+
+}  // namespace rankscope::runtime

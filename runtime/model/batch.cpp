@@ -1,0 +1,67 @@
+#include "runtime/model/batch.h"
+
+#include "runtime/op/collectives.h"
+#include "runtime/op/operation.h"
+
+namespace rankscope::runtime {
+
+Batch::Batch(Microbatch loaded, int64_t seq_length, const Context& context)
+    : host(std::move(loaded)) {
+  std::vector<RankscopeRange> ranges;
+  for (const KeyRange& keys : host.keys) ranges.push_back({keys.start, keys.length});
+  rows = ranged_axis(RANKSCOPE_AXIS_TOKEN, seq_length, ranges);
+  const Layout& layout = context.layout();
+  stream_rows = layout.sequence_parallel
+                    ? slice_axis(*rows, share_of(rows->size, layout.tp, context.index(Group::tp)))
+                    : rows;
+}
+
+void Batch::publish(Context& context) {
+  Place place(context);
+  place.phase(Phase::data);
+  Operation op(context, "batch", "load", {});
+  kernels::Device& device = context.device();
+  const auto by_token = [&](const char* name, DType dtype, const auto& elements) {
+    return op.output(name, upload(device, dtype, elements), {rows, nullptr, Group::tp_pp},
+                     {.role = RANKSCOPE_ROLE_DATA});
+  };
+  tokens = by_token("tokens", DType::i64, host.tokens);
+  labels = by_token("labels", DType::i64, host.labels);
+  loss_mask = by_token("loss_mask", DType::f32, host.loss_mask);
+  positions = by_token("positions", DType::i32, host.positions);
+
+  const auto boundaries = [&](const char* name, const std::vector<int32_t>& offsets) {
+    return op.output(
+        name, upload(device, DType::i32, offsets, std::ssize(offsets)),
+        {nullptr, whole_axis(RANKSCOPE_AXIS_COLUMN, std::ssize(offsets)), Group::tp_cp},
+        {.role = RANKSCOPE_ROLE_LOCAL});
+  };
+  cu_seqlens = boundaries("cu_seqlens", host.cu_seqlens);
+  cu_seqlens_padded = boundaries("cu_seqlens_padded", host.cu_seqlens_padded);
+
+  constexpr int64_t fields = sizeof(DocumentRow) / sizeof(int64_t);
+  const Tensor documents = device.allocate(DType::i64, std::ssize(host.documents), fields);
+  device.upload(std::as_bytes(std::span(host.documents)), documents);
+  op.output("documents", documents,
+            {whole_axis(RANKSCOPE_AXIS_ROW, documents.rows()),
+             whole_axis(RANKSCOPE_AXIS_COLUMN, fields), Group::tp_cp},
+            {.role = RANKSCOPE_ROLE_LOCAL});
+}
+
+Placement stream_placement(const Context& context, const Batch& batch, AxisRef columns) {
+  return {batch.stream_rows, std::move(columns),
+          context.layout().sequence_parallel ? Group::self : Group::tp};
+}
+
+Value enter_tp_region(Context& context, const Batch& batch, const Value& value) {
+  if (!context.layout().sequence_parallel) return value;
+  return all_gather(context, value, Group::tp, batch.rows);
+}
+
+Value leave_tp_region(Context& context, const Batch& batch, const Value& partial) {
+  if (!context.layout().sequence_parallel) return all_reduce(context, partial, Group::tp);
+  return reduce_scatter(context, partial,
+                        stream_placement(context, batch, partial.placement.columns));
+}
+
+}  // namespace rankscope::runtime

@@ -1,0 +1,64 @@
+// The one path of every operation. While an Operation lives, each kernel's launch is planned,
+// checked and recorded under it. Its results leave through output(), where faults are planted and
+// fingerprints taken.
+#pragma once
+
+#include <exception>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/op/context.h"
+
+namespace rankscope::runtime {
+
+struct OutputTraits {
+  // By default an activation, or in the backward pass its gradient.
+  std::optional<int32_t> role;
+  bool row_projections = false;
+  // It describes the site's result without being it, so a fault planted at the site spares it.
+  bool by_product = false;
+};
+
+struct Candidate {
+  std::string name;
+  std::vector<std::string> refusals;
+};
+
+class Operation {
+ public:
+  // `inputs` is all that it reads; undefined values without a record are skipped.
+  // `reduction_length` is the most terms that it sums into one element.
+  Operation(Context& context, const char* site, const char* name, Values inputs,
+            int64_t reduction_length = 0, std::span<const RankscopeAttribute> attributes = {});
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation();
+
+  // `name` must outlive the value.
+  Value output(const char* name, Tensor data, Placement placement, const OutputTraits& traits = {});
+
+  // Records an input again as this operation reads it, which shows where it was last intact.
+  void witness(const Value& input) const;
+
+  // Returns the index of the requested candidate, or if `requested` is empty, of the first usable
+  // one. Throws TrainingFailure if there is none.
+  size_t choose(const char* subject, const std::string& requested,
+                std::span<const Candidate> candidates,
+                std::span<const RankscopeAttribute> facts) const;
+
+  // Reports a broken contract, and throws TrainingFailure.
+  [[noreturn]] void fail_check(const char* rule, const char* tensor, const std::string& message,
+                               std::span<const RankscopeAttribute> evidence) const;
+
+ private:
+  void capture_inputs();
+
+  Context& context_;
+  Values inputs_;
+  Place place_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+}  // namespace rankscope::runtime

@@ -1,0 +1,128 @@
+#include "runtime/parallel/layout.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "formats/input_error.h"
+
+namespace rankscope::runtime {
+namespace {
+
+constexpr int64_t max_world_size = 1 << 20;
+
+bool together(Group group, const Coordinates& a, const Coordinates& b, int stages) {
+  const bool tp = a.tp == b.tp;
+  const bool cp = a.cp == b.cp;
+  const bool dp = a.dp == b.dp;
+  const bool pp = a.pp == b.pp;
+  const auto at_an_end = [stages](int stage) { return stage == 0 || stage == stages - 1; };
+  switch (group) {
+    case Group::self:
+      return false;
+    case Group::world:
+      return true;
+    case Group::tp:
+      return cp && dp && pp;
+    case Group::cp:
+      return tp && dp && pp;
+    case Group::dp:
+      return tp && cp && pp;
+    case Group::pp:
+      return tp && cp && dp;
+    case Group::tp_cp:
+      return dp && pp;
+    case Group::dp_cp:
+      return tp && pp;
+    case Group::tp_dp_cp:
+      return pp;
+    case Group::tp_pp:
+      return cp && dp;
+    case Group::ep:
+      return pp && a.edp == b.edp;
+    case Group::edp:
+      return pp && a.ep == b.ep;
+    case Group::embedding_dp_cp:
+      return tp && at_an_end(a.pp) && at_an_end(b.pp);
+  }
+  return false;
+}
+
+}  // namespace
+
+const char* name_of(Group group) {
+  constexpr std::array<const char*, group_count> names = {
+      "self", "world",          "tp", "cp", "dp", "pp", "tp-cp", "dp-cp", "tp-dp-cp", "tp-pp", "ep",
+      "edp",  "embedding-dp-cp"};
+  return names.at(static_cast<size_t>(group));
+}
+
+Layout Layout::resolve(const LayoutOptions& options, std::optional<int> world_size) {
+  const int64_t model_ranks = int64_t{options.tp} * options.cp * options.pp;
+  const std::string product =
+      fmt::format("--tp {} x --cp {} x --pp {}", options.tp, options.cp, options.pp);
+  if (model_ranks > max_world_size || model_ranks * options.dp.value_or(1) > max_world_size) {
+    throw InputError(fmt::format("{} x --dp {} is more than the limit of {} ranks", product,
+                                 options.dp.value_or(1), max_world_size));
+  }
+  if (world_size && options.dp && model_ranks * *options.dp != *world_size) {
+    throw InputError(fmt::format("{} x --dp {} needs {} ranks, but the launcher started {}",
+                                 product, *options.dp, model_ranks * *options.dp, *world_size));
+  }
+  if (world_size && *world_size % model_ranks != 0) {
+    throw InputError(fmt::format("{} needs a multiple of {} ranks, but the launcher started {}",
+                                 product, model_ranks, *world_size));
+  }
+  const Layout layout{
+      .tp = options.tp,
+      .cp = options.cp,
+      .dp = world_size ? static_cast<int>(*world_size / model_ranks) : options.dp.value_or(1),
+      .pp = options.pp,
+      .ep = options.ep,
+      // As in Megatron, it means nothing without TP.
+      .sequence_parallel = options.sequence_parallel && options.tp > 1,
+      .cp_comm = options.cp_comm};
+  if (layout.stage_size() % layout.ep != 0) {
+    throw InputError(fmt::format(
+        "--ep {} does not divide --tp {} x --cp {} x --dp {} = {}: expert parallelism adds no "
+        "ranks, but shares out those of a pipeline stage",
+        layout.ep, layout.tp, layout.cp, layout.dp, layout.stage_size()));
+  }
+  return layout;
+}
+
+Coordinates Layout::coordinates(int rank) const {
+  const int in_stage = rank % stage_size();
+  return {.tp = rank % tp,
+          .cp = rank / tp % cp,
+          .dp = in_stage / (tp * cp),
+          .pp = rank / stage_size(),
+          .ep = in_stage % ep,
+          .edp = in_stage / ep};
+}
+
+std::vector<int> Layout::members(Group group, int rank) const {
+  const Coordinates own = coordinates(rank);
+  std::vector<int> result;
+  for (int other = 0; other < world_size(); ++other) {
+    if (other == rank || together(group, own, coordinates(other), pp)) result.push_back(other);
+  }
+  return result;
+}
+
+std::string Layout::describe() const {
+  if (world_size() == 1) return "1 rank";
+  std::vector<std::string> parts;
+  for (const auto& [name, size] :
+       {std::pair{"tp", tp}, {"cp", cp}, {"dp", dp}, {"pp", pp}, {"ep", ep}}) {
+    if (size > 1) parts.push_back(fmt::format("{} {}", name, size));
+  }
+  if (sequence_parallel) parts.emplace_back("sp");
+  return fmt::format("{} ranks ({})", world_size(), fmt::join(parts, ", "));
+}
+
+Share share_of(int64_t total, int parts, int index) {
+  const int64_t start = total * index / parts;
+  return {start, total * (index + 1) / parts - start};
+}
+
+}  // namespace rankscope::runtime

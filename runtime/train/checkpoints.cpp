@@ -1,0 +1,165 @@
+#include "runtime/train/checkpoints.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "runtime/op/collectives.h"
+
+namespace rankscope::runtime {
+namespace {
+
+using checkpoint::SafetensorsWriter;
+
+// The names are those of torch.optim.AdamW.
+constexpr std::array moments = {std::pair{Held::first_moment, ".exp_avg"},
+                                std::pair{Held::second_moment, ".exp_avg_sq"}};
+
+checkpoint::Slice slice_of(const ParameterPart& part) {
+  return {part.rows.start, part.rows.length, part.columns.start, part.columns.length};
+}
+
+struct Holding {
+  int rank = 0;
+  ParameterSpec spec;
+};
+
+// For each parameter, its distinct pieces and the lowest rank that holds each.
+std::map<std::string, std::vector<Holding>> find_holders(const Plan& plan) {
+  std::map<std::string, std::vector<Holding>> holders;
+  for (int rank = 0; rank < plan.layout.world_size(); ++rank) {
+    std::map<Group, bool> leads;
+    for (ParameterSpec& spec :
+         parameter_specs(plan.model.config, plan.options.model.vocab_multiple, plan.layout, rank)) {
+      const Group group = spec.placement.replicated_over;
+      if (!leads.contains(group)) leads[group] = plan.layout.members(group, rank).front() == rank;
+      if (leads[group]) holders[spec.full_name()].push_back({rank, std::move(spec)});
+    }
+  }
+  return holders;
+}
+
+// The Hugging Face tensors that make up one parameter.
+class Assembly {
+ public:
+  explicit Assembly(const ParameterSpec& whole) {
+    for (const ParameterPart& part : whole.parts) {
+      tensors_[part.tensor] = {part.columns.length,
+                               std::vector<float>(part.rows.length * part.columns.length)};
+    }
+  }
+
+  void add(const ParameterSpec& spec, const std::vector<float>& piece) {
+    const int64_t stride = spec.placement.column_count();
+    for (const ParameterPart& part : spec.parts) {
+      auto& [columns, values] = tensors_.at(part.tensor);
+      for (int64_t row = 0; row < part.rows.length; ++row) {
+        std::copy_n(piece.begin() + (part.local_row + row) * stride + part.local_column,
+                    part.columns.length,
+                    values.begin() + (part.rows.start + row) * columns + part.columns.start);
+      }
+    }
+  }
+
+  template <typename Sink>
+  void deliver(const Sink& sink) {
+    for (auto& [name, tensor] : tensors_) sink(name, tensor.second);
+  }
+
+ private:
+  std::map<std::string, std::pair<int64_t, std::vector<float>>> tensors_;
+};
+
+}  // namespace
+
+void load_state(const Plan& plan, Optimizer& optimizer) {
+  optimizer.load(Held::weight, [&](const ParameterSpec& spec) {
+    if (!plan.weights) return random_piece(spec, plan.options.seed);
+    return read_piece(spec, [&](const ParameterPart& part, std::span<float> out) {
+      plan.weights->read(part.tensor, slice_of(part), out);
+    });
+  });
+  if (!plan.resumed) return;
+  optimizer.set_updates(plan.resumed->optimizer_steps);
+  for (const auto& moment : moments) {
+    optimizer.load(moment.first, [&](const ParameterSpec& spec) {
+      return read_piece(spec, [&](const ParameterPart& part, std::span<float> out) {
+        plan.optimizer_state->read(part.tensor + moment.second, slice_of(part), out);
+      });
+    });
+  }
+}
+
+// Every rank's parameters are in the order of the whole model's, so no send waits for a later one.
+void Saver::gather(Held what, const Sink& sink) const {
+  Place place(context_);
+  place.site("checkpoint");
+  if (context_.rank() != 0) {
+    for (const Parameter& parameter : parameters_) {
+      const Tensor piece = optimizer_.piece(what, parameter);
+      if (context_.index(parameter.spec().placement.replicated_over) == 0) send(context_, piece, 0);
+    }
+    return;
+  }
+  const auto holders = find_holders(plan_);
+  for (const ParameterSpec& whole : parameter_specs(plan_.model.config, 1, Layout(), 0)) {
+    Assembly assembly(whole);
+    for (const auto& [rank, spec] : holders.at(whole.full_name())) {
+      const Tensor piece = rank == 0
+                               ? optimizer_.piece(what, parameters_.at(spec.site, spec.name))
+                               : context_.device().allocate(DType::f32, spec.placement.row_count(),
+                                                            spec.placement.column_count());
+      if (rank != 0) receive(context_, piece, rank);
+      assembly.add(spec, kernels::to_floats(piece));
+    }
+    assembly.deliver(sink);
+  }
+}
+
+void Saver::save_checkpoint(const checkpoint::TrainerState& state) const {
+  if (context_.rank() != 0) {
+    gather(Held::weight, {});
+    for (const auto& moment : moments) gather(moment.first, {});
+    return;
+  }
+  checkpoint::CheckpointWriter writer(plan_.options.checkpoint.save);
+  ModelConfig config = plan_.model.config;
+  // The master weights, so that resuming loses nothing.
+  config.dtype = "float32";
+  const std::vector<checkpoint::TensorSpec> tensors = checkpoint::list_parameters(config);
+
+  SafetensorsWriter weights(writer.staging() / checkpoint::weights_file, tensors);
+  gather(Held::weight, [&](const std::string& name, auto values) { weights.append(name, values); });
+  weights.finish();
+
+  std::vector<checkpoint::TensorSpec> moment_tensors;
+  for (const auto& moment : moments) {
+    for (const checkpoint::TensorSpec& tensor : tensors) {
+      moment_tensors.push_back({tensor.name + moment.second, tensor.shape});
+    }
+  }
+  SafetensorsWriter file(writer.staging() / checkpoint::optimizer_file, moment_tensors);
+  for (const auto& moment : moments) {
+    gather(moment.first, [&](const std::string& name, auto values) {
+      file.append(name + moment.second, values);
+    });
+  }
+  file.finish();
+  writer.commit(config, state);
+}
+
+void Saver::save_gradients() const {
+  if (context_.rank() != 0) {
+    gather(Held::gradient, {});
+    return;
+  }
+  SafetensorsWriter file(plan_.options.checkpoint.save_gradients,
+                         checkpoint::list_parameters(plan_.model.config));
+  gather(Held::gradient, [&](const std::string& name, std::span<float> values) {
+    for (float& value : values) value = static_cast<float>(value / context_.loss_scale());
+    file.append(name, values);
+  });
+  file.finish();
+}
+
+}  // namespace rankscope::runtime

@@ -1,0 +1,200 @@
+#include "runtime/train/optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/elementwise.h"
+#include "runtime/op/collectives.h"
+#include "runtime/op/operation.h"
+
+namespace rankscope::runtime {
+namespace {
+
+constexpr const char* site = "optimizer";
+
+// Those who hold the same terms of a gradient's sum.
+Group gradient_replicas(const ParameterSpec& spec) {
+  return spec.placement.replicated_over == spec.gradient_group ? Group::self : Group::tp;
+}
+
+}  // namespace
+
+Optimizer::Optimizer(Context& context, Parameters& parameters, const OptimizerOptions& options)
+    : context_(context), options_(options) {
+  for (Parameter& parameter : parameters) slots_.push_back(make_slot(parameter));
+}
+
+Optimizer::Slot Optimizer::make_slot(Parameter& parameter) const {
+  const ParameterSpec& spec = parameter.spec();
+  const int members = context_.size(spec.gradient_group);
+  Slot slot{.parameter = &parameter,
+            .sharded = options_.distributed && members > 1,
+            .placement = spec.placement,
+            .gradient_name = spec.name + ".grad",
+            .update_name = spec.full_name() + ".update"};
+  if (slot.sharded) {
+    AxisRef& cut = spec.placement.row_count() == 1 ? slot.placement.columns : slot.placement.rows;
+    slot.share = share_of(cut->size, members, context_.index(spec.gradient_group));
+    cut = slice_axis(*cut, slot.share);
+    slot.placement.replicated_over = gradient_replicas(spec);
+  }
+  const auto zeros = [&] {
+    return context_.device().zeros(DType::f32, slot.placement.row_count(),
+                                   slot.placement.column_count());
+  };
+  // In fp32 the model's weight is its own master.
+  slot.state = {context_.dtype() == DType::f32 ? own_part(slot, parameter.weight().data) : zeros(),
+                zeros(), zeros()};
+  return slot;
+}
+
+Tensor Optimizer::own_part(const Slot& slot, const Tensor& piece) {
+  if (!slot.sharded) return piece;
+  return piece.rows() == 1 ? piece.slice_columns(slot.share.start, slot.share.length)
+                           : piece.slice_rows(slot.share.start, slot.share.length);
+}
+
+const Tensor& Optimizer::held(Held what, const Slot& slot) {
+  switch (what) {
+    case Held::weight:
+      return slot.state.weight;
+    case Held::first_moment:
+      return slot.state.first_moment;
+    case Held::second_moment:
+      return slot.state.second_moment;
+    case Held::gradient:
+      break;
+  }
+  return slot.gradient.data;
+}
+
+void Optimizer::load(Held what, const PieceSource& source) {
+  kernels::Device& device = context_.device();
+  for (Slot& slot : slots_) {
+    const Tensor& weight = slot.parameter->weight().data;
+    const Tensor piece =
+        upload(device, DType::f32, source(slot.parameter->spec()), weight.columns());
+    device.copy(own_part(slot, piece), held(what, slot));
+    if (what != Held::weight) continue;
+    kernels::cast(piece, weight);
+    slot.origin.clear();
+  }
+}
+
+Tensor Optimizer::piece(Held what, const Parameter& parameter) const {
+  const Slot& slot = *std::ranges::find(slots_, &parameter, &Slot::parameter);
+  if (!slot.sharded) return held(what, slot);
+  Tensor whole = context_.allocate_like(parameter.gradient());
+  all_gather(context_, held(what, slot), parameter.spec().gradient_group, whole);
+  return whole;
+}
+
+void Optimizer::publish_weights() {
+  for (Slot& slot : slots_) {
+    const Value& weight = slot.parameter->weight();
+    Operation op(context_, weight.site, slot.origin.empty() ? "load" : "apply_update", slot.origin);
+    slot.parameter->set_record(
+        op.output(weight.name, weight.data, weight.placement, {.role = RANKSCOPE_ROLE_PARAMETER})
+            .id);
+    slot.origin = {weight.reference()};
+  }
+}
+
+void Optimizer::reduce_gradients() {
+  Place place(context_);
+  place.phase(Phase::backward);
+  for (Slot& slot : slots_) {
+    const ParameterSpec& spec = slot.parameter->spec();
+    Placement placement = spec.placement;
+    placement.replicated_over = gradient_replicas(spec);
+    placement.partial_over = spec.gradient_group;
+    Value partial;
+    {
+      Parameter::Terms terms = slot.parameter->take_terms();
+      Operation op(context_, spec.site.c_str(), "accumulate", std::move(terms.sources), terms.rows);
+      // The embedding passes no gradient on, so this is all that its backward pass produces.
+      partial = op.output(
+          slot.gradient_name.c_str(), slot.parameter->gradient(), placement,
+          {.role = RANKSCOPE_ROLE_PARAMETER_GRADIENT, .by_product = spec.site != "embedding"});
+    }
+    slot.gradient = slot.sharded ? reduce_scatter(context_, partial, slot.placement)
+                                 : all_reduce(context_, partial, slot.placement.replicated_over);
+  }
+}
+
+double Optimizer::gradient_norm() {
+  Values gradients;
+  for (const Slot& slot : slots_) gradients.push_back(slot.gradient.reference());
+  Place place(context_);
+  place.phase(Phase::optimizer);
+  Operation op(context_, site, "gradient_norm", std::move(gradients));
+
+  kernels::Device& device = context_.device();
+  const Tensor squares = device.allocate(DType::f64, std::ssize(slots_), 1);
+  for (int64_t i = 0; i < squares.rows(); ++i) {
+    kernels::sum_of_squares(slots_[i].gradient.data, squares.slice_rows(i, 1),
+                            kernels::Write::overwrite);
+  }
+  // Each replica adds its fraction, so a NaN in any one of them shows.
+  const std::vector<double> sums = download<double>(squares);
+  double own = 0;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    own += sums[i] / context_.size(slots_[i].placement.replicated_over);
+  }
+  const Tensor total = upload(device, DType::f64, std::vector{own});
+  all_reduce(context_, total, Group::world);
+
+  // Rounded, so that the order of the sum above does not reach the weights.
+  const auto norm =
+      static_cast<float>(std::sqrt(download<double>(total).front()) / context_.loss_scale());
+  norm_record_ = op.output("grad_norm", upload(device, DType::f32, std::vector{norm}),
+                           {.replicated_over = Group::world},
+                           {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true});
+  return norm_ = norm;
+}
+
+void Optimizer::update(double lr) {
+  Place place(context_);
+  place.phase(Phase::optimizer).site(site);
+  const double clipping = options_.clip > 0 ? std::min(1.0, options_.clip / (norm_ + 1e-6)) : 1;
+  kernels::AdamWOptions adam{.lr = lr,
+                             .beta1 = options_.beta1,
+                             .beta2 = options_.beta2,
+                             .epsilon = options_.epsilon,
+                             .step = ++updates_,
+                             .grad_factor = static_cast<float>(clipping / context_.loss_scale())};
+  for (Slot& slot : slots_) {
+    // As in Megatron, norms and biases do not decay.
+    adam.weight_decay = slot.placement.rows ? options_.weight_decay : 0;
+    update(slot, adam);
+  }
+}
+
+void Optimizer::update(Slot& slot, const kernels::AdamWOptions& options) {
+  const Value& weight = slot.parameter->weight();
+  // A share is gathered from a tensor of its own; and without rounding, there is nothing to write.
+  Tensor rounded;
+  if (slot.sharded) {
+    rounded = context_.allocate(slot.placement.row_count(), slot.placement.column_count());
+  } else if (context_.dtype() != DType::f32) {
+    rounded = weight.data;
+  }
+  {
+    Operation op(context_, site, "adamw", {slot.gradient, norm_record_, weight});
+    if (context_.observed()) {
+      const Tensor change = context_.allocate_like(slot.gradient.data);
+      kernels::adamw_update(slot.gradient.data, options, slot.state, change);
+      slot.origin.push_back(op.output(slot.update_name.c_str(), change, slot.placement,
+                                      {.role = RANKSCOPE_ROLE_UPDATE})
+                                .reference());
+      kernels::apply_update(change, slot.state.weight, rounded);
+    } else {
+      kernels::adamw_step(slot.gradient.data, options, slot.state, rounded);
+    }
+  }
+  if (slot.sharded) {
+    all_gather(context_, rounded, slot.parameter->spec().gradient_group, weight.data);
+  }
+}
+
+}  // namespace rankscope::runtime

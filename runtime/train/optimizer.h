@@ -1,0 +1,71 @@
+// Gradient reduction, clipping and AdamW, on fp32 master weights.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/optimizer.h"
+#include "runtime/model/parameter.h"
+#include "runtime/options.h"
+
+namespace rankscope::runtime {
+
+// The fp32 tensors that the optimizer has for each parameter.
+enum class Held : uint8_t { weight, first_moment, second_moment, gradient };
+
+// Returns a rank's whole piece of a parameter, row by row.
+using PieceSource = std::function<std::vector<float>(const ParameterSpec&)>;
+
+class Optimizer {
+ public:
+  // The moments start at zero. The weights must be loaded.
+  Optimizer(Context& context, Parameters& parameters, const OptimizerOptions& options);
+
+  void load(Held what, const PieceSource& source);
+  // This rank's whole piece. With a distributed optimizer, this is collective over the parameter's
+  // gradient group.
+  [[nodiscard]] Tensor piece(Held what, const Parameter& parameter) const;
+
+  // The updates made so far, which Adam's bias correction counts.
+  [[nodiscard]] int64_t updates() const { return updates_; }
+  void set_updates(int64_t updates) { updates_ = updates; }
+
+  // One step is these four, in order. The last is left out to skip a step.
+
+  void publish_weights();
+  void reduce_gradients();
+  // Over the whole model and without the loss scale; the same on all ranks.
+  double gradient_norm();
+  void update(double lr);
+
+ private:
+  // What this rank updates of a parameter: all of its piece, or a share with a distributed
+  // optimizer.
+  struct Slot {
+    Parameter* parameter = nullptr;
+    bool sharded = false;
+    Share share;
+    Placement placement;
+    std::string gradient_name;
+    std::string update_name;
+    kernels::AdamWState state;
+    Value gradient;
+    // What the current weight was computed from; nothing if it was loaded.
+    Values origin;
+  };
+
+  [[nodiscard]] Slot make_slot(Parameter& parameter) const;
+  static Tensor own_part(const Slot& slot, const Tensor& piece);
+  static const Tensor& held(Held what, const Slot& slot);
+  void update(Slot& slot, const kernels::AdamWOptions& options);
+
+  Context& context_;
+  OptimizerOptions options_;
+  std::vector<Slot> slots_;
+  int64_t updates_ = 0;
+  Value norm_record_;
+  double norm_ = 0;
+};
+
+}  // namespace rankscope::runtime

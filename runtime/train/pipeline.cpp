@@ -1,0 +1,100 @@
+#include "runtime/train/pipeline.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "runtime/op/collectives.h"
+
+namespace rankscope::runtime {
+namespace {
+
+using Mail = std::optional<Parcel>;
+
+// Microbatches enter at the back of a queue, and leave at its front after their backward pass.
+class Pipeline {
+ public:
+  Pipeline(Context& context, const Stage& stage, const StepData& data)
+      : context_(context), stage_(stage), data_(data), index_(context.index(Group::pp)) {}
+
+  Values run() && {
+    const int64_t count = data_.loader.microbatch_count();
+    const int64_t ahead = std::min<int64_t>(context_.layout().pp - index_ - 1, count);
+    for (int64_t i = 0; i < ahead; ++i) exchange(forward(exchange({}, admit())), {});
+
+    // Neighbours send to each other at the same time here, so each send goes with a receive.
+    Mail gradient;
+    for (int64_t i = ahead; i < count; ++i) {
+      const Mail output = forward(exchange(std::exchange(gradient, {}), admit()));
+      gradient = backward(exchange(output, expect_gradient()));
+    }
+    exchange(gradient, {});
+
+    for (int64_t i = 0; i < ahead; ++i) exchange(backward(exchange({}, expect_gradient())), {});
+    return std::move(losses_);
+  }
+
+ private:
+  struct InFlight {
+    int64_t number = 0;
+    Batch batch;
+    Stage::Saved saved;
+  };
+
+  Value exchange(const Mail& outgoing, const Mail& incoming) {
+    return swap_with_stages(context_, outgoing, incoming);
+  }
+
+  // Loads the next microbatch, whose size says how much to receive.
+  Mail admit() {
+    const int64_t number = admitted_++;
+    queue_.push_back(
+        {number, Batch(data_.loader.microbatch(data_.step, number), data_.seq_length, context_)});
+    if (stage_.first()) return {};
+    return Parcel{stage_.expect_input(queue_.back().batch), index_ - 1, number, Phase::forward};
+  }
+
+  Mail expect_gradient() {
+    if (stage_.last()) return {};
+    const InFlight& oldest = queue_.front();
+    return Parcel{stage_.expect_gradient(oldest.batch), index_ + 1, oldest.number, Phase::backward};
+  }
+
+  Mail forward(Value input) {
+    InFlight& newest = queue_.back();
+    Place place(context_);
+    place.microbatch(newest.number).phase(Phase::forward);
+    place.enter("forward", RANKSCOPE_SCOPE_MICROBATCH);
+    newest.batch.publish(context_);
+    Value output = stage_.forward(newest.batch, std::move(input), data_.token_weight, newest.saved);
+    if (!stage_.last()) return Parcel{std::move(output), index_ + 1, newest.number, Phase::forward};
+    losses_.push_back(std::move(output));
+    return {};
+  }
+
+  Mail backward(Value grad) {
+    InFlight oldest = std::move(queue_.front());
+    queue_.pop_front();
+    Place place(context_);
+    place.microbatch(oldest.number).phase(Phase::backward);
+    place.enter("backward", RANKSCOPE_SCOPE_MICROBATCH);
+    grad = stage_.backward(oldest.batch, std::move(oldest.saved), std::move(grad));
+    if (stage_.first()) return {};
+    return Parcel{std::move(grad), index_ - 1, oldest.number, Phase::backward};
+  }
+
+  Context& context_;
+  const Stage& stage_;
+  const StepData& data_;
+  int index_;
+  int64_t admitted_ = 0;
+  std::deque<InFlight> queue_;
+  Values losses_;
+};
+
+}  // namespace
+
+Values run_microbatches(Context& context, const Stage& stage, const StepData& data) {
+  return Pipeline(context, stage, data).run();
+}
+
+}  // namespace rankscope::runtime

@@ -1,0 +1,186 @@
+#include "runtime/train/plan.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "formats/input_error.h"
+#include "formats/trace/folder.h"
+#include "recorder/abi.h"
+#include "recorder/filters.h"
+
+namespace rankscope::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<kernels::Target> choose_target(const Options& options) {
+  if (options.device != "cpu") {
+    throw InputError(
+        "--device cuda is not available: this build has no CUDA back end. Use --device cpu, with "
+        "--target sm_NN to check the launches that a GPU would get");
+  }
+  if (options.target.empty()) return std::nullopt;
+  const std::optional<kernels::Target> target = kernels::find_target(options.target);
+  if (target && target->sm > 0) return target;
+  std::vector<std::string_view> names;
+  for (const kernels::Target& known : kernels::known_targets()) {
+    if (known.sm > 0) names.push_back(known.name);
+  }
+  throw InputError(
+      fmt::format("--target {} is unknown; it takes {}", options.target, fmt::join(names, ", ")));
+}
+
+// The recorder would refuse these too, but only after an old trace had been overwritten.
+void check_filters(const TraceOptions& trace) {
+  try {
+    const recorder::NumberFilter steps("--trace-steps", trace.steps);
+    const recorder::NumberFilter ranks("--trace-ranks", trace.ranks);
+    const recorder::SitePatterns sites("--trace-sites", trace.sites);
+    const recorder::SitePatterns projections("--row-projections", trace.row_projection_sites);
+  } catch (const recorder::Failure& failure) {
+    throw InputError(failure.what());
+  }
+}
+
+void open_checkpoint(Plan& plan, const fs::path& folder) {
+  plan.resumed = checkpoint::read_trainer_state(folder);
+  const Options& options = plan.options;
+  if (!plan.resumed) {
+    throw InputError(fmt::format(
+        "--load {} holds no trainer state; to start from its weights, use --model instead",
+        options.checkpoint.load));
+  }
+  plan.optimizer_state.emplace(folder / checkpoint::optimizer_file);
+  const checkpoint::TrainerState& state = *plan.resumed;
+  const auto require_same = [](const char* flag, int64_t saved, int64_t given) {
+    if (saved == given) return;
+    throw InputError(fmt::format(
+        "the checkpoint was trained with {} {}, not {}, so the data would not go on where it "
+        "stopped; to start again from its weights, use --model instead of --load",
+        flag, saved, given));
+  };
+  require_same("--seq-length", state.seq_length, options.seq_length);
+  require_same("--global-batch-size", state.global_batch_size, options.global_batch_size);
+  if (state.step > options.steps) {
+    throw InputError(fmt::format(
+        "the checkpoint has done {} steps, more than --train-iters {}, which counts from step 0",
+        state.step, options.steps));
+  }
+}
+
+void open_model(Plan& plan) {
+  const std::string& load = plan.options.checkpoint.load;
+  const fs::path folder = load.empty() ? fs::path() : checkpoint::find_checkpoint(load);
+  if (!load.empty() && !fs::is_directory(folder)) {
+    throw InputError(fmt::format("--load {} is not an existing folder", load));
+  }
+  plan.model = choose_model(plan.options.model, folder);
+  check_layout(plan.model.config, plan.layout);
+  if (!plan.model.weights.empty()) plan.weights.emplace(plan.model.weights, plan.model.config);
+  if (!load.empty()) open_checkpoint(plan, folder);
+  // Throws for a mix of features that no family has.
+  if (!plan.options.checkpoint.save.empty()) checkpoint::to_json(plan.model.config);
+}
+
+void open_data(Plan& plan) {
+  const Layout& layout = plan.layout;
+  const Coordinates at = layout.coordinates(plan.rank);
+  plan.data.emplace(
+      open_training_data(plan.options.data_path),
+      BatchPlan{.seq_length = plan.options.seq_length,
+                .global_batch_size = plan.options.global_batch_size,
+                .micro_batch_size = plan.options.micro_batch_size,
+                .dp = layout.dp,
+                .dp_rank = at.dp,
+                .split = {layout.cp, at.cp, layout.sequence_parallel ? layout.tp : 1}});
+}
+
+void open_references(Plan& plan) {
+  const Options& options = plan.options;
+  const Share steps{plan.first_step(), options.steps - plan.first_step()};
+  if (!options.route_like.empty()) {
+    if (!has_experts(plan.model.config)) {
+      throw InputError("--route-like needs a model with experts");
+    }
+    plan.route_like.emplace(Reference::Use::routing, options, plan.model.config, steps);
+  }
+  if (!options.weights_like.empty()) {
+    plan.weights_like.emplace(Reference::Use::weights, options, plan.model.config, steps);
+  }
+}
+
+bool same_place(const std::string& a, const std::string& b) {
+  if (a.empty() || b.empty()) return false;
+  // The empty element gives both a final slash.
+  return fs::weakly_canonical(fs::absolute(a)) / "" == fs::weakly_canonical(fs::absolute(b)) / "";
+}
+
+void check_output_file(const char* flag, const std::string& path, const Options& options) {
+  if (path.empty()) return;
+  if (same_place(path, options.data_path)) {
+    throw InputError(fmt::format("{} {} would overwrite the training data", flag, path));
+  }
+  if (fs::is_directory(path) || same_place(path, options.trace.folder)) {
+    throw InputError(fmt::format("{} {} is a folder", flag, path));
+  }
+  const fs::path parent = fs::absolute(path).parent_path();
+  if (same_place(parent, options.trace.folder)) return;
+  if (access(fs::exists(path) ? path.c_str() : (parent / ".").c_str(), W_OK) != 0) {
+    throw InputError(fmt::format("{} {} cannot be written: {}", flag, path, std::strerror(errno)));
+  }
+}
+
+void check_save(const Options& options) {
+  const CheckpointOptions& checkpoint = options.checkpoint;
+  if (checkpoint.save.empty()) return;
+  if (same_place(checkpoint.save, options.trace.folder)) {
+    throw InputError("--save and --trace need a folder each");
+  }
+  if (!options.overwrite && !same_place(checkpoint.save, checkpoint.load) &&
+      fs::exists(fs::path(checkpoint.save) / checkpoint::state_file)) {
+    throw InputError(fmt::format(
+        "{} already holds a checkpoint; resume it with --load, or replace it with --overwrite",
+        checkpoint.save));
+  }
+  checkpoint::check_save_folder(checkpoint.save);
+}
+
+}  // namespace
+
+Plan make_plan(Options options, std::optional<int> world_size, int rank) {
+  Plan plan{.options = std::move(options), .rank = rank};
+  plan.target = choose_target(plan.options);
+  plan.layout = Layout::resolve(plan.options.layout, world_size);
+  check_filters(plan.options.trace);
+  open_model(plan);
+  open_data(plan);
+  open_references(plan);
+  const std::vector<Site> sites = list_sites(plan.model.config, plan.layout);
+  for (const std::string& text : plan.options.injections) {
+    plan.injections.push_back(
+        parse_injection(text, {sites, plan.layout, plan.first_step(), plan.options.steps}));
+  }
+  if (!plan.options.checkpoint.save_gradients.empty() && plan.first_step() == plan.options.steps) {
+    throw InputError("--save-gradients needs at least one step");
+  }
+  return plan;
+}
+
+void check_outputs(const Plan& plan) {
+  const Options& options = plan.options;
+  const std::string& trace = options.trace.folder;
+  if (same_place(trace, options.route_like) || same_place(trace, options.weights_like)) {
+    throw InputError(fmt::format("--trace {} is the trace that this run follows", trace));
+  }
+  if (!trace.empty() && !options.overwrite && fs::exists(trace)) {
+    trace::prepare_trace_folder(trace, false);
+  }
+  check_output_file("--metrics", options.metrics_path, options);
+  check_output_file("--save-gradients", options.checkpoint.save_gradients, options);
+  check_save(options);
+}
+
+}  // namespace rankscope::runtime
