@@ -169,7 +169,9 @@ std::string explain_syntax_error(std::string_view json, simdjson::error_code err
     at += word.size();
   }
   return fmt::format("invalid JSON in `{}`: {}", text::excerpt(json),
-                     simdjson::error_message(error));
+                     error == simdjson::TAPE_ERROR
+                         ? "a comma, colon or bracket is missing or out of place"
+                         : simdjson::error_message(error));
 }
 
 }  // namespace

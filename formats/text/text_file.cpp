@@ -69,12 +69,18 @@ void refuse_binary(const fs::path& path, std::string_view bytes, const Encoding&
   if (const auto format = recognise_binary_format(bytes); !format.empty()) {
     refuse(path, fmt::format("this is {}, not text", format));
   }
-  const size_t end = std::min(bytes.size(), sniffed_bytes);
-  for (size_t at = encoding.mark_bytes; at + encoding.unit_bytes <= end;
-       at += encoding.unit_bytes) {
-    if (encoding.unit_at(bytes, at) == 0) {
-      refuse(path, fmt::format("this is binary data, not text (byte {} is NUL)", at));
-    }
+  // Real text has stray NULs and colour codes. In random bytes, one in ten is a control character.
+  const size_t units =
+      (std::min(bytes.size(), sniffed_bytes) - encoding.mark_bytes) / encoding.unit_bytes;
+  size_t controls = 0;
+  for (size_t i = 0; i < units; ++i) {
+    const char32_t unit = encoding.unit_at(bytes, encoding.mark_bytes + i * encoding.unit_bytes);
+    controls += unit < ' ' && unit != '\x1b' && !is_ascii_text(unit) ? 1 : 0;
+  }
+  if (controls > std::max<size_t>(1, units / 25)) {
+    refuse(path, fmt::format("this is binary data, not text: {} of its first {} characters are "
+                             "control codes",
+                             controls, units));
   }
 }
 

@@ -22,7 +22,7 @@ void check_range(const char* flag, int64_t value, int64_t highest) {
   }
 }
 
-const BatchPlan& checked(const BatchPlan& plan) {
+BatchPlan checked(const BatchPlan& plan) {
   const TokenSplit& split = plan.split;
   if (plan.dp_rank < 0 || plan.dp_rank >= plan.dp || split.cp_rank < 0 ||
       split.cp_rank >= split.cp || split.sp < 1) {

@@ -20,7 +20,8 @@ bool can_exchange = true;
 int calls_until_kill = -1;
 
 void count_call() {
-  if (calls_until_kill >= 0 && calls_until_kill-- == 0) raise(SIGKILL);
+  if (calls_until_kill == 0) raise(SIGKILL);
+  if (calls_until_kill > 0) --calls_until_kill;
 }
 
 }  // namespace

@@ -101,15 +101,16 @@ TEST_F(TextFileTest, ConvertsAcrossBlocks) {
   EXPECT_TRUE(decode(saved, 1000) == clean);
 }
 
-TEST_F(TextFileTest, PassesEmptyAndLatin1FilesThrough) {
+TEST_F(TextFileTest, PassesOddButReadableTextThrough) {
   EXPECT_EQ(decode(""), "");
   EXPECT_EQ(decode("caf\xe9"), "caf\xe9");
+  EXPECT_EQ(decode("\x1b[1mone\x1b[0m\0 two"s), "\x1b[1mone\x1b[0m\0 two"s);
 }
 
 TEST_F(TextFileTest, NamesWhatIsNotText) {
   EXPECT_THAT(problem("\x1f\x8b\x08"), HasSubstr("in.txt: this is gzip data"));
   EXPECT_THAT(problem("PAR1\x15\x04"), HasSubstr("Parquet"));
-  EXPECT_THAT(problem("A\0\0\0B\0\0\0"s), HasSubstr("binary data, not text (byte 1 is NUL)"));
+  EXPECT_THAT(problem("A\0\0\0B\0\0\0"s), HasSubstr("binary data, not text: 6 of its first 8"));
   EXPECT_THAT(problem(test::lfs_pointer), HasSubstr("git lfs pull"));
   EXPECT_THAT(problem(utf16(u"\ufeffab") + "c"), HasSubstr("ends within a character"));
   EXPECT_THAT(problem(utf16(u"\ufeffa\xd800z")), HasSubstr("invalid character at byte 4"));
