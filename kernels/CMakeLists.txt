@@ -1,4 +1,5 @@
 add_subdirectory(fingerprint)
+add_subdirectory(reference)
 
 if(NOT RANKSCOPE_BUILD_RUNTIME)
   return()
