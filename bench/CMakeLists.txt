@@ -1,1 +1,3 @@
 add_subdirectory(fingerprint)
+add_subdirectory(recorder)
+add_subdirectory(kernels)

@@ -1,0 +1,6 @@
+find_package(benchmark REQUIRED)
+
+add_executable(recorder_benchmark EXCLUDE_FROM_ALL recorder_benchmark.cpp)
+target_link_libraries(recorder_benchmark PRIVATE
+  rankscope rankscope_settings benchmark::benchmark_main)
+add_dependencies(benchmarks recorder_benchmark)
