@@ -64,6 +64,8 @@ void set_rank_environment() {
   setenv("OMPI_MCA_osc", "^ucx", 0);
   // The recorder writes the backtrace of a crash, once.
   setenv("OMPI_MCA_opal_signal", "", 0);
+  // The kernels call OpenBLAS from their own threads. Its threads would only spin at the start.
+  setenv("OPENBLAS_NUM_THREADS", "1", 0);
   // Inside a Slurm allocation, mpirun would reach for the other nodes.
   unsetenv("SLURM_JOBID");
 }

@@ -5,8 +5,9 @@
 
 namespace rankscope::runtime {
 
-Batch::Batch(Microbatch loaded, int64_t seq_length, const Context& context)
-    : host(std::move(loaded)) {
+Batch::Batch(Microbatch loaded, const dataset::Dataset& from, int64_t seq_length,
+             const Context& context)
+    : host(std::move(loaded)), source(&from) {
   std::vector<RankscopeRange> ranges;
   for (const KeyRange& keys : host.keys) ranges.push_back({keys.start, keys.length});
   rows = ranged_axis(RANKSCOPE_AXIS_TOKEN, seq_length, ranges);

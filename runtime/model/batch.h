@@ -7,12 +7,14 @@
 namespace rankscope::runtime {
 
 struct Batch {
-  Batch(Microbatch loaded, int64_t seq_length, const Context& context);
+  Batch(Microbatch loaded, const dataset::Dataset& from, int64_t seq_length,
+        const Context& context);
 
   // Puts the tensors on the device, as the operation at site `batch`.
   void publish(Context& context);
 
   Microbatch host;
+  const dataset::Dataset* source;
   // This CP rank's tokens, and those of them whose residual stream this rank holds.
   AxisRef rows;
   AxisRef stream_rows;

@@ -99,7 +99,7 @@ void Moe::route(Saved& saved) const {
 
   saved.choices = op.output("choices", routing.choices, {rows, choice_columns_},
                             {.role = RANKSCOPE_ROLE_CHOICE});
-  op.output("margin", routing.margins, {rows}, {.by_product = true});
+  op.output("margin", routing.margins, {rows}, {.row_projections = true, .by_product = true});
   saved.weights = op.output("output", routing.weights, {rows, expert_columns_});
   if (routing.statistics.defined()) balance(op, routing.statistics, saved);
 }
@@ -183,7 +183,7 @@ Values Moe::with_expert_weights(Values inputs) const {
 Value Moe::run_experts(Saved& saved) const {
   const Value& x = saved.received;
   const int64_t width = fc2_.front()->weight().data.columns();
-  Operation op(context_, experts_site_.c_str(), "experts", with_expert_weights({x}),
+  Operation op(context_, experts_site_.c_str(), "experts", with_expert_weights({x, saved.choices}),
                x.data.columns() + width);
   const std::vector<int64_t>& counts = saved.dispatch.rows_per_expert;
   saved.grouped = group_by_expert(context_, saved.dispatch, x.data);
@@ -213,7 +213,7 @@ Value Moe::forward(const Value& x, Saved& saved) const {
 }
 
 Value Moe::experts_backward(const Saved& saved, const Value& grad) const {
-  const Values sources = {saved.received, grad};
+  const Values sources = {saved.received, grad, saved.choices};
   Operation op(context_, experts_site_.c_str(), "experts_backward", with_expert_weights(sources),
                grad.data.columns() + saved.gate_up.columns());
   const std::vector<int64_t>& counts = saved.dispatch.rows_per_expert;

@@ -46,11 +46,13 @@ std::vector<int32_t> checked_ids(const Operation& op, const Batch& batch, Ids ki
                                attribute("largest_id", std::ranges::max(ids)),
                                attribute("sequence", origin.sequence),
                                attribute("offset", origin.offset)};
-  op.fail_check("index-range", tensor.name,
-                fmt::format("{} {} at sample {}, position {} is outside the vocabulary of {}",
-                            labels ? "label" : "token id", ids[*first], sample_of_key(key),
-                            position_of_key(key), size),
-                evidence);
+  op.fail_check(
+      "index-range", tensor.name,
+      fmt::format(
+          "{} {} at sample {}, position {} ({} of the data) is outside the vocabulary of {}",
+          labels ? "label" : "token id", ids[*first], sample_of_key(key), position_of_key(key),
+          batch.source->locate(origin.sequence), size),
+      evidence);
 }
 
 }  // namespace

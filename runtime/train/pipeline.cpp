@@ -47,8 +47,8 @@ class Pipeline {
   // Loads the next microbatch, whose size says how much to receive.
   Mail admit() {
     const int64_t number = admitted_++;
-    queue_.push_back(
-        {number, Batch(data_.loader.microbatch(data_.step, number), data_.seq_length, context_)});
+    queue_.push_back({number, Batch(data_.loader.microbatch(data_.step, number),
+                                    data_.loader.data(), data_.seq_length, context_)});
     if (stage_.first()) return {};
     return Parcel{stage_.expect_input(queue_.back().batch), index_ - 1, number, Phase::forward};
   }

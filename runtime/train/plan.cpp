@@ -112,10 +112,13 @@ void open_references(Plan& plan) {
   }
 }
 
+// Absolute, without links, and with a final slash.
+std::string resolved(const std::string& path) {
+  return fs::weakly_canonical(fs::absolute(path)) / "";
+}
+
 bool same_place(const std::string& a, const std::string& b) {
-  if (a.empty() || b.empty()) return false;
-  // The empty element gives both a final slash.
-  return fs::weakly_canonical(fs::absolute(a)) / "" == fs::weakly_canonical(fs::absolute(b)) / "";
+  return !a.empty() && !b.empty() && resolved(a) == resolved(b);
 }
 
 void check_output_file(const char* flag, const std::string& path, const Options& options) {
@@ -136,8 +139,11 @@ void check_output_file(const char* flag, const std::string& path, const Options&
 void check_save(const Options& options) {
   const CheckpointOptions& checkpoint = options.checkpoint;
   if (checkpoint.save.empty()) return;
-  if (same_place(checkpoint.save, options.trace.folder)) {
-    throw InputError("--save and --trace need a folder each");
+  for (const std::string* other :
+       {&options.trace.folder, &options.metrics_path, &checkpoint.save_gradients}) {
+    if (other->empty() || !resolved(*other).starts_with(resolved(checkpoint.save))) continue;
+    throw InputError(fmt::format("each save replaces the folder {}, so {} cannot be in it",
+                                 checkpoint.save, *other));
   }
   if (!options.overwrite && !same_place(checkpoint.save, checkpoint.load) &&
       fs::exists(fs::path(checkpoint.save) / checkpoint::state_file)) {

@@ -1,0 +1,156 @@
+"""However a job is ended, it leaves no process behind."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.runtime.training import SMALL, command, read_metrics
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def status(pid):
+    """The state and the parent of a process."""
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "X", 0
+    return state, int(parent)
+
+
+def alive(pid):
+    return status(pid)[0] not in "XZ"
+
+
+def children(parent):
+    pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+    return [pid for pid in pids if status(pid)[1] == parent]
+
+
+def rank_of(pid):
+    variables = Path(f"/proc/{pid}/environ").read_text().split("\0")
+    return next(int(v.split("=")[1]) for v in variables if v.startswith("OMPI_COMM_WORLD_RANK="))
+
+
+class Job:
+    """A run that goes on until it is stopped. Once made, it has finished a step."""
+
+    def __init__(self, folder, flags):
+        self.folder = folder
+        self.process = subprocess.Popen(
+            command(SMALL, "--steps 1000000000 --quiet --trace trace --metrics m.jsonl", flags),
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        metrics = folder / "m.jsonl"
+        wait_until(lambda: self.process.poll() or (metrics.exists() and metrics.stat().st_size))
+        self.launchers = children(self.process.pid)
+        self.ranks = sorted((pid for each in self.launchers for pid in children(each)), key=rank_of)
+
+    def survivors(self):
+        return [pid for pid in self.launchers + self.ranks if alive(pid)]
+
+    def finish(self):
+        errors = self.process.communicate(timeout=120)[1].splitlines()
+        assert self.survivors() == []
+        return self.process.returncode, errors
+
+
+@pytest.fixture
+def start(tmp_path):
+    jobs = []
+
+    def start_job(flags):
+        jobs.append(Job(tmp_path, flags))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.process.kill()
+        job.process.communicate()
+        for pid in job.survivors():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("layout", "send"),
+    [("", os.killpg), ("--tp 2 --pp 2", os.killpg), ("--dp 2", os.kill)],
+    ids=["one rank", "the process group", "the launcher alone"],
+)
+def test_ctrl_c_stops_all_ranks_after_the_same_step(start, layout, send):
+    job = start(f"{layout} --save model")
+    send(job.process.pid, signal.SIGINT)
+    code, errors = job.finish()
+    assert code == 130
+    assert all("stopping after this step" in line for line in errors)
+    # A recorder removes its rings when it is closed.
+    assert {path.suffix for path in (job.folder / "trace").iterdir()} == {".rseg"}
+    state = json.loads((job.folder / "model/rankscope_state.json").read_text())
+    assert state["step"] == len(read_metrics(job.folder / "m.jsonl"))
+
+
+def test_a_second_ctrl_c_ends_a_job_that_is_stuck(start):
+    job = start("--tp 2")
+    os.kill(job.ranks[1], signal.SIGSTOP)
+    os.killpg(job.process.pid, signal.SIGINT)
+    assert "Ctrl-C again" in job.process.stderr.readline()
+    os.killpg(job.process.pid, signal.SIGINT)
+    assert job.finish() == (130, [])
+
+
+def test_terminating_the_launcher_ends_the_ranks(start):
+    job = start("--tp 2")
+    job.process.terminate()
+    assert job.finish() == (128 + signal.SIGTERM, [])
+
+
+def test_killing_the_launcher_ends_the_ranks(start):
+    job = start("--tp 2")
+    assert len(job.survivors()) == 3
+    job.process.kill()
+    wait_until(lambda: not job.survivors())
+
+
+def test_a_rank_that_dies_is_named(start):
+    job = start("--tp 2")
+    os.kill(job.ranks[1], signal.SIGSEGV)
+    code, (message,) = job.finish()
+    assert code == 1
+    assert "rank 1 died of signal 11" in message
+    assert "`rankscope explain trace`" in message
+
+
+def test_a_collective_times_out(start):
+    job = start("--tp 2 --timeout 2")
+    os.kill(job.ranks[0], signal.SIGSTOP)
+    code, (message,) = job.finish()
+    assert code == 1
+    assert message.startswith("rankscope train: rank 1, step ")
+    assert "timed out after 2 s" in message
+
+
+def test_a_local_job_is_out_of_the_networks_reach(start):
+    probe = "unshare -rn ip link set lo up"
+    if subprocess.run(probe, shell=True, capture_output=True).returncode != 0:
+        pytest.skip("this system allows no network namespaces")
+    job = start("--tp 2")
+    for pid in job.launchers + job.ranks:
+        # Only interfaces that are up have addresses and routes.
+        assert len(Path(f"/proc/{pid}/net/route").read_text().splitlines()) <= 1
+        assert Path(f"/proc/{pid}/ns/net").stat().st_ino != Path("/proc/self/ns/net").stat().st_ino
+    job.process.terminate()
+    job.finish()
