@@ -45,15 +45,6 @@ void put_attributes(Encoder& out, uint32_t number, GivenArray<RankscopeAttribute
   for (size_t i = 0; i < attributes.size(); ++i) put_attribute(out, number, attributes[i]);
 }
 
-void put_ids(Encoder& out, uint32_t number, std::span<const RankscopeId> ids) {
-  if (ids.empty()) return;
-  out.nested(number, [&] {
-    for (const RankscopeId id : ids) {
-      if (id != 0) out.varint(id);
-    }
-  });
-}
-
 void put_device(Encoder& out, uint32_t number, int32_t kind, int32_t index, const void* stream) {
   if (kind == RANKSCOPE_DEVICE_CPU && index == 0 && stream == nullptr) return;
   out.nested(number, [&] {

@@ -51,9 +51,17 @@ inline void put_envelope(Encoder& out, const Envelope& envelope) {
 
 void put_attribute(Encoder& out, uint32_t number, const RankscopeAttribute& attribute);
 void put_attributes(Encoder& out, uint32_t number, GivenArray<RankscopeAttribute> attributes);
-void put_ids(Encoder& out, uint32_t number, std::span<const RankscopeId> ids);
 void put_device(Encoder& out, uint32_t number, int32_t kind, int32_t index, const void* stream);
 void put_frame(Encoder& out, const RankscopeFrame& frame);
+
+inline void put_ids(Encoder& out, uint32_t number, std::span<const RankscopeId> ids) {
+  if (ids.empty()) return;
+  out.nested(number, [&] {
+    for (const RankscopeId id : ids) {
+      if (id != 0) out.varint(id);
+    }
+  });
+}
 
 // Each of the rest writes one member of `Record.body`. The first two are the hot path.
 
@@ -62,11 +70,13 @@ inline void put_body(Encoder& out, const RankscopeScope& scope) {
     namespace f = field::scope_begin;
     out.enumerator(f::kind, scope.kind);
     out.text(f::name, scope.name);
-    if (scope.input_count != 0)
-      put_ids(out, f::inputs, given_span(scope.inputs, scope.input_count));
+    put_ids(out, f::inputs, given_span(scope.inputs, scope.input_count));
     out.number(f::reduction_length, scope.reduction_length);
     if (scope.attribute_count != 0) {
-      put_attributes(out, f::attributes, {scope.attributes, scope.attribute_count});
+      // Through a copy, so that `out` has no address and stays in registers.
+      Encoder copy = out;
+      put_attributes(copy, f::attributes, {scope.attributes, scope.attribute_count});
+      out = copy;
     }
   });
 }

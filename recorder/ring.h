@@ -88,6 +88,7 @@ class alignas(64) Ring {
   uint64_t discard();
   void set_heartbeat(uint64_t unix_ns) { publish(header_->heartbeat_unix_us, unix_ns / 1000); }
   void set_own_position(uint64_t position) { publish(header_->own_position, position); }
+  void set_thread_rings(uint64_t count) { publish(header_->thread_rings, count); }
   // Lets other hosts of a network file system see the ring as it is now.
   void write_back() const;
   void remove_file() const;

@@ -39,6 +39,7 @@ ThreadRing* RingSet::acquire(pid_t thread) noexcept {
     if (count == max_threads) return nullptr;
     threads_[count] = std::make_unique<ThreadRing>(settings_, static_cast<uint32_t>(count + 1));
     threads_[count]->owner.store(thread);
+    process_ring_.set_thread_rings(count + 1);
     thread_count_.store(count + 1, std::memory_order_release);
     return threads_[count].get();
   } catch (const std::exception& error) {

@@ -27,11 +27,10 @@ class LastPlace {
   void begin(const RankscopeWhere& where, RankscopeId id) {
     where_ = where;
     where_.scope = id;
-    where_.site = nullptr;
     parent_ = where.scope;
-    const size_t length = where.site == nullptr ? 0 : strnlen(where.site, site_.size() - 1);
-    if (length != 0) std::memcpy(site_.data(), where.site, length);
-    site_[length] = '\0';
+    const std::string_view site = Encoder::view(where.site).substr(0, site_.size() - 1);
+    trace::copy_text(site_.data(), site);
+    site_[site.size()] = '\0';
   }
 
   void end(RankscopeId id) {

@@ -104,19 +104,22 @@ RankscopeFrame describe_address(uintptr_t address) {
           .offset = address - reinterpret_cast<uintptr_t>(symbol.dli_fbase)};
 }
 
-// A request goes to any thread, so one that never recorded borrows the busiest thread's place.
-RankscopeWhere last_place(const RingSet& rings, const ThreadRing* own) {
+// A signal may strike a thread that never recorded, such as a BLAS worker. The place of the thread
+// that records most then says what the process was doing.
+const ThreadRing* busiest_ring(const RingSet& rings) {
+  const ThreadRing* busiest = nullptr;
   for (const auto& ring : rings.threads()) {
-    if (own != nullptr && own->owner == thread_id()) break;
-    if (ring->owner != 0 && (own == nullptr || ring->head() > own->head())) own = ring.get();
+    if (ring->owner == 0) continue;
+    if (busiest == nullptr || ring->head() > busiest->head()) busiest = ring.get();
   }
-  return own == nullptr ? outside_steps : own->place.get();
+  return busiest;
 }
 
 void write_death(RingSet& rings, int signal, const siginfo_t* info,
                  std::span<const uintptr_t> addresses) {
   ThreadRing* own = rings.find(thread_id());
-  const RankscopeWhere where = last_place(rings, own);
+  const ThreadRing* placed = own != nullptr ? own : busiest_ring(rings);
+  const RankscopeWhere where = placed != nullptr ? placed->place.get() : outside_steps;
   rings.write_last_words([&](Encoder& out) {
     put_envelope(out, {.where = &where, .anomalies = enums::anomaly_death});
     out.nested(field::record::death, [&] {

@@ -65,21 +65,22 @@ void scope_against_clock(benchmark::State& state) {
   Recorder recorder = open_in(folder);
   const RankscopeWhere where = typical_place();
   std::vector<double> scopes;
-  std::vector<double> ratios;
+  std::vector<double> clocks;
   std::vector<double> drains;
   for ([[maybe_unused]] auto iteration : state) {
-    const double clocks = seconds_each(batch, [] {
+    clocks.push_back(seconds_each(batch, [] {
       timespec time{};
       clock_gettime(CLOCK_MONOTONIC, &time);
       clock_gettime(CLOCK_MONOTONIC, &time);
-    });
+    }));
     scopes.push_back(seconds_each(batch, [&] { const Scope scope(recorder, where, "linear"); }));
-    ratios.push_back(scopes.back() / clocks);
     drains.push_back(seconds_each(1, [&] { rankscope_flush(recorder.get()); }) / batch);
   }
   if (rankscope_lost_records(recorder.get()) != 0) state.SkipWithError("records were dropped");
   recorder.close(0);
-  state.counters["over_two_clock_reads"] = median(ratios);
+  state.counters["median_ratio"] = median(scopes) / median(clocks);
+  // Other work on the same core slows a scope far more than it slows the clock.
+  state.counters["best_ratio"] = std::ranges::min(scopes) / std::ranges::min(clocks);
   state.counters["scope_ns"] = median(scopes) * 1e9;
   state.counters["drain_ns"] = median(drains) * 1e9;
   state.counters["bytes"] = folder_bytes(folder) / static_cast<double>(scopes.size() * batch);

@@ -46,7 +46,7 @@ std::optional<Bytes> decompress(const ChunkFrame& frame, ByteSpan stored) {
 
 // What a summary needs to know of one record.
 struct ChunkBuilder::Facts {
-  explicit Facts(ByteSpan record) {
+  [[gnu::flatten]] explicit Facts(ByteSpan record) {
     Decoder decoder(record);
     while (const auto found = decoder.next()) {
       if (found->number == field::record::time_ns) time_ns = found->value;

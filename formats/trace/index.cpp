@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <system_error>
 #include <tuple>
 #include <utility>
@@ -40,7 +41,9 @@ struct ProcessDraft {
   std::map<uint32_t, StreamDraft> streams;
   std::map<std::pair<uint32_t, int>, uint64_t> lost;  // by stream and cause
   std::vector<Damage> torn_tails;
-  bool has_process_ring = false;
+  std::set<uint32_t> rings;  // by stream
+  uint64_t promised_rings = 0;
+  bool closed_its_segments = false;
 
   void note_lost(uint32_t stream, int cause, uint64_t count) {
     uint64_t& total = lost[{stream, cause}];
@@ -171,7 +174,7 @@ class IndexBuilder {
   }
 
   static void note_life(ProcessDraft& draft, const RingSnapshot& ring) {
-    draft.has_process_ring |= ring.stream == process_stream;
+    draft.rings.insert(ring.stream);
     draft.process.heartbeat_unix_ns =
         std::max(draft.process.heartbeat_unix_ns, ring.heartbeat_unix_ns);
   }
@@ -188,6 +191,7 @@ class IndexBuilder {
       draft.note_lost(ring.stream, static_cast<int>(cause), count);
     }
     draft.streams[own_stream].promise(ring.own_position);
+    draft.promised_rings = std::max(draft.promised_rings, ring.thread_rings);
 
     StreamDraft& stream = draft.streams[ring.stream];
     stream.promise(ring.head.value_or(ring.begin));
@@ -220,7 +224,7 @@ class IndexBuilder {
     constexpr uint64_t own_kinds =
         kind_bit(Record::kHeader) | kind_bit(Record::kLostRecords) | kind_bit(Record::kClose);
     Process& process = draft.process;
-    const RecordVisitor take = [&](Record& record, uint32_t) {
+    const RecordVisitor take = [&](Record& record, uint32_t stream) {
       if (record.has_header() &&
           (!process.has_header || record.header().revision() >= process.header.revision())) {
         process.header = std::move(*record.mutable_header());
@@ -230,6 +234,7 @@ class IndexBuilder {
         draft.note_lost(lost.stream(), lost.cause(), lost.count());
       } else if (record.has_close()) {
         process.close = std::move(*record.mutable_close());
+        draft.closed_its_segments |= stream == own_stream;
       }
     };
     ChunkLoader loader(index_.files);
@@ -255,15 +260,20 @@ class IndexBuilder {
                                                  process.header.process_id(), what)});
     };
     if (!process.has_header) report("no copy of its header is readable");
-    if (!draft.has_process_ring) {
+    if (!draft.rings.contains(process_stream)) {
       index_.damage.insert(index_.damage.end(), draft.torn_tails.begin(), draft.torn_tails.end());
       if (!process.close) report("its end is missing: there is no close record, and no ring");
     }
+    for (uint32_t stream = 1; stream <= draft.promised_rings; ++stream) {
+      // A process that could close its segments deletes its rings, one by one.
+      if (draft.rings.contains(stream) || draft.closed_its_segments) continue;
+      report(fmt::format("the ring of stream {} is missing, with its last records", stream));
+    }
     for (const auto& [number, stream] : draft.streams) {
       uint64_t reached = 0;
-      const auto reach = [&, number = number](uint64_t position) {
+      const auto reach = [&, id = number](uint64_t position) {
         if (position <= reached) return;
-        report(fmt::format("stream {} lacks {} bytes of records from position {}", number,
+        report(fmt::format("stream {} lacks {} bytes of records from position {}", id,
                            position - reached, reached));
       };
       for (const Entry& entry : stream.entries) {

@@ -53,9 +53,10 @@ struct RingHeader {
   uint64_t tail = guard(0);  // all before this position is in segments
   uint64_t heartbeat_unix_us = guard(0);
   uint64_t own_position = guard(0);               // how much of stream 0 is in segments
+  uint64_t thread_rings = guard(0);               // streams 1 to this have a ring
   std::array<uint64_t, loss_cause_slots> lost{};  // by LossCause
 };
-static_assert(sizeof(RingHeader) == 208);
+static_assert(sizeof(RingHeader) == 216);
 
 inline uint64_t hash_ring_header(const RingHeader& header) {
   return hash_bytes({reinterpret_cast<const uint8_t*>(&header), offsetof(RingHeader, hash)});

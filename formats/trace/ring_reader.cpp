@@ -66,6 +66,7 @@ std::optional<RingSnapshot> snapshot_ring(const std::filesystem::path& path) {
     tail = value(header.tail);
     ring.heartbeat_unix_ns = value(header.heartbeat_unix_us).value_or(0) * 1000;
     ring.own_position = value(header.own_position).value_or(0);
+    ring.thread_rings = std::min<uint64_t>(value(header.thread_rings).value_or(0), process_stream);
     ring.lost.clear();
     for (uint32_t cause = 0; cause < loss_cause_slots; ++cause) {
       const uint64_t count = value(header.lost[cause]).value_or(0);

@@ -30,6 +30,7 @@ struct RingSnapshot {
   std::optional<uint64_t> head;
   uint64_t heartbeat_unix_ns = 0;
   uint64_t own_position = 0;
+  uint64_t thread_rings = 0;
   std::vector<std::pair<uint32_t, uint64_t>> lost;  // cause and count
   bool has_damaged_word = false;
   // The stream's bytes from position `begin`.

@@ -33,6 +33,28 @@ constexpr int64_t unzigzag(uint64_t value) {
 // for one such byte.
 void repair_utf8(std::span<uint8_t> text);
 
+// Copies the text, and returns whether it is ASCII. Names are short, so moving words in line beats
+// a call to memcpy and a second pass.
+inline bool copy_text(void* target, std::string_view source) {
+  uint64_t seen = 0;
+  const auto copy = [&](auto word, size_t offset) {
+    std::memcpy(&word, source.data() + offset, sizeof word);
+    std::memcpy(static_cast<uint8_t*>(target) + offset, &word, sizeof word);
+    seen |= word;
+  };
+  const size_t size = source.size();
+  if (size >= 8) {
+    for (size_t offset = 0; offset + 8 < size; offset += 8) copy(uint64_t{}, offset);
+    copy(uint64_t{}, size - 8);
+  } else if (size >= 4) {
+    copy(uint32_t{}, 0);
+    copy(uint32_t{}, size - 4);
+  } else {
+    for (size_t offset = 0; offset < size; ++offset) copy(uint8_t{}, offset);
+  }
+  return (seen & 0x8080808080808080) == 0;
+}
+
 // Writes fields into a fixed buffer. Once that is full it only counts, so that the caller learns
 // how much room to find. Allocates nothing, and is safe in a signal handler.
 class Encoder {
@@ -63,7 +85,7 @@ class Encoder {
   void explicit_text(uint32_t field, std::string_view value) {
     value = value.substr(0, max_text_bytes);
     uint8_t* target = delimited(field, value.size());
-    if (target != nullptr && !copy_is_ascii(target, value)) [[unlikely]] {
+    if (target != nullptr && !copy_text(target, value)) [[unlikely]] {
       repair_utf8({target, value.size()});
     }
   }
@@ -90,20 +112,24 @@ class Encoder {
     body();
     if (overflowed()) return;
     const auto length = static_cast<uint32_t>(at_ - slot - 4);
-    const uint32_t padded = (length & 0x7f) | (length << 1 & 0x7f00) | (length << 2 & 0x7f0000) |
-                            (length << 3 & 0x7f000000) | 0x808080;
+    const auto padded = static_cast<uint32_t>(length < 0x80 ? length : spread(length)) | 0x808080;
     std::memcpy(slot, &padded, sizeof padded);
   }
 
   // An element of a packed array.
   void varint(uint64_t value) {
-    if (end_ - at_ < 10 && !has_room((std::bit_width(value | 1) + 6) / 7)) [[unlikely]] {
-      return;
+    if (value < 0x80) {
+      if (has_room(1)) *at_++ = static_cast<uint8_t>(value);
+    } else if (value >> 56 == 0 && end_ - at_ >= 8) [[likely]] {
+      // Times and ids take many bytes, and one store is faster than a loop over them.
+      const int last = (std::bit_width(value) - 1) / 7;
+      const uint64_t word = spread(value) | (0x8080808080808080 & ((uint64_t{1} << 8 * last) - 1));
+      std::memcpy(at_, &word, sizeof word);
+      at_ += last + 1;
+    } else if (has_room((std::bit_width(value) + 6) / 7)) {
+      for (; value >= 0x80; value >>= 7) *at_++ = static_cast<uint8_t>(value | 0x80);
+      *at_++ = static_cast<uint8_t>(value);
     }
-    uint8_t* at = at_;
-    for (; value >= 0x80; value >>= 7) *at++ = static_cast<uint8_t>(value | 0x80);
-    *at++ = static_cast<uint8_t>(value);
-    at_ = at;
   }
 
   static std::string_view view(const char* text) {
@@ -112,6 +138,13 @@ class Encoder {
 
  private:
   void tag(uint32_t field, WireType type) { varint(field << 3 | static_cast<uint32_t>(type)); }
+
+  // Puts seven bits in each byte.
+  static uint64_t spread(uint64_t value) {
+    value = (value & 0xfffffff) | (value << 4 & 0x0fffffff00000000);
+    value = (value & 0x00003fff00003fff) | (value << 2 & 0x3fff00003fff0000);
+    return (value & 0x007f007f007f007f) | (value << 1 & 0x7f007f007f007f00);
+  }
 
   bool has_room(size_t size) {
     if (static_cast<size_t>(end_ - at_) >= size) [[likely]] {
@@ -126,24 +159,6 @@ class Encoder {
     if (!has_room(size)) return nullptr;
     at_ += size;
     return at_ - size;
-  }
-
-  // Names are short, so moving words in line beats a call to memcpy and a second pass.
-  static bool copy_is_ascii(uint8_t* target, std::string_view source) {
-    uint64_t seen = 0;
-    const auto copy = [&](auto word, size_t offset) {
-      std::memcpy(&word, source.data() + offset, sizeof word);
-      std::memcpy(target + offset, &word, sizeof word);
-      seen |= word;
-    };
-    const size_t size = source.size();
-    if (size >= 8) {
-      for (size_t offset = 0; offset + 8 < size; offset += 8) copy(uint64_t{}, offset);
-      copy(uint64_t{}, size - 8);
-    } else {
-      for (size_t offset = 0; offset < size; ++offset) copy(uint8_t{}, offset);
-    }
-    return (seen & 0x8080808080808080) == 0;
   }
 
   uint8_t* begin_;
@@ -185,5 +200,54 @@ class Decoder {
   ByteSpan rest_;
   bool failed_ = false;
 };
+
+// In line, because the drain walks every record.
+
+inline uint64_t Decoder::varint() {
+  uint64_t value = 0;
+  for (size_t i = 0; i < rest_.size() && i < 10; ++i) {
+    value |= uint64_t{rest_[i] & 0x7fU} << (7 * i);
+    if (rest_[i] < 0x80) {
+      rest_ = rest_.subspan(i + 1);
+      return value;
+    }
+  }
+  failed_ = true;
+  return 0;
+}
+
+inline ByteSpan Decoder::take(uint64_t size) {
+  if (size > rest_.size()) {
+    failed_ = true;
+    return {};
+  }
+  const ByteSpan taken = rest_.first(size);
+  rest_ = rest_.subspan(size);
+  return taken;
+}
+
+inline std::optional<WireField> Decoder::next() {
+  if (failed_ || rest_.empty()) return std::nullopt;
+  const uint64_t tag = varint();
+  WireField field{.number = static_cast<uint32_t>(tag >> 3)};
+  switch (const auto type = static_cast<WireType>(tag & 7)) {
+    case WireType::varint:
+      field.value = varint();
+      break;
+    case WireType::delimited:
+      field.bytes = take(varint());
+      break;
+    case WireType::fixed64:
+    case WireType::fixed32: {
+      const ByteSpan bytes = take(type == WireType::fixed64 ? 8 : 4);
+      for (size_t i = 0; i < bytes.size(); ++i) field.value |= uint64_t{bytes[i]} << 8 * i;
+      break;
+    }
+    default:
+      failed_ = true;
+  }
+  if (failed_) return std::nullopt;
+  return field;
+}
 
 }  // namespace rankscope::trace

@@ -105,6 +105,11 @@ TEST_F(Signals, AStackOverflowOnAnotherThreadIsRecorded) {
   EXPECT_EQ(deaths().at(1).site(), "loss");
 }
 
+TEST_F(Signals, AThreadThatNeverRecordedBorrowsAPlace) {
+  EXPECT_EQ(run([](const Recorder&) { std::thread(touch_forbidden).join(); }).signal, SIGSEGV);
+  EXPECT_EQ(deaths().at(0).site(), "layers.1.attn.core");
+}
+
 TEST_F(Signals, AnEarlierHandlerStillRuns) {
   const auto install = [] {
     std::signal(SIGSEGV, [](int signal) {

@@ -148,8 +148,7 @@ TEST_F(Survival, ADamagedRingNeverYieldsWrongData) {
     ASSERT_TRUE(is_subsequence(contents.serialized(), whole.serialized())) << at;
     ASSERT_THAT(contents.lost(), testing::AnyOf(0, 3)) << at;
     if (contents.records.size() < 10 || contents.lost() < 3) {
-      // An empty file looks like a ring that is being created.
-      ASSERT_TRUE(!contents.damage.empty() || (cut && at == 0)) << at;
+      ASSERT_FALSE(contents.damage.empty()) << at;
     }
     if (!cut && at >= offsetof(trace::RingHeader, head)) {
       ASSERT_GE(contents.records.size(), 9) << at;
@@ -172,7 +171,10 @@ TEST_F(Survival, ADamagedRingNeverYieldsWrongData) {
 
 TEST_F(Survival, MissingRingsAreReported) {
   write_killed_trace();
-  for (const fs::path& ring : trace::list_trace_files(folder.path()).rings) fs::remove(ring);
+  const auto rings = trace::list_trace_files(folder.path()).rings;
+  fs::remove(rings.at(0));
+  EXPECT_THAT(Contents(folder.path()).damage, Contains(HasSubstr("ring of stream 1 is missing")));
+  fs::remove(rings.at(1));
   EXPECT_THAT(Contents(folder.path()).damage, Contains(HasSubstr("its end is missing")));
 }
 

@@ -239,11 +239,11 @@ TEST_F(Tensors, EventsLevelKeepsOnlyCapturesWithinTheirBudget) {
 }
 
 TEST_F(Tensors, RowProjectionsOfALongSequenceWithAnIndexList) {
-  constexpr int64_t tokens = 262144;
+  constexpr int64_t tokens = 500000;
   options.row_projection_sites = "layers.*";
   const std::vector<float> data = noise(tokens * 2);
   std::vector<int64_t> keys(tokens);
-  for (int64_t i = 0; i < tokens; ++i) keys[i] = RANKSCOPE_TOKEN_KEY(1 + i % 8, 3, i / 8);
+  for (int64_t i = 0; i < tokens; ++i) keys[i] = RANKSCOPE_TOKEN_KEY(100 + i % 8, 3, i / 8);
   std::array axes = {axis(RANKSCOPE_AXIS_TOKEN, tokens, 2), axis(RANKSCOPE_AXIS_COLUMN, 2, 1)};
   axes[0].indices = keys.data();
   const RankscopeTensor tensor = tensor_of(data.data(), RANKSCOPE_DTYPE_F32, axes);

@@ -74,6 +74,25 @@ TEST(Wire, CountsExactlyAndStaysInsideAnyBuffer) {
   }
 }
 
+TEST(Wire, NumbersOfEveryWidthSurvive) {
+  for (int bits = 0; bits < 64; ++bits) {
+    for (const uint64_t value :
+         {uint64_t{1} << bits, UINT64_MAX >> bits, 0x9e3779b97f4a7c15 >> bits}) {
+      // The second is at the buffer's end, where numbers are written byte by byte.
+      const Bytes bytes = encode_to_bytes([&](Encoder& out) {
+        out.number(field::record::id, value);
+        out.text(field::record::site, "eight or more bytes");
+        out.number(field::record::scope, value);
+      });
+      Record record;
+      ASSERT_TRUE(record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())));
+      EXPECT_EQ(record.id(), value);
+      EXPECT_EQ(record.scope(), value);
+      EXPECT_EQ(Decoder(bytes).next()->value, value);
+    }
+  }
+}
+
 TEST(Wire, DecoderFailsOnAFieldCutShort) {
   const Bytes bytes = encode_to_bytes([](Encoder& out) { out.text(300, "some text"); });
   for (size_t size = 1; size < bytes.size(); ++size) {
