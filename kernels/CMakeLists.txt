@@ -31,6 +31,7 @@ add_library(rankscope_kernels STATIC
   cpu/flash_attention.cpp
   cpu/norm.cpp
   cpu/optimizer.cpp
+  cpu/panel_product.cpp
   cpu/permutation.cpp
   cpu/product.cpp
   cpu/rope.cpp

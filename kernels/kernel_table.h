@@ -38,7 +38,8 @@ struct KernelTable {
   decltype(&kernels::rms_norm) rms_norm;
   decltype(&kernels::rms_norm_backward) rms_norm_backward;
 
-  void (*multiply)(std::string_view kernel, std::span<const Product> products, Write write);
+  void (*multiply)(std::string_view kernel, const Product& product, Write write);
+  void (*multiply_grouped)(std::string_view kernel, std::span<const Product> products, Write write);
   void (*column_sums)(const Tensor& x, const Tensor& sums, Write write);
 
   decltype(&kernels::rope) rope;

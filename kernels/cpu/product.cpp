@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "kernels/cpu/blas.h"
+#include "kernels/cpu/panel_product.h"
 #include "kernels/cpu/rows.h"
 
 namespace rankscope::kernels::cpu {
@@ -9,6 +10,8 @@ namespace {
 
 // 16-bit factors are widened in slabs of this depth.
 constexpr int64_t slab_depth = 512;
+
+enum class Method : uint8_t { blas, panels };
 
 // One task: a rectangle of a product's result, over its whole depth.
 struct Tile {
@@ -49,10 +52,13 @@ void cut_into_tiles(const Product& product, size_t products, std::vector<Tile>& 
   }
 }
 
-int64_t scratch_floats(const Tile& tile) {
+int64_t scratch_floats(const Tile& tile, Method method) {
   const Product& product = *tile.product;
   const int64_t slab = std::min(slab_depth, depth_of(product));
-  return std::max({tile.columns, needs_copy(product.a) ? tile.rows * slab : 0,
+  const int64_t workspace = panel_workspace_floats(CpuDevice::of(product.c).simd(),
+                                                   {tile.rows, tile.columns, depth_of(product)});
+  return std::max({tile.columns, method == Method::panels ? workspace : 0,
+                   needs_copy(product.a) ? tile.rows * slab : 0,
                    needs_copy(product.b) ? slab * tile.columns : 0,
                    needs_copy(product.c) ? tile.rows * tile.columns : 0});
 }
@@ -74,8 +80,9 @@ Factor read_factor(const Tensor& tensor, bool transposed, int64_t first_row, int
   return {buffer, columns, transposed};
 }
 
-void multiply_tile(const Tile& tile, Write write, Scratch scratch) {
+void multiply_tile(const Tile& tile, Method method, Write write, Scratch scratch) {
   const Product& product = *tile.product;
+  const Routines& simd = CpuDevice::of(product.c).simd();
   const int64_t depth = depth_of(product);
   const FloatRows out(product.c);
   const bool staged = needs_copy(product.c);
@@ -99,11 +106,15 @@ void multiply_tile(const Tile& tile, Write write, Scratch scratch) {
                                  count, scratch[0]);
     const Factor b = read_factor(product.b, product.transpose_b, first, count, tile.first_column,
                                  tile.columns, scratch[1]);
-    blas_multiply({tile.rows, tile.columns, count}, a, b, c, stride, accumulate || first > 0);
+    const ProductShape shape{tile.rows, tile.columns, count};
+    if (method == Method::blas) {
+      blas_multiply(shape, a, b, c, stride, accumulate || first > 0);
+    } else {
+      panel_multiply(simd, shape, a, b, c, stride, accumulate || first > 0, scratch[3]);
+    }
   }
 
   if (product.bias.defined()) {
-    const Routines& simd = CpuDevice::of(product.c).simd();
     const float* bias =
         FloatRows(product.bias).read({0, tile.first_column, tile.columns}, scratch[0]);
     for (int64_t i = 0; i < tile.rows; ++i) {
@@ -113,7 +124,8 @@ void multiply_tile(const Tile& tile, Write write, Scratch scratch) {
   for (int64_t i = 0; staged && i < tile.rows; ++i) out.write(row_of_c(i), c + i * stride);
 }
 
-void multiply(std::string_view kernel, std::span<const Product> products, Write write) {
+void launch_products(std::string_view kernel, std::span<const Product> products, Method method,
+                     Write write) {
   std::vector<Tile> tiles;
   for (const Product& product : products) cut_into_tiles(product, products.size(), tiles);
   // The busiest expert first, or one thread would finish long after the others.
@@ -121,16 +133,26 @@ void multiply(std::string_view kernel, std::span<const Product> products, Write 
     return tile.rows * tile.columns * depth_of(*tile.product);
   });
   int64_t floats = 0;
-  for (const Tile& tile : tiles) floats = std::max(floats, scratch_floats(tile));
+  for (const Tile& tile : tiles) floats = std::max(floats, scratch_floats(tile, method));
   CpuDevice::of(products.front().c)
-      .launch(kernel, std::ssize(tiles), {3, floats},
-              [&](int64_t task, Scratch scratch) { multiply_tile(tiles[task], write, scratch); });
+      .launch(kernel, std::ssize(tiles), {4, floats}, [&](int64_t task, Scratch scratch) {
+        multiply_tile(tiles[task], method, write, scratch);
+      });
+}
+
+void multiply(std::string_view kernel, const Product& product, Write write) {
+  launch_products(kernel, {&product, 1}, Method::blas, write);
+}
+
+void multiply_grouped(std::string_view kernel, std::span<const Product> products, Write write) {
+  launch_products(kernel, products, Method::panels, write);
 }
 
 }  // namespace
 
 void add_product_kernels(KernelTable& table) {
   table.multiply = multiply;
+  table.multiply_grouped = multiply_grouped;
   table.column_sums = column_sums;
 }
 

@@ -226,6 +226,29 @@ TEST(Experts, PermuteMultiplyAndUnpermuteAgreeWithTheReference) {
   });
 }
 
+TEST(Experts, GroupedProductsAgreeWithTheReferenceOnEveryShape) {
+  on_every_case(cases::linears, [](Harness& h, cases::Linear c) {
+    const Input x = h.input(c.rows, c.in);
+    const Input weight = h.input(c.out, c.in);
+    const Input grad_y = h.input(c.rows, c.out);
+    // The first expert has no rows, so its NaN weights must reach nothing.
+    const std::vector<int64_t> counts{0, c.rows};
+    const std::vector weights{h.output(c.out, c.in), weight.tensor};
+    const std::vector grads{h.output(c.out, c.in, DType::f32), h.output(c.out, c.in, DType::f32)};
+    const Tensor y = h.output(c.rows, c.out);
+    const Tensor grad_x = h.output(c.rows, c.in);
+    grouped_linear(x.tensor, counts, weights, y);
+    grouped_linear_backward_input(grad_y.tensor, counts, weights, grad_x);
+    grouped_linear_backward_weight(x.tensor, grad_y.tensor, counts, grads, Write::overwrite);
+
+    const auto expected = reference::linear_backward(x.values, weight.values, grad_y.values);
+    h.expect_near(y, reference::linear(x.values, weight.values, Matrix()), sum_of(c.in));
+    h.expect_near(grad_x, expected.x, sum_of(c.out));
+    h.expect_near(grads[0], Matrix(c.out, c.in), {});
+    h.expect_near(grads[1], expected.weight, sum_of(c.rows));
+  });
+}
+
 TEST(Experts, CountsMustCoverTheRows) {
   const auto device = make_cpu_device();
   const Tensor x = device->zeros(DType::f32, 5, 2);

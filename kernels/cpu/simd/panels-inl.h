@@ -1,4 +1,5 @@
-// The tiles of flash attention. Lanes run along the queries, so no reduction crosses lanes.
+// Products with a panel two vectors wide, and the tiles of flash attention. There, lanes run along
+// the queries, so no reduction crosses lanes.
 // Highway includes this file once for each target.
 
 #if defined(RANKSCOPE_KERNELS_CPU_SIMD_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -77,6 +78,14 @@ inline void multiply_panel(const PanelProduct& product) {
   for (; row < product.rows; ++row) {
     multiply_rows(product, row, std::make_integer_sequence<int, 1>());
   }
+}
+
+inline void spread(const float* row, int64_t n, float* panels, int64_t step) {
+  for (; n >= panel_width; n -= panel_width, row += panel_width, panels += step) {
+    store(load(row), panels);
+    store(load(row + lanes), panels + lanes);
+  }
+  std::copy_n(row, n, panels);
 }
 
 inline void transpose(const float* x, int64_t x_stride, int64_t rows, int64_t columns, float* y,

@@ -41,6 +41,7 @@ const Routines* routines() {
       .scaled_exp = scaled_exp,
       .softmax_backward = softmax_backward,
       .multiply_panel = multiply_panel,
+      .spread = spread,
       .transpose = transpose,
       .softmax_step = softmax_step,
       .softmax_step_backward = softmax_step_backward,

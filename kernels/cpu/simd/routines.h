@@ -85,6 +85,8 @@ struct Routines {
                            float* grad_x);
 
   void (*multiply_panel)(const PanelProduct& product);
+  // Deals a row out to panels that are `step` floats apart.
+  void (*spread)(const float* row, int64_t n, float* panels, int64_t step);
   // y[j][i] = x[i][j]
   void (*transpose)(const float* x, int64_t x_stride, int64_t rows, int64_t columns, float* y,
                     int64_t y_stride);
