@@ -1,0 +1,5 @@
+if(RANKSCOPE_BUILD_RUNTIME)
+  add_executable(time_kernels EXCLUDE_FROM_ALL time_kernels.cpp)
+  target_link_libraries(time_kernels PRIVATE rankscope_kernels)
+  add_dependencies(benchmarks time_kernels)
+endif()
