@@ -28,12 +28,18 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr const char* launcher_variable = "RANKSCOPE_LAUNCHED";
-constexpr std::array watched_signals = {SIGINT, SIGTERM, SIGCHLD};
+constexpr std::array watched_signals = {SIGINT, SIGUSR1, SIGTERM, SIGCHLD};
+constexpr int max_local_ranks = 1024;
 constexpr size_t max_held_bytes = 16 << 10;
 // mpirun takes about a second to end its ranks and remove their shared memory.
 constexpr auto time_to_terminate = std::chrono::seconds(3);
 
 std::vector<std::string> mpirun_command(int ranks, std::span<const std::string> arguments) {
+  if (ranks > max_local_ranks) {
+    throw InputError(fmt::format(
+        "the layout has {} ranks, and at most {} are started on one host; use mpirun or srun",
+        ranks, max_local_ranks));
+  }
   if (access(RANKSCOPE_MPIRUN, X_OK) != 0) {
     throw InputError(fmt::format(
         "cannot start {} ranks: {} is missing; start them with your own Open MPI, as in "
@@ -62,6 +68,10 @@ void set_rank_environment() {
   setenv("OMPI_MCA_btl", "self,vader", 0);
   setenv("OMPI_MCA_coll", "^ucc,hcoll,han", 0);
   setenv("OMPI_MCA_osc", "^ucx", 0);
+  // Ranks usually outnumber cores, and one that spins keeps a core from the one it waits for.
+  setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
+  // Merely loaded, UCX spends half a second of each rank's time hooking mmap.
+  setenv("UCX_MEM_EVENTS", "no", 0);
   // The recorder writes the backtrace of a crash, once.
   setenv("OMPI_MCA_opal_signal", "", 0);
   // The kernels call OpenBLAS from their own threads. Its threads would only spin at the start.
@@ -210,7 +220,7 @@ class Supervisor {
   void handle_signal() {
     unsigned char signal = 0;
     if (read(signals_.reader.get(), &signal, 1) != 1 || signal == SIGCHLD) return;
-    if (signal == SIGINT && !asked_to_stop_) {
+    if (signal == SIGUSR1 || (signal == SIGINT && !asked_to_stop_)) {
       // mpirun hands its input to rank 0, which looks at it after each step.
       asked_to_stop_ = write(input_.writer.get(), "\n", 1) == 1;
       std::fputs("rankscope: stopping after this step; Ctrl-C again stops at once\n", stderr);

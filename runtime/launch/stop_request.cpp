@@ -19,7 +19,9 @@ std::atomic<bool> interrupted = false;
 void listen_for_stop_requests() {
   struct sigaction action{};
   action.sa_handler = [](int) { interrupted = true; };
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGUSR1, &action, nullptr);
+  action.sa_flags |= static_cast<int>(SA_RESETHAND);
   sigaction(SIGINT, &action, nullptr);
   if (started_by_own_launcher()) prctl(PR_SET_PDEATHSIG, SIGKILL);
 }

@@ -49,6 +49,12 @@ void Progress::begin() const {
   const std::string& path = plan_.options.data_path;
   say(path.empty() ? "Data: the built-in sample"
                    : fmt::format("Data: {}, read as {}", path, plan_.data->data().format()));
+  if (!plan_.resumed) return;
+  const std::string& earlier = plan_.resumed->data_path;
+  say(fmt::format("Resuming at step {}{}", plan_.resumed->step,
+                  earlier == path ? ""
+                                  : "; the steps before it read " +
+                                        (earlier.empty() ? "the built-in sample" : earlier)));
 }
 
 void Progress::step(const StepResult& result) {

@@ -34,7 +34,8 @@ struct Recording {
 Recording record(const std::string& flags) {
   const test::TempFolder folder;
   const std::string command = fmt::format(
-      "cd '{}' && '{}' --hidden-size 32 --ffn-hidden-size 48 --num-layers 2 --seq-length 30 "
+      "cd '{}' && UCX_MEM_EVENTS=no '{}' --hidden-size 32 --ffn-hidden-size 48 --num-layers 2 "
+      "--seq-length 30 "
       "--global-batch-size 2 --steps 2 --quiet --trace trace {} 2>errors",
       folder.path().string(), RANKSCOPE_TRAIN, flags);
   const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)

@@ -48,6 +48,7 @@ def earlier_run(tmp_path_factory):
         ("--tp 4 --cp 2 --cp-comm-type a2a", "--tp 4 x --cp 2 does not divide the model's 4 query"),
         ("--pp 3", "--pp 3 does not divide the model's 4 layers"),
         ("--dp 3", "global"),
+        ("--dp 2000 --global-batch-size 2000", "at most 1024 are started on one host"),
         ("--dp 2 --ep 2", "--ep 2 needs a model with experts"),
         ("--model tiny-moe --ep 2", "--ep 2 does not divide --tp 1 x --cp 1 x --dp 1"),
         ("--model tiny-moe --tp 2", "needs --sequence-parallel"),

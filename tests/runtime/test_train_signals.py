@@ -88,12 +88,17 @@ def start(tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "send"),
-    [("", os.killpg), ("--tp 2 --pp 2", os.killpg), ("--dp 2", os.kill)],
-    ids=["one rank", "the process group", "the launcher alone"],
+    [
+        ("", lambda job: os.killpg(job.process.pid, signal.SIGINT)),
+        ("--tp 2 --pp 2", lambda job: os.killpg(job.process.pid, signal.SIGINT)),
+        ("--dp 2", lambda job: job.process.send_signal(signal.SIGINT)),
+        ("--dp 2", lambda job: os.kill(job.launchers[0], signal.SIGUSR1)),
+    ],
+    ids=["one rank", "the process group", "the launcher alone", "SIGUSR1 to mpirun"],
 )
 def test_ctrl_c_stops_all_ranks_after_the_same_step(start, layout, send):
     job = start(f"{layout} --save model")
-    send(job.process.pid, signal.SIGINT)
+    send(job)
     code, errors = job.finish()
     assert code == 130
     assert all("stopping after this step" in line for line in errors)

@@ -15,7 +15,8 @@ SMALL = f"--hidden-size 32 --ffn-hidden-size 48 --num-layers 2 --seq-length {SEQ
 
 def command(*flags):
     """Strings are split at blanks; paths and numbers are single words."""
-    words = [PROGRAM]
+    # Loading UCX would otherwise take longer than most of these runs.
+    words = ["env", "UCX_MEM_EVENTS=no", PROGRAM]
     for flag in flags:
         words += flag.split() if isinstance(flag, str) else [str(flag)]
     return words
