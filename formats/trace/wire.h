@@ -112,24 +112,20 @@ class Encoder {
     body();
     if (overflowed()) return;
     const auto length = static_cast<uint32_t>(at_ - slot - 4);
-    const auto padded = static_cast<uint32_t>(length < 0x80 ? length : spread(length)) | 0x808080;
+    const uint32_t padded = (length & 0x7f) | (length << 1 & 0x7f00) | (length << 2 & 0x7f0000) |
+                            (length << 3 & 0x7f000000) | 0x808080;
     std::memcpy(slot, &padded, sizeof padded);
   }
 
   // An element of a packed array.
   void varint(uint64_t value) {
-    if (value < 0x80) {
-      if (has_room(1)) *at_++ = static_cast<uint8_t>(value);
-    } else if (value >> 56 == 0 && end_ - at_ >= 8) [[likely]] {
-      // Times and ids take many bytes, and one store is faster than a loop over them.
-      const int last = (std::bit_width(value) - 1) / 7;
-      const uint64_t word = spread(value) | (0x8080808080808080 & ((uint64_t{1} << 8 * last) - 1));
-      std::memcpy(at_, &word, sizeof word);
-      at_ += last + 1;
-    } else if (has_room((std::bit_width(value) + 6) / 7)) {
-      for (; value >= 0x80; value >>= 7) *at_++ = static_cast<uint8_t>(value | 0x80);
-      *at_++ = static_cast<uint8_t>(value);
+    if (end_ - at_ < 10 && !has_room((std::bit_width(value | 1) + 6) / 7)) [[unlikely]] {
+      return;
     }
+    uint8_t* at = at_;
+    for (; value >= 0x80; value >>= 7) *at++ = static_cast<uint8_t>(value | 0x80);
+    *at++ = static_cast<uint8_t>(value);
+    at_ = at;
   }
 
   static std::string_view view(const char* text) {
@@ -138,13 +134,6 @@ class Encoder {
 
  private:
   void tag(uint32_t field, WireType type) { varint(field << 3 | static_cast<uint32_t>(type)); }
-
-  // Puts seven bits in each byte.
-  static uint64_t spread(uint64_t value) {
-    value = (value & 0xfffffff) | (value << 4 & 0x0fffffff00000000);
-    value = (value & 0x00003fff00003fff) | (value << 2 & 0x3fff00003fff0000);
-    return (value & 0x007f007f007f007f) | (value << 1 & 0x7f007f007f007f00);
-  }
 
   bool has_room(size_t size) {
     if (static_cast<size_t>(end_ - at_) >= size) [[likely]] {

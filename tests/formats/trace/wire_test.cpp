@@ -78,7 +78,7 @@ TEST(Wire, NumbersOfEveryWidthSurvive) {
   for (int bits = 0; bits < 64; ++bits) {
     for (const uint64_t value :
          {uint64_t{1} << bits, UINT64_MAX >> bits, 0x9e3779b97f4a7c15 >> bits}) {
-      // The second is at the buffer's end, where numbers are written byte by byte.
+      // The second is at the end of the buffer, where room is counted exactly.
       const Bytes bytes = encode_to_bytes([&](Encoder& out) {
         out.number(field::record::id, value);
         out.text(field::record::site, "eight or more bytes");
