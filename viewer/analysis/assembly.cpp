@@ -1,0 +1,215 @@
+#include "viewer/analysis/assembly.h"
+
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+
+namespace rankscope::analysis {
+namespace {
+
+bool is_local(const trace::Tensor& tensor) {
+  return tensor.role() == trace::TENSOR_ROLE_LOCAL || !is_placed(tensor.placement());
+}
+
+// Most tensors of a step share a few placements, and expanding one costs a pass over its rows.
+class CoverageCache {
+ public:
+  const Coverage& of(const trace::Placement& placement) {
+    const auto [entry, added] = cache_.try_emplace(placement.SerializeAsString());
+    if (added) entry->second = coverage_of(placement);
+    return entry->second;
+  }
+
+ private:
+  std::unordered_map<std::string, Coverage> cache_;
+};
+
+Shard shard_of(const Event& piece, CoverageCache& coverages) {
+  const trace::Placement& placement = piece.tensor().placement();
+  if (is_local(piece.tensor())) {
+    int64_t owner = piece.rank();
+    if (placement.replicated_over_size() == 1) {
+      const trace::Group* group =
+          find_group(piece.timeline->header(), placement.replicated_over(0));
+      if (group != nullptr && !group->ranks().empty()) owner = group->ranks(0);
+    }
+    return {{0, {piece.record->microbatch(), owner}}};
+  }
+  const Coverage& coverage = coverages.of(placement);
+  Shard shard{{coverage.signature}, coverage.samples};
+  if (!has_tokens(placement) && piece.record->microbatch() >= 0) {
+    shard.region.term.push_back(piece.record->microbatch());
+  }
+  for (const std::string& name : placement.partial_over()) {
+    const trace::Group* group = find_group(piece.timeline->header(), name);
+    if (group == nullptr) {
+      shard.region.term.push_back(piece.rank());
+    } else if (group->ranks_size() > 1) {
+      shard.region.term.push_back(std::ranges::find(group->ranks(), piece.rank()) -
+                                  group->ranks().begin());
+      shard.terms *= group->ranks_size();
+    }
+  }
+  return shard;
+}
+
+// These come from outside the model, so that having no inputs is their nature.
+bool is_source(const trace::Tensor& tensor) {
+  return tensor.role() == trace::TENSOR_ROLE_DATA || tensor.role() == trace::TENSOR_ROLE_LOCAL ||
+         tensor.role() == trace::TENSOR_ROLE_PARAMETER;
+}
+
+}  // namespace
+
+TensorKey TensorKey::of(const Record& record) {
+  return {phase_of(record), record.site(),           record.tensor().name(),
+          record.call(),    record.recompute_pass(), record.tensor().reduction()};
+}
+
+bool WholeTensor::is_local() const { return analysis::is_local(sample()); }
+
+bool WholeTensor::has_terms() const {
+  return std::ranges::any_of(shards, [](const Shard& shard) { return !shard.region.term.empty(); });
+}
+
+Assembly::Assembly(const Step& step, const Step* previous) {
+  std::map<TensorKey, std::map<Region, Shard>> shards;
+  for (size_t i = 0; i < step.timelines.size(); ++i) {
+    add_timeline(step.timelines[i], previous == nullptr ? nullptr : &previous->timelines[i],
+                 shards);
+  }
+  for (auto& [key, tensor] : tensors_) {
+    for (auto& [region, shard] : shards[key]) tensor.shards.push_back(std::move(shard));
+    std::ranges::sort(tensor.shards, {}, [](const Shard& shard) {
+      return std::pair(shard.first().record->microbatch(), shard.first().rank());
+    });
+  }
+  link_moved_tensors();
+  measure_depths();
+}
+
+void Assembly::add_timeline(const Timeline& timeline, const Timeline* previous,
+                            std::map<TensorKey, std::map<Region, Shard>>& shards) {
+  CoverageCache coverages;
+  const Record* last = nullptr;
+  for (const Record& record : timeline.records()) {
+    if (!record.has_tensor() || is_capture(record)) continue;
+    const TensorKey key = TensorKey::of(record);
+    WholeTensor& tensor = tensors_[key];
+    tensor.key = key;
+    tensor.pending = tensor.pending || !record.tensor().has_fingerprint();
+    Shard shard = shard_of({&timeline, &record}, coverages);
+    const Region region = shard.region;
+    shards[key]
+        .try_emplace(region, std::move(shard))
+        .first->second.copies.push_back({&timeline, &record});
+
+    const Record* operation = timeline.operation_of(record);
+    if (operation != nullptr) {
+      tensor.reduction_length =
+          std::max<uint64_t>(tensor.reduction_length, operation->scope_begin().reduction_length());
+      for (const uint64_t id : inputs_of(*operation)) {
+        if (const Record* input = timeline.find(id); input != nullptr && input->has_tensor()) {
+          tensor.inputs.insert(TensorKey::of(*input));
+        } else if (const Record* earlier = previous == nullptr ? nullptr : previous->find(id)) {
+          tensor.earlier_inputs.insert(TensorKey::of(*earlier));
+        }
+      }
+    }
+    const bool moved = source_name(key.name) != key.name;
+    if ((operation == nullptr || inputs_of(*operation).empty()) && !is_source(record.tensor()) &&
+        !moved) {
+      tensor.inputs_guessed = true;
+      if (last != nullptr) tensor.inputs.insert(TensorKey::of(*last));
+    }
+    tensor.inputs.erase(key);
+    last = &record;
+  }
+}
+
+// A receive names no input, since the tensor that was sent lives on another rank.
+void Assembly::link_moved_tensors() {
+  for (auto& [key, tensor] : tensors_) {
+    TensorKey source = key;
+    source.name = source_name(key.name);
+    if (source.name == key.name || !tensor.inputs.empty()) continue;
+    for (const auto side : {trace::REDUCTION_AFTER, trace::REDUCTION_NONE}) {
+      source.reduction = side;
+      if (tensors_.contains(source)) tensor.inputs.insert(source);
+    }
+  }
+}
+
+void Assembly::measure_depths() {
+  std::map<TensorKey, std::vector<WholeTensor*>> readers;
+  std::map<const WholeTensor*, size_t> waiting;
+  std::deque<WholeTensor*> ready;
+  for (auto& [key, tensor] : tensors_) {
+    std::erase_if(tensor.inputs, [&](const TensorKey& input) { return !tensors_.contains(input); });
+    for (const TensorKey& input : tensor.inputs) readers[input].push_back(&tensor);
+    if (tensor.inputs.empty()) {
+      ready.push_back(&tensor);
+    } else {
+      waiting[&tensor] = tensor.inputs.size();
+    }
+  }
+  while (!ready.empty() || !waiting.empty()) {
+    if (ready.empty()) {
+      // Guessed inputs can form a loop. It is cut at the tensor that was recorded first.
+      const auto first = std::ranges::min_element(waiting, {}, [](const auto& entry) {
+        return std::pair(entry.first->shards.front().first().index(), entry.first->key);
+      });
+      ready.push_back(&tensors_.at(first->first->key));
+      waiting.erase(first);
+    }
+    const WholeTensor* tensor = ready.front();
+    ready.pop_front();
+    for (WholeTensor* reader : readers[tensor->key]) {
+      const auto left = waiting.find(reader);
+      if (left == waiting.end()) continue;
+      reader->depth = std::max(reader->depth, tensor->depth + 1);
+      if (--left->second > 0) continue;
+      waiting.erase(left);
+      ready.push_back(reader);
+    }
+  }
+}
+
+const WholeTensor* Assembly::find(const TensorKey& key) const {
+  const auto at = tensors_.find(key);
+  return at == tensors_.end() ? nullptr : &at->second;
+}
+
+std::vector<const WholeTensor*> Assembly::in_execution_order() const {
+  std::vector<const WholeTensor*> order;
+  for (const auto& [key, tensor] : tensors_) order.push_back(&tensor);
+  std::ranges::stable_sort(order, {}, [](const WholeTensor* tensor) {
+    // Data ahead of the weights: if both differ, other data is the likelier mistake.
+    return std::tuple(tensor->depth, tensor->key.phase != Phase::data,
+                      tensor->shards.front().first().index());
+  });
+  return order;
+}
+
+std::string source_name(const std::string& name) { return name.substr(0, name.find(':')); }
+
+std::vector<std::vector<Event>> variants_of(const Shard& shard) {
+  std::vector<std::vector<Event>> variants;
+  for (const Event& copy : shard.copies) {
+    auto same = std::ranges::find(variants, copy.fingerprint().hash(), [](const auto& variant) {
+      return variant.front().fingerprint().hash();
+    });
+    if (same == variants.end()) same = variants.emplace(same);
+    same->push_back(copy);
+  }
+  std::ranges::stable_sort(variants, std::greater(), &std::vector<Event>::size);
+  return variants;
+}
+
+Place place_of(const TensorKey& key, int64_t step) {
+  Place place{.phase = key.phase, .site = key.site, .tensor = key.name};
+  if (step >= 0) place.step = step;
+  return place;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,79 @@
+// Measures the distance between one tensor's recordings in two runs.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "viewer/analysis/assembly.h"
+#include "viewer/analysis/sketch.h"
+
+namespace rankscope::analysis {
+
+// A shard, through the copy that stands for it.
+struct Piece {
+  const Shard* shard = nullptr;
+  Event event;
+  Sketch sketch;
+};
+
+// One run's pieces of a part, added up.
+struct Side {
+  std::vector<Piece> pieces;
+  Sketch sketch;
+  uint64_t hash = 0;  // meaningless if the pieces are terms of a sum
+  uint64_t count = 0;
+  uint64_t non_finite = 0;
+};
+
+// The smallest set of elements that both runs' pieces add up to: one shard if the layouts cut the
+// tensor alike, or else the samples that share a microbatch in either run.
+struct Part {
+  Side a;
+  Side b;
+  Sketch difference;  // b - a
+  double squared_error = 0;
+  bool identical = false;
+};
+
+// How much of a difference is a multiple of some of b's pieces.
+struct Factor {
+  double excess = 0;     // b = (1 + excess) * what it should be
+  double deviation = 0;  // the standard deviation that the rest of the difference puts on it
+};
+
+struct Comparison {
+  const WholeTensor* a = nullptr;
+  const WholeTensor* b = nullptr;
+  std::vector<Part> parts;
+  // Parts were left out because a piece of them is missing.
+  bool partial = false;
+  // Every part pairs one piece with one piece.
+  bool by_shard = false;
+  // Copies in b that differ from the replica closest to the reference.
+  std::vector<Event> strays;
+  // There are strays, but neither the reference nor a majority shows which copy is right.
+  bool strays_unsure = false;
+
+  double norm = 0;   // of a
+  double error = 0;  // |b - a| / |a|
+  // The norm of the terms that were summed over that of the sum; at least 1. It magnifies rounding.
+  double cancellation = 1;
+
+  [[nodiscard]] bool identical() const;
+  [[nodiscard]] bool non_finite_differs() const;
+  // For each rank of b that holds a piece, and for all of them together under -1.
+  [[nodiscard]] std::map<int64_t, Factor> factors() const;
+};
+
+struct Pairing {
+  bool same_layout = false;
+  // Both runs recorded all of the step, so that pieces which do not add up alike are a difference.
+  bool whole = false;
+};
+
+Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing);
+
+// Each token's row projection, summed over a side's pieces. Empty unless all of them have some.
+std::map<int64_t, double> token_projections(const Side& side);
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,313 @@
+#include "viewer/analysis/diff/diff.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "viewer/analysis/diff/actions.h"
+#include "viewer/analysis/diff/settings.h"
+#include "viewer/analysis/diff/step_diff.h"
+#include "viewer/analysis/explain/examiner.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::analysis {
+namespace {
+
+// Once an operation must add this much error to show, an `ok` says little about later steps.
+constexpr double blinding_error = 0.25;
+
+Finding lack_of_evidence(std::string message, std::string advice) {
+  return {.kind = Kind::damaged_trace,
+          .severity = Severity::warning,
+          .message = std::move(message),
+          .advice = std::move(advice)};
+}
+
+Finding note(std::string message, std::string advice = {}) {
+  return {.kind = Kind::divergence,
+          .severity = Severity::note,
+          .message = std::move(message),
+          .advice = std::move(advice)};
+}
+
+void append(std::vector<Finding>& to, std::vector<Finding> findings, std::string_view prefix = {}) {
+  for (Finding& finding : findings) {
+    finding.message.insert(0, prefix);
+    to.push_back(std::move(finding));
+  }
+}
+
+bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
+
+// Joins what the comparison found with what run b shows by itself, and drops what both say.
+std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> own) {
+  const auto same_place = [](const Clue& one, const Clue& other) {
+    return is_error(one) && is_error(other) && one.finding.place.site == other.finding.place.site &&
+           one.finding.place.phase == other.finding.place.phase;
+  };
+  // Only the reference shows which of two replicas is the wrong one. Anything else that b proves by
+  // itself says more than that a tensor differs.
+  std::erase_if(own, [&](const Clue& clue) {
+    return (clue.finding.kind == Kind::replica_mismatch ||
+            clue.finding.confidence != Confidence::proven) &&
+           std::ranges::any_of(differences, [&](const Clue& other) {
+             return same_place(clue, other) && !other.finding.ranks.empty();
+           });
+  });
+  for (Clue& clue : own) {
+    std::erase_if(differences, [&](const Clue& other) {
+      if (!same_place(clue, other)) return false;
+      clue.time = std::min(clue.time, other.time);
+      return true;
+    });
+  }
+  // The differences are in the order of the dataflow already, which is finer than logical time.
+  std::ranges::stable_sort(own, {}, &Clue::time);
+  std::vector<Clue> merged;
+  auto next = own.begin();
+  for (Clue& difference : differences) {
+    for (; next != own.end() && next->time <= difference.time; ++next)
+      merged.push_back(std::move(*next));
+    merged.push_back(std::move(difference));
+  }
+  std::move(next, own.end(), std::back_inserter(merged));
+  return merged;
+}
+
+class RunDiff {
+ public:
+  RunDiff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options)
+      : a_(Run::attempts(a).back()),
+        b_(Run::attempts(b).back()),
+        settings_(compare_settings(a_, b_)),
+        options_(options),
+        examiner_a_(a_),
+        examiner_b_(b_),
+        steps_(settings_.same_layout, options.overrides) {
+    if (options.noise != nullptr) noise_.emplace(Run::attempts(*options.noise).back());
+    agreement_.exact = options.exact || (settings_.repeatable && options.overrides.empty());
+  }
+
+  Report run() {
+    // What is missing decides how pieces are paired, so it must be known first.
+    a_.reader().verify();
+    b_.reader().verify();
+    whole_ = a_.is_whole() && b_.is_whole();
+    std::vector<int64_t> common;
+    std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
+    for (const int64_t number : common) {
+      compare_step(number);
+      if (has_error(report_.findings) || !reference_errors_.empty()) break;
+    }
+    if (!has_error(report_.findings) && reference_errors_.empty()) {
+      examine_the_rest(a_, examiner_a_, common, reference_errors_);
+      examine_the_rest(b_, examiner_b_, common, report_.findings);
+    }
+    conclude();
+    return std::move(report_);
+  }
+
+ private:
+  void compare_step(int64_t number) {
+    auto a = std::make_unique<StepView>(a_, number, last_a_.get());
+    auto b = std::make_unique<StepView>(b_, number, last_b_.get());
+    std::optional<StepView> noise;
+    if (noise_) noise.emplace(*noise_, number, nullptr);
+    add_metrics(a->step, " A", report_.series);
+    add_metrics(b->step, " B", report_.series);
+
+    std::vector<Clue> differences;
+    if (settings_.comparable) differences = compare_tensors(*a, *b, noise ? &*noise : nullptr);
+    for (Clue& clue : compare_decisions(*a, *b)) {
+      if (noted_decisions_.insert(clue.finding.message).second)
+        report_.findings.push_back(std::move(clue.finding));
+    }
+    if (settings_.repeatable && whole_) add_action_difference(*a, *b, differences);
+
+    for (Clue& clue : examiner_a_.examine(*a)) {
+      if (is_error(clue)) reference_errors_.push_back(std::move(clue.finding));
+    }
+    // A reference that broke off or went wrong is no measure for what follows.
+    diverged_ = reference_errors_.empty() && !differences.empty();
+    if (!reference_errors_.empty()) differences.clear();
+    for (Clue& clue : merge_clues(std::move(differences), examiner_b_.examine(*b))) {
+      report_.findings.push_back(std::move(clue.finding));
+    }
+    last_a_ = std::move(a);
+    last_b_ = std::move(b);
+  }
+
+  std::vector<Clue> compare_tensors(const StepView& a, const StepView& b, const StepView* noise) {
+    const int64_t number = b.step.number;
+    const Circumstances circumstances{
+        .exact = agreement_.exact,
+        .first_step = number == a_.steps().front() && number == b_.steps().front(),
+        .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty()};
+    StepResult result = steps_.compare_step(a, b, noise, circumstances, whole_);
+    agreement_.compared += result.compared;
+    agreement_.unmatched += std::ssize(result.unmatched);
+    for (const Place& place : result.unmatched) {
+      if (first_unmatched_.size() < 3) first_unmatched_.push_back(describe(place));
+    }
+    flipped_tokens_ += result.flipped_tokens;
+    if (result.compared == 0) return {};
+    if (!agreement_.blind_from_step && result.divergences.empty() &&
+        result.agreement.detectable_error > blinding_error) {
+      agreement_.blind_from_step = number;
+    }
+    agreement_.steps.push_back(std::move(result.agreement));
+    agreement_.tensors = std::move(result.tensors);
+    return std::move(result.divergences);
+  }
+
+  static void add_action_difference(const StepView& a, const StepView& b,
+                                    std::vector<Clue>& differences) {
+    std::optional<Clue> first;
+    for (const Timeline& timeline : b.step.timelines) {
+      const Timeline* reference = a.step.timeline_of(timeline.rank());
+      if (reference == nullptr) continue;
+      ActionComparison actions =
+          compare_actions(*reference, timeline, {.same_data = true, .same_rank = true});
+      if (!actions.difference) continue;
+      const uint64_t time = b.causality.time_of(actions.at);
+      if (first && first->finding.message == actions.difference->message) {
+        add_rank(first->finding.ranks, timeline.rank());
+      } else if (!first || time < first->time) {
+        first = Clue{std::move(*actions.difference), time};
+      }
+    }
+    // Other values lead to other sizes, so only an action that comes before them is a cause.
+    if (first && (differences.empty() || first->time <= differences.front().time)) {
+      differences.insert(differences.begin(), std::move(*first));
+    }
+  }
+
+  // A failure in a step that the other run lacks, or outside any step, still counts.
+  static void examine_the_rest(const Run& run, Examiner& examiner,
+                               const std::vector<int64_t>& common, std::vector<Finding>& errors) {
+    std::vector<Finding> findings = examiner.examine_steps(without(run.steps(), common));
+    std::erase_if(findings,
+                  [](const Finding& finding) { return finding.severity != Severity::error; });
+    append(errors, std::move(findings));
+  }
+
+  [[nodiscard]] std::vector<Finding> find_lacks() const {
+    std::vector<Finding> lacks;
+    append(lacks, find_gaps(a_), "A: ");
+    append(lacks, find_gaps(b_), "B: ");
+    if (has_error(report_.findings) || !reference_errors_.empty()) return lacks;
+    append(lacks, examiner_a_.doubts(), "A: ");
+    append(lacks, examiner_b_.doubts(), "B: ");
+    for (const auto& [own, other, name] : {std::tuple{&a_, &b_, "B"}, {&b_, &a_, "A"}}) {
+      const std::vector<int64_t> missing = without(own->steps(), other->steps());
+      if (missing.empty()) continue;
+      lacks.push_back(lack_of_evidence(fmt::format("{} lacks {}", name, numbered("step", missing)),
+                                       "Run both for the same number of steps."));
+    }
+    if (!settings_.comparable) {
+      lacks.push_back(lack_of_evidence(
+          "The traces' sketches were made with different keys, so they cannot be compared",
+          "Record both runs with one version of Rankscope."));
+    } else if (agreement_.compared == 0) {
+      lacks.push_back(
+          lack_of_evidence("The runs have no tensor in common",
+                           "Record both at the fingerprint level, with the same filters."));
+    } else if (agreement_.unmatched > 0) {
+      lacks.push_back(lack_of_evidence(fmt::format("{} could not be compared, because one run has "
+                                                   "all or part of them and the other does not",
+                                                   counted(agreement_.unmatched, "tensor")),
+                                       "Record both runs with the same level and filters."));
+      lacks.back().details = first_unmatched_;
+    }
+    return lacks;
+  }
+
+  void add_notes() {
+    std::vector<Finding>& findings = report_.findings;
+    if (settings_.versions) findings.push_back(*settings_.versions);
+    if (flipped_tokens_ > 0) {
+      findings.push_back(note(fmt::format("Routers chose other experts {} between scores that tie "
+                                          "within the noise; that is harmless",
+                                          counted(flipped_tokens_, "time")),
+                              "To rule it out, train B with --route-like A."));
+    }
+    if (agreement_.blind_from_step) {
+      findings.push_back(note(
+          fmt::format("From step {} on the runs have drifted so far apart that an error of {:.0f}% "
+                      "in one operation could hide",
+                      *agreement_.blind_from_step, blinding_error * 100),
+          "To judge later steps, record A with --level full and train B with --weights-like A."));
+    }
+    if (const auto unused = options_.overrides.unused(); !unused.empty()) {
+      findings.push_back({.kind = Kind::config,
+                          .severity = Severity::note,
+                          .message = "Some tolerances match no tensor",
+                          .details = unused});
+    }
+  }
+
+  void conclude() {
+    std::vector<Finding>& findings = report_.findings;
+    const std::vector<Finding> lacks = find_lacks();
+    const bool reference_failed = !reference_errors_.empty();
+    const bool failed = has_error(findings);
+    for (Finding& finding : reference_errors_) {
+      finding.evidence.emplace_back("run", std::string("A"));
+    }
+    append(findings, std::move(reference_errors_), "The reference itself fails: ");
+    if (settings_.config) {
+      // Where the results differ, other settings explain that better than any tensor does.
+      if (diverged_) settings_.config->severity = Severity::error;
+      findings.insert(findings.begin(), *settings_.config);
+    }
+    append(findings, lacks);
+    add_notes();
+    sort_by_severity(findings);
+
+    const std::string runs =
+        fmt::format("B ({}) and A ({})", b_.describe_layout(), a_.describe_layout());
+    if (reference_failed) {
+      report_.verdict = Verdict::failed;
+      report_.summary = failed ? "Both runs fail." : "The reference fails, so it is no measure.";
+    } else if (failed) {
+      report_.verdict = Verdict::diverged;
+      report_.summary = runs + " diverge.";
+    } else if (!lacks.empty()) {
+      report_.summary =
+          "No difference found, but the traces do not show enough to call the runs equivalent.";
+    } else {
+      report_.verdict = Verdict::ok;
+      report_.summary =
+          runs + (agreement_.exact ? " are identical in every bit." : " are equivalent.");
+    }
+    report_.agreement = std::move(agreement_);
+  }
+
+  const Run a_;
+  const Run b_;
+  std::optional<Run> noise_;
+  SettingsComparison settings_;
+  const DiffOptions& options_;
+  Examiner examiner_a_;
+  Examiner examiner_b_;
+  StepDiff steps_;
+  std::unique_ptr<StepView> last_a_;
+  std::unique_ptr<StepView> last_b_;
+  bool whole_ = false;
+  bool diverged_ = false;
+  int64_t flipped_tokens_ = 0;
+  std::vector<std::string> first_unmatched_;
+  std::set<std::string> noted_decisions_;
+  std::vector<Finding> reference_errors_;
+  Agreement agreement_;
+  Report report_;
+};
+
+}  // namespace
+
+Report diff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options) {
+  return RunDiff(a, b, options).run();
+}
+
+}  // namespace rankscope::analysis

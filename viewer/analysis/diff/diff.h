@@ -1,0 +1,26 @@
+// Finds the first real difference between two runs, or between two ranks of one.
+#pragma once
+
+#include "formats/trace/reader.h"
+#include "viewer/analysis/diff/overrides.h"
+#include "viewer/analysis/report.h"
+
+namespace rankscope::analysis {
+
+struct DiffOptions {
+  // Any differing bit is a divergence.
+  bool exact = false;
+  // A rerun of the reference with nudged inputs, or null.
+  const trace::Reader* noise = nullptr;
+  Overrides overrides;
+};
+
+// `a` is the reference; ranks in the findings are those of `b`. Of several attempts, the last
+// counts.
+Report diff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options);
+
+// Replicas must agree in every bit; shards in their operations, launches and decisions. Throws
+// InputError if the run has no such ranks.
+Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second);
+
+}  // namespace rankscope::analysis

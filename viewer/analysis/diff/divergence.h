@@ -1,0 +1,13 @@
+// Puts a tensor's divergence into words.
+#pragma once
+
+#include "viewer/analysis/diff/locate.h"
+#include "viewer/analysis/step_view.h"
+
+namespace rankscope::analysis {
+
+// `view` is run b's step.
+Clue describe_divergence(const StepView& view, const Comparison& comparison,
+                         const Judgement& judgement, const std::vector<Comparison>& later);
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,81 @@
+// Bug, or rounding? Judges each tensor by the error that its operation adds to that of its inputs.
+// docs/diff.md gives the model and the measurements behind its constants.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "viewer/analysis/diff/comparison.h"
+#include "viewer/analysis/diff/routing.h"
+
+namespace rankscope::analysis {
+
+enum class Symptom {
+  none,
+  non_finite,  // finite in one run only
+  replicas,    // copies within b differ
+  bits,        // had to be identical
+  distance,    // further apart than rounding explains
+  factor,      // a common factor, though below the noise
+  spot,        // a few tokens are far off, though the whole is within the noise
+};
+
+struct Judgement {
+  Symptom symptom = Symptom::none;
+  double error = 0;
+  double allowed = 0;
+  double input_error = 0;
+  // The largest common factor, minus 1, that the tensor is known to carry on any rank.
+  double factor = 0;
+  double allowed_factor = 0;
+  // How far its worst band of rows or columns is above the others.
+  double spot = 0;
+  // Of the coarsest dtype that went into it.
+  double epsilon = 0;
+};
+
+struct Circumstances {
+  bool exact = false;
+  // Both runs start here, so their weights must agree.
+  bool first_step = false;
+  // A filter hides tensors, so the recorded inputs of an operation are not all of them.
+  bool sparse = false;
+};
+
+// What else is known about one tensor.
+struct Hints {
+  // The user's own allowance, which replaces the model's.
+  std::optional<double> limit;
+  // Its error in a rerun with nudged inputs, which calibrates the allowance.
+  std::optional<double> noise;
+  // What harmless flips in its own operation add to its error.
+  double flip_error = 0;
+  const Routing* routing = nullptr;
+};
+
+class Judge {
+ public:
+  void begin_step(const Circumstances& circumstances);
+
+  // Tensors come in execution order.
+  const Judgement& judge(const Comparison& comparison, const Hints& hints);
+
+  // Notes a tensor that is excused, and the error that it passes on.
+  const Judgement& excuse(const TensorKey& key, double error);
+
+  [[nodiscard]] const std::map<TensorKey, Judgement>& judgements() const { return current_; }
+
+ private:
+  [[nodiscard]] Judgement worst_input(const WholeTensor& tensor) const;
+  [[nodiscard]] double allowance(const Comparison& comparison, const Judgement& inputs);
+
+  Circumstances circumstances_;
+  std::map<TensorKey, Judgement> current_;
+  std::map<TensorKey, Judgement> previous_;
+  // The worst gradient error that has gone into each update's moments.
+  std::map<TensorKey, double> moment_errors_;
+  Judgement worst_so_far_;
+  double weight_error_ = 0;
+};
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,110 @@
+#include "viewer/analysis/diff/routing.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "viewer/analysis/diff/elements.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::analysis {
+namespace {
+
+// How far, in standard deviations of the margins' noise, a margin may move and flip its token.
+// Tokens that attend to an earlier flip have a longer tail.
+constexpr double sigmas = 10;
+constexpr double sigmas_after_flips = 40;
+
+struct Margins {
+  std::map<int64_t, double> a;
+  std::map<int64_t, double> b;
+};
+
+// A one-column tensor's row projections are its values times one constant near 1.
+Margins margins_of(const Comparison* comparison) {
+  Margins margins;
+  if (comparison == nullptr) return margins;
+  for (const Part& part : comparison->parts) {
+    margins.a.merge(token_projections(part.a));
+    margins.b.merge(token_projections(part.b));
+  }
+  return margins;
+}
+
+}  // namespace
+
+bool Routing::is_set_aside(int64_t key) const {
+  Token token = Token::from_key(key);
+  token.copy = 0;
+  return flipped_.contains(token.key());
+}
+
+std::optional<Flips> Routing::examine(const StepView& view, const Comparison& choices,
+                                      const Comparison* margin_comparison) {
+  Flips flips;
+  std::map<int64_t, const Part*> flipped;
+  for (const Part& part : choices.parts) {
+    flips.tokens +=
+        static_cast<int64_t>(part.a.count / whole_columns(choices.a->sample().placement()));
+    if (part.identical) continue;
+    const auto differences = differing_elements(part, 0);
+    if (!differences || differences->empty()) return std::nullopt;
+    for (const ElementDifference& difference : *differences) flipped[difference.row] = &part;
+  }
+  flips.flipped = std::ssize(flipped);
+  Margins margins = margins_of(margin_comparison);
+  if (margins.a.empty() || margins.b.empty()) return std::nullopt;
+
+  double noise = 0;
+  double size = 0;
+  double steady = 0;
+  for (const auto& [key, margin] : margins.a) {
+    if (flipped.contains(key) || flipped_.contains(key) || !std::isfinite(margin)) continue;
+    noise += std::pow(margins.b[key] - margin, 2);
+    size += margin * margin;
+    ++steady;
+  }
+  // The last term is fp32's rounding, for margins that agree in every bit elsewhere.
+  const double allowed =
+      (any_flip() ? sigmas_after_flips : sigmas) * std::sqrt(noise / std::max(steady, 1.0)) +
+      1e-5 * std::sqrt(size / std::max(steady, 1.0));
+
+  std::vector<int64_t> misrouted;
+  std::vector<Event> holders;
+  for (const auto& [key, part] : flipped) {
+    // The margin passed through zero on its way from one run's value to the other's.
+    if (flipped_.contains(key) || std::abs(margins.a[key]) + std::abs(margins.b[key]) <= allowed)
+      continue;
+    misrouted.push_back(key);
+    for (const Piece& piece : part->b.pieces) {
+      const std::vector<int64_t> keys = row_keys(piece.event.tensor().placement());
+      if (std::ranges::find(keys, key) == keys.end()) continue;
+      holders.insert(holders.end(), piece.shard->copies.begin(), piece.shard->copies.end());
+    }
+  }
+  for (const auto& [key, part] : flipped) flipped_.insert(key);
+  if (holders.empty()) return flips;
+
+  const Token first = Token::from_key(misrouted.front());
+  flips.bug = Clue{
+      {.kind = Kind::divergence,
+       .ranks = ranks_of(holders),
+       .place = place_of(*holders.front().record),
+       .message = fmt::format(
+           "{} sends {} to other experts than the reference, although the choice was clear",
+           choices.b->key.site, counted(std::ssize(misrouted), "token")),
+       .details = {fmt::format(
+           "The first is sample {}, position {}, with a margin of about {:.2g}; noise flips "
+           "margins up to {:.2g}.",
+           first.sample, first.position, std::abs(margins.a[misrouted.front()]), allowed)},
+       .evidence = {{"misrouted_tokens", std::ssize(misrouted)},
+                    {"harmless_flips", flips.flipped - std::ssize(misrouted)},
+                    {"sample", first.sample},
+                    {"position", first.position}},
+       .advice = "Check the router's top-k, its bias, and the order of the rows that it is given."},
+      view.causality.time_of(holders.front())};
+  return flips;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,222 @@
+#include "viewer/analysis/diff/step_diff.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "viewer/analysis/diff/divergence.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::analysis {
+namespace {
+
+// Each finding costs a search, and a reader acts on the first.
+constexpr size_t most_divergences = 4;
+
+// The key with everything that a layout may add taken away.
+TensorKey plain(TensorKey key) {
+  key.name = source_name(key.name);
+  key.reduction = trace::REDUCTION_NONE;
+  key.recompute_pass = 0;
+  return key;
+}
+
+// Both sides of a reduction, a moved copy and a recomputation all add up to the same tensor.
+const WholeTensor* counterpart(const Assembly& reference, const TensorKey& key) {
+  if (const WholeTensor* same = reference.find(key)) return same;
+  TensorKey other = plain(key);
+  for (const auto side :
+       {key.reduction, trace::REDUCTION_NONE, trace::REDUCTION_AFTER, trace::REDUCTION_BEFORE}) {
+    other.reduction = side;
+    if (const WholeTensor* found = reference.find(other)) return found;
+  }
+  return nullptr;
+}
+
+bool has_copies_of_tokens(const WholeTensor& tensor) {
+  return std::ranges::any_of(tensor.shards, [](const Shard& shard) {
+    const trace::Placement& placement = shard.first().tensor().placement();
+    if (!has_tokens(placement)) return false;
+    const std::vector<int64_t> keys = row_keys(placement);
+    return !keys.empty() && Token::from_key(std::max<int64_t>(keys.front(), 0)).copy > 0;
+  });
+}
+
+// One step's comparison, while it is under way.
+class Pass {
+ public:
+  Pass(const StepView& a, const StepView& b, const StepView* noise, const Pairing& pairing,
+       const Overrides& overrides, Judge& judge, bool exact)
+      : a_(a),
+        b_(b),
+        noise_(noise),
+        pairing_(pairing),
+        overrides_(overrides),
+        judge_(judge),
+        exact_(exact),
+        order_(b.assembly.in_execution_order()) {}
+
+  StepResult run() {
+    result_.agreement.step = b_.step.number;
+    for (size_t i = 0; i < order_.size(); ++i) visit(i);
+    std::set<TensorKey> in_b;
+    for (const WholeTensor* tensor : order_) in_b.insert(plain(tensor->key));
+    for (const WholeTensor* tensor : a_.assembly.in_execution_order()) {
+      if (!in_b.contains(plain(tensor->key))) note_unmatched(*tensor);
+    }
+    if (!allowances_.empty()) {
+      const auto middle = allowances_.begin() + std::ssize(allowances_) / 2;
+      std::ranges::nth_element(allowances_, middle);
+      result_.agreement.detectable_error = *middle;
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void note_unmatched(const WholeTensor& tensor) {
+    const auto limit = overrides_.limit_for(tensor.key.site, tensor.key.name);
+    if (tensor.sample().role() == trace::TENSOR_ROLE_LOCAL || (limit && std::isinf(*limit))) return;
+    result_.unmatched.push_back(place_of(tensor.key, b_.step.number));
+  }
+
+  [[nodiscard]] std::optional<Comparison> compare_with_reference(const WholeTensor* tensor) const {
+    const WholeTensor* reference =
+        tensor == nullptr ? nullptr : counterpart(a_.assembly, tensor->key);
+    if (reference == nullptr) return std::nullopt;
+    if ((tensor->is_local() || reference->is_local()) &&
+        (!pairing_.same_layout || tensor->is_local() != reference->is_local())) {
+      return std::nullopt;
+    }
+    return compare(*reference, *tensor, pairing_);
+  }
+
+  [[nodiscard]] std::optional<double> noise_of(const WholeTensor& reference) const {
+    const WholeTensor* nudged =
+        noise_ == nullptr ? nullptr : counterpart(noise_->assembly, reference.key);
+    if (nudged == nullptr || nudged->is_local()) return std::nullopt;
+    const Comparison comparison = compare(reference, *nudged, {.whole = noise_->step.finished()});
+    if (comparison.parts.empty()) return std::nullopt;
+    return comparison.error;
+  }
+
+  void visit(size_t index) {
+    const WholeTensor& tensor = *order_[index];
+    const auto is_wrong = [&](const TensorKey& key) { return wrong_.contains(key); };
+    const bool inherited = std::ranges::any_of(tensor.inputs, is_wrong);
+    if (inherited) wrong_.insert(tensor.key);
+
+    const std::optional<Comparison> comparison = compare_with_reference(&tensor);
+    if (!comparison || comparison->partial) note_unmatched(tensor);
+    if (!comparison || (comparison->partial && comparison->parts.empty())) {
+      // It says nothing about the error of what is made from it.
+      if (tensor.sample().role() == trace::TENSOR_ROLE_LOCAL) judge_.excuse(tensor.key, 0);
+      return;
+    }
+    ++result_.compared;
+    std::optional<Clue> bug;
+    const Judgement& judgement = judge(*comparison, bug);
+    note_agreement(tensor, judgement);
+    if (judgement.symptom == Symptom::none && !bug) return;
+    wrong_.insert(tensor.key);
+    if (inherited || result_.divergences.size() == most_divergences) return;
+    result_.divergences.push_back(
+        bug ? std::move(*bug)
+            : describe_divergence(b_, *comparison, judgement, descendants(index)));
+  }
+
+  const Judgement& judge(const Comparison& comparison, std::optional<Clue>& bug) {
+    const WholeTensor& tensor = *comparison.b;
+    const auto limit = overrides_.limit_for(tensor.key.site, tensor.key.name);
+    const bool plain_difference =
+        !limit && !exact_ && comparison.strays.empty() && !comparison.non_finite_differs();
+    if (plain_difference && tensor.sample().role() == trace::TENSOR_ROLE_CHOICE &&
+        !comparison.identical()) {
+      TensorKey margin_key = tensor.key;
+      margin_key.name = "margin";
+      const auto margins = compare_with_reference(b_.assembly.find(margin_key));
+      if (auto flips = routing_.examine(b_, comparison, margins ? &*margins : nullptr)) {
+        bug = std::move(flips->bug);
+        if (tensor.key.recompute_pass == 0) result_.flipped_tokens += flips->flipped;
+        // A flipped token's rows are replaced by unrelated ones.
+        const double error = std::sqrt(2.0 * static_cast<double>(flips->flipped) /
+                                       static_cast<double>(flips->tokens));
+        flipped_sites_[{tensor.key.site, tensor.key.recompute_pass}] = error;
+        return judge_.excuse(tensor.key, error);
+      }
+    }
+    if (plain_difference && routing_.any_flip() && follows_from_flips(tensor)) {
+      return judge_.excuse(tensor.key, comparison.error);
+    }
+    const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
+    return judge_.judge(comparison,
+                        {.limit = limit,
+                         .noise = noise_of(*comparison.a),
+                         .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
+                         .routing = &routing_});
+  }
+
+  // One flip can be all of the gradient of an expert that got few tokens.
+  [[nodiscard]] bool follows_from_flips(const WholeTensor& tensor) const {
+    return tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
+           std::ranges::any_of(tensor.inputs, [&](const TensorKey& key) {
+             return has_copies_of_tokens(*b_.assembly.find(key));
+           });
+  }
+
+  void note_agreement(const WholeTensor& tensor, const Judgement& judgement) {
+    const Place place = place_of(tensor.key, b_.step.number);
+    result_.tensors.push_back({place, judgement.error, judgement.allowed});
+    const trace::TensorRole role = tensor.sample().role();
+    if (role == trace::TENSOR_ROLE_ACTIVATION) {
+      allowances_.push_back(std::min(judgement.allowed, judgement.allowed_factor));
+    }
+    // Adam's updates are far noisier than what they do to the weights.
+    if (role == trace::TENSOR_ROLE_UPDATE || role == trace::TENSOR_ROLE_CHOICE ||
+        judgement.error <= result_.agreement.worst_error) {
+      return;
+    }
+    result_.agreement.worst_error = judgement.error;
+    result_.agreement.worst_tensor = place.site + " " + place.tensor;
+  }
+
+  // The nearest tensors made from this one that have row projections.
+  [[nodiscard]] std::vector<Comparison> descendants(size_t index) const {
+    std::set<TensorKey> reached{order_[index]->key};
+    std::vector<Comparison> comparisons;
+    for (size_t i = index + 1; i < order_.size() && comparisons.size() < 2; ++i) {
+      const WholeTensor& tensor = *order_[i];
+      if (std::ranges::none_of(tensor.inputs,
+                               [&](const TensorKey& key) { return reached.contains(key); }))
+        continue;
+      reached.insert(tensor.key);
+      if (tensor.sample().fingerprint().row_projections().empty()) continue;
+      if (auto comparison = compare_with_reference(&tensor))
+        comparisons.push_back(std::move(*comparison));
+    }
+    return comparisons;
+  }
+
+  const StepView& a_;
+  const StepView& b_;
+  const StepView* noise_;
+  Pairing pairing_;
+  const Overrides& overrides_;
+  Judge& judge_;
+  bool exact_;
+  std::vector<const WholeTensor*> order_;
+  Routing routing_;
+  std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
+  std::set<TensorKey> wrong_;
+  std::vector<double> allowances_;
+  StepResult result_;
+};
+
+}  // namespace
+
+StepResult StepDiff::compare_step(const StepView& a, const StepView& b, const StepView* noise,
+                                  const Circumstances& circumstances, bool whole) {
+  judge_.begin_step(circumstances);
+  const Pairing pairing{same_layout_, whole && a.step.finished() && b.step.finished()};
+  return Pass(a, b, noise, pairing, overrides_, judge_, circumstances.exact).run();
+}
+
+}  // namespace rankscope::analysis

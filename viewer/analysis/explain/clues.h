@@ -1,0 +1,32 @@
+// Helpers that the detectors share.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "viewer/analysis/step_view.h"
+
+namespace rankscope::analysis {
+
+std::vector<Event> find_events(const StepView& view,
+                               const std::function<bool(const Record&)>& wanted);
+
+// Events with equal keys, each group and the list of them in logical time.
+std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
+                                             const std::function<std::string(const Event&)>& key);
+
+// An error at the place and time of the first event, with the ranks of all of them at fault.
+Clue clue_at(const StepView& view, const std::vector<Event>& events, Kind kind);
+
+// "rank 5 (tp 1, cp 0)" or "ranks 0-3".
+std::string who(const StepView& view, const Ranks& ranks);
+
+// Where a token of the batch came from, such as " (sequence 12 of the dataset, offset 40)"; or
+// empty.
+std::string dataset_origin(const Event& near, const Token& token);
+
+// For ranks that disagree where nothing shows which is right: blames none, and lists them.
+void leave_open(Finding& finding, const Ranks& candidates);
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,166 @@
+#include "viewer/analysis/explain/examiner.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "viewer/analysis/explain/checks.h"
+#include "viewer/analysis/explain/collectives.h"
+#include "viewer/analysis/explain/ending.h"
+#include "viewer/analysis/explain/replicas.h"
+#include "viewer/analysis/explain/sums.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::analysis {
+namespace {
+
+bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
+
+void append(std::vector<Clue>& to, std::vector<Clue> clues) {
+  std::ranges::move(clues, std::back_inserter(to));
+}
+
+// Several detectors see one fault. They run from the most telling to the least, so at each site the
+// first one speaks, at the earliest time that any of them saw.
+void drop_echoes(std::vector<Clue>& clues) {
+  std::vector<Clue> kept;
+  for (Clue& clue : clues) {
+    const auto same = std::ranges::find_if(kept, [&](const Clue& other) {
+      return is_error(clue) && is_error(other) && clue.finding.kind != Kind::launch_config &&
+             other.finding.place.site == clue.finding.place.site &&
+             other.finding.place.phase == clue.finding.place.phase;
+    });
+    if (same == kept.end()) {
+      kept.push_back(std::move(clue));
+    } else {
+      same->time = std::min(same->time, clue.time);
+    }
+  }
+  clues = std::move(kept);
+}
+
+}  // namespace
+
+std::vector<Clue> Examiner::examine(const StepView& view) {
+  for (const auto& [key, tensor] : view.assembly.tensors())
+    ++(tensor.pending ? pending_ : tensors_);
+  if (view.step.number >= 0) add_metrics(view.step, "", series_);
+
+  std::vector<Clue> clues = find_non_finite(view, trends_);
+  excuse_skipped_step(view, clues);
+  trends_.add(view);
+  for (const auto detect :
+       {find_failed_checks, find_backend_problems, find_bad_boundaries, find_bad_masks,
+        find_illegal_launches, find_collective_mismatches, find_wrong_reductions,
+        find_wrong_gradient_norm, find_recomputation_mismatches, find_replica_mismatches}) {
+    append(clues, detect(view));
+  }
+  append(clues, repeated_data_.examine(view));
+  drop_echoes(clues);
+  std::erase_if(clues, [&](const Clue& clue) {
+    return !is_error(clue) && !said_.emplace(clue.finding.kind, clue.finding.severity).second;
+  });
+  std::ranges::stable_sort(
+      clues, {}, [](const Clue& clue) { return std::pair(clue.finding.severity, clue.time); });
+  if (!clues.empty() && is_error(clues.front())) add_consequences(view, clues);
+  return clues;
+}
+
+// A loss scaler finds its scale by overflowing the gradients and skipping that step.
+void Examiner::excuse_skipped_step(const StepView& view, std::vector<Clue>& clues) {
+  if (view.step.number < 0) return;
+  last_overflow_.reset();
+  if (view.step.metric("skipped") != 1) return;
+  skipped_.push_back(view.step.number);
+  std::erase_if(clues, [&](const Clue& clue) {
+    if (!is_error(clue) || clue.finding.place.phase < Phase::backward) return false;
+    if (!last_overflow_) last_overflow_ = clue.finding;
+    return true;
+  });
+}
+
+void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) const {
+  Finding& root = clues.front().finding;
+  // Once values are wrong or calls are paired wrongly, most other findings are only echoes of that.
+  std::erase_if(clues, [&, kind = root.kind](const Clue& clue) {
+    const Kind other = clue.finding.kind;
+    return &clue != &clues.front() && is_error(clue) &&
+           (other == Kind::replica_mismatch || other == Kind::collective_mismatch ||
+            (other == Kind::non_finite && kind != Kind::non_finite));
+  });
+  for (const Clue& clue : clues) {
+    if (clue.finding.kind != Kind::launch_config || root.kind != Kind::contract) continue;
+    root.details.push_back(fmt::format("Then, at {} on {}: {}.", clue.finding.place.site,
+                                       name_ranks(clue.finding.ranks), clue.finding.message));
+  }
+  if (view.step.finished()) return;
+  const Ending ending = examine_ending(run_);
+  Ranks blamed;
+  for (const Clue& clue : clues) {
+    if (!is_error(clue)) continue;
+    for (const int64_t rank : clue.finding.ranks) add_rank(blamed, rank);
+  }
+  for (const auto& [key, value] : root.evidence) {
+    if (key != "candidate_ranks" && key != "ranks_with_other_bad_ids") continue;
+    for (const int64_t rank : std::get<Ranks>(value)) add_rank(blamed, rank);
+  }
+  for (const int64_t rank : without(ending.stopped, blamed)) add_rank(root.victims, rank);
+  // Mismatched sizes crash the communication library, on ranks that did nothing wrong.
+  const bool own_crash = ending.failure && ending.failure->kind == Kind::crash &&
+                         ending.failure->confidence == Confidence::proven;
+  if (own_crash && root.kind != Kind::collective_mismatch) {
+    clues.push_back({*ending.failure, std::numeric_limits<uint64_t>::max()});
+  }
+}
+
+std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps) {
+  std::vector<Finding> findings;
+  std::unique_ptr<StepView> view;
+  for (size_t i = 0; i <= steps.size() && !has_error(findings); ++i) {
+    view = std::make_unique<StepView>(run_, i < steps.size() ? steps[i] : -1, view.get());
+    for (Clue& clue : examine(*view)) findings.push_back(std::move(clue.finding));
+  }
+  if (!has_error(findings)) conclude(findings);
+  sort_by_severity(findings);
+  return findings;
+}
+
+void Examiner::conclude(std::vector<Finding>& findings) {
+  Ending ending = examine_ending(run_);
+  if (ending.failure && ending.failure->confidence == Confidence::unknown && last_overflow_) {
+    last_overflow_->details.emplace_back(
+        "The loss scaler skipped this step, and then the run gave up.");
+    ending.failure = last_overflow_;
+  }
+  if (ending.failure) findings.push_back(std::move(*ending.failure));
+  if (ending.doubt) doubts_.push_back(std::move(*ending.doubt));
+  if (pending_ > 0) {
+    doubts_.push_back({.kind = Kind::damaged_trace,
+                       .severity = Severity::warning,
+                       .message = fmt::format("The fingerprints of {} never arrived",
+                                              counted(pending_, "tensor"))});
+  }
+  if (ending.interrupted) {
+    findings.push_back({.kind = Kind::config,
+                        .severity = Severity::note,
+                        .message = "The run was interrupted, and stopped cleanly"});
+  }
+  if (skipped_.empty()) return;
+  const bool all = skipped_.size() == run_.steps().size();
+  findings.push_back(
+      {.kind = Kind::non_finite,
+       .severity = Severity::note,
+       .message =
+           fmt::format("The loss scaler skipped {} because gradients overflowed, as it is meant to",
+                       numbered("step", skipped_)),
+       .evidence = {{"skipped_steps", skipped_}}});
+  if (all && last_overflow_) {
+    doubts_.push_back(*last_overflow_);
+    doubts_.back().severity = Severity::warning;
+    doubts_.back().message.insert(
+        0, "No step was applied, so this may be more than a loss scale that is too high: ");
+  }
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,351 @@
+#include "viewer/analysis/explain/non_finite.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::analysis {
+namespace {
+
+constexpr size_t trend_steps = 6;
+
+bool is_non_finite(const Record& record) {
+  return record.has_tensor() && !is_capture(record) && count_non_finite(record.tensor()) > 0;
+}
+
+bool has_bad_padding(const Record& record) {
+  return record.has_tensor() && !is_capture(record) && !record.tensor().infinity_allowed() &&
+         record.tensor().fingerprint().padding_non_finite_count() > 0;
+}
+
+// The first matching record of each process that has one.
+std::vector<Event> first_of_each(const StepView& view, bool (*wanted)(const Record&)) {
+  std::vector<Event> events;
+  for (const Timeline& timeline : view.step.timelines) {
+    const auto first = std::ranges::find_if(timeline.records(), wanted);
+    if (first != timeline.records().end()) events.push_back({&timeline, &*first});
+  }
+  return events;
+}
+
+std::string site_and_phase(const Event& event) {
+  return fmt::format("{} {}", event.record->site(), static_cast<int>(event.record->phase()));
+}
+
+// Whether other ranks' values could have entered the operation before it made this tensor.
+bool communicates(const Event& event) {
+  const Record* operation = event.timeline->operation_of(*event.record);
+  if (operation == nullptr || operation->has_collective()) return true;
+  return std::any_of(operation, event.record,
+                     [](const Record& record) { return record.has_collective(); });
+}
+
+std::vector<const Record*> inputs_of(const Event& event) {
+  const Record* operation = event.timeline->operation_of(*event.record);
+  return operation == nullptr ? std::vector<const Record*>() : event.timeline->inputs(*operation);
+}
+
+// Its own operation made it, out of inputs that the trace shows to be finite.
+bool made_locally(const Event& event) {
+  const auto inputs = inputs_of(event);
+  return !communicates(event) && !inputs.empty() &&
+         std::ranges::all_of(inputs, [](const Record* input) {
+           return input->tensor().has_fingerprint() && !is_non_finite(*input) &&
+                  !has_bad_padding(*input);
+         });
+}
+
+// Where the bad padding among an operation's inputs began on its rank, if there is any.
+Event padding_source(const Event& event) {
+  Event source;
+  for (Event at = event;;) {
+    const auto inputs = inputs_of(at);
+    const auto bad = std::ranges::find_if(
+        inputs, [&](const Record* input) { return input < at.record && has_bad_padding(*input); });
+    if (bad == inputs.end()) return source;
+    source = at = {event.timeline, *bad};
+  }
+}
+
+std::string what_values(const trace::Tensor& tensor) {
+  const trace::Fingerprint& print = tensor.fingerprint();
+  if (count_non_finite(tensor) == 0) return "NaN or Inf";
+  if (count_non_finite(tensor) == print.nan_count()) return "NaN";
+  return print.nan_count() > 0 ? "NaN and Inf" : "Inf";
+}
+
+void describe_first_element(const Event& origin, Finding& finding) {
+  const trace::Fingerprint& print = origin.fingerprint();
+  const trace::Placement& placement = origin.tensor().placement();
+  const trace::Coordinate& at = print.first_non_finite();
+  finding.evidence = {
+      {"nan_count", static_cast<int64_t>(print.nan_count())},
+      {"inf_count", static_cast<int64_t>(print.positive_inf_count() + print.negative_inf_count())},
+      {"elements", static_cast<int64_t>(print.count())}};
+  if (print.count() <= 1 && !has_tokens(placement)) return;
+  std::string source;
+  if (has_tokens(placement)) {
+    const Token token = Token::from_key(at.row());
+    source = dataset_origin(origin, token);
+    finding.evidence.insert(finding.evidence.end(),
+                            {{"sample", token.sample}, {"position", token.position}});
+  } else {
+    finding.evidence.emplace_back("row", static_cast<int64_t>(at.row()));
+  }
+  finding.evidence.emplace_back("column", static_cast<int64_t>(at.column()));
+  finding.details.push_back(
+      fmt::format("{} of {} on rank {}; the first at {}{}.",
+                  with_commas(static_cast<int64_t>(count_non_finite(origin.tensor()))),
+                  counted(static_cast<int64_t>(print.count()), "element"), origin.rank(),
+                  describe_element(placement, at.row(), at.column()), source));
+}
+
+// Returns whether the values were on their way out of the dtype's range.
+bool describe_inputs(const Event& origin, const Trends& trends, Finding& finding) {
+  std::vector<const Record*> inputs = inputs_of(origin);
+  std::erase_if(inputs, [](const Record* input) {
+    return !input->tensor().has_fingerprint() || epsilon_of(input->tensor().dtype()) == 0;
+  });
+  const auto peak = [](const Record* tensor) { return peak_of(tensor->tensor().fingerprint()); };
+  const double limit = largest_of(origin.tensor().dtype());
+  bool overflow = peak(origin.record) > limit / 16;
+  const Record* growing = origin.record;
+  if (!inputs.empty()) {
+    const Record* largest = std::ranges::max(inputs, {}, peak);
+    finding.details.push_back(
+        fmt::format("Its inputs are finite. The largest, {} of {}, spans {:.3g} to {:.3g}.",
+                    largest->tensor().name(), largest->site(),
+                    largest->tensor().fingerprint().min(), largest->tensor().fingerprint().max()));
+    finding.evidence.emplace_back("largest_input", peak(largest));
+    overflow = overflow || peak(largest) * peak(largest) > limit;
+    if (peak(largest) > peak(growing)) growing = largest;
+  }
+  const auto points = trends.of(TensorKey::of(*growing));
+  std::vector<double> peaks;
+  for (const Trends::Point& point : points) peaks.push_back(point.peak);
+  if (peaks.empty()) return overflow;
+  peaks.push_back(peak(growing));
+  finding.evidence.emplace_back("trend", peaks);
+  finding.details.push_back(
+      peaks.back() > 4 * peaks.front()
+          ? fmt::format("The largest magnitude in {} of {} grew since step {}: {:.3g}.",
+                        growing->tensor().name(), growing->site(), points.front().step,
+                        fmt::join(peaks, ", "))
+          : fmt::format("Nothing led up to it: magnitudes there stayed below {:.3g} since step {}.",
+                        std::ranges::max(peaks) * 1.005, points.front().step));
+  return overflow;
+}
+
+void describe_spread(const StepView& view, const std::vector<Event>& origins,
+                     const std::vector<Event>& firsts, Finding& finding) {
+  const auto contacts = view.causality.spread_from(origins);
+  std::vector<Event> calls;
+  for (const Event& first : firsts) {
+    const auto& contact = contacts[view.step.index_of(*first.timeline)];
+    if (has_rank(finding.ranks, first.rank()) || !contact || contact->index > first.index())
+      continue;
+    add_rank(finding.victims, first.rank());
+    // The last collective before its first bad value is the one that brought it.
+    const Record* call = first.record;
+    while (call > contact->call.record &&
+           (!call->has_collective() || call->collective().kind() == trace::COLLECTIVE_KIND_SEND))
+      --call;
+    calls.push_back({first.timeline, call});
+  }
+  std::vector<std::string> path;
+  const auto key = [](const Event& call) {
+    return site_and_phase(call) + call.record->collective().group();
+  };
+  for (const auto& hop : group_events(view, calls, key)) {
+    const Record& call = *hop.front().record;
+    path.push_back(fmt::format("to {} by the {} over {} at {}", name_ranks(ranks_of(hop)),
+                               name_of(call.collective().kind()), call.collective().group(),
+                               call.site().empty() ? "no site" : call.site()));
+  }
+  if (path.empty()) return;
+  finding.evidence.emplace_back("path", path);
+  const bool cut = path.size() > 3;
+  path.resize(std::min<size_t>(path.size(), 3));
+  finding.details.push_back(
+      fmt::format("It spread {}{}.", fmt::join(path, ", then "), cut ? ", and on from there" : ""));
+}
+
+// The operation says that it had no token to count, and a mean over none is 0/0.
+bool divides_by_no_tokens(const Event& origin) {
+  const Record* operation = origin.timeline->operation_of(*origin.record);
+  if (operation == nullptr || origin.fingerprint().nan_count() == 0) return false;
+  if (const auto count = find_integer(operation->scope_begin().attributes(), "counted_tokens"))
+    return *count == 0;
+  return std::ranges::any_of(origin.timeline->inputs(*operation), [](const Record* input) {
+    const trace::Fingerprint& print = input->tensor().fingerprint();
+    return input->tensor().name() == "loss_mask" && input->tensor().has_fingerprint() &&
+           print.zero_count() == print.count();
+  });
+}
+
+Clue describe_padding_leak(const StepView& view, const std::vector<Event>& origins) {
+  std::vector<Event> sources;
+  for (const Event& origin : origins) {
+    if (const Event source = padding_source(origin)) sources.push_back(source);
+  }
+  Clue clue = clue_at(view, group_events(view, sources, site_and_phase).front(), Kind::non_finite);
+  Finding& finding = clue.finding;
+  const Event& source = sources.front();
+  const auto count = static_cast<int64_t>(source.fingerprint().padding_non_finite_count());
+  finding.message =
+      fmt::format("NaN or Inf at padded positions of {} of {} on {} leaks into real values",
+                  finding.place.tensor, finding.place.site, who(view, finding.ranks));
+  finding.details = {
+      fmt::format("{} of padding, from local row {}.", counted(count, "element"),
+                  source.fingerprint().first_padding_non_finite().row()),
+      fmt::format("Real values are first hit in {}.", describe(place_of(*origins.front().record)))};
+  finding.evidence = {{"padding_non_finite", count}, {"leaks_at", origins.front().record->site()}};
+  finding.advice =
+      "0 x NaN is NaN, so a mask does not remove it. Select the real rows instead, or write zeros "
+      "to the padding.";
+  return clue;
+}
+
+Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
+                     const Trends& trends) {
+  const Event& origin = origins.front();
+  if (padding_source(origin)) return describe_padding_leak(view, origins);
+  Clue clue = clue_at(view, origins, Kind::non_finite);
+  Finding& finding = clue.finding;
+  const Record* operation = origin.timeline->operation_of(*origin.record);
+  describe_first_element(origin, finding);
+  if (divides_by_no_tokens(origin)) {
+    finding.message =
+        fmt::format("0/0: {} {} no counted token and {} by {} own count", who(view, finding.ranks),
+                    finding.ranks.size() == 1 ? "holds" : "hold",
+                    finding.ranks.size() == 1 ? "divides" : "divide",
+                    finding.ranks.size() == 1 ? "its" : "their");
+    finding.evidence.emplace_back("counted_tokens", int64_t{0});
+    finding.advice = "Sum the loss and the token count over the CP group before dividing.";
+    return clue;
+  }
+  const bool overflow =
+      describe_inputs(origin, trends, finding) && origin.fingerprint().nan_count() == 0;
+  finding.message = fmt::format("{} first appears in {} of {} on {}", what_values(origin.tensor()),
+                                finding.place.tensor, finding.place.site, who(view, finding.ranks));
+  if (overflow) {
+    finding.message += fmt::format(": it overflows {}", name_of(origin.tensor().dtype()));
+    finding.advice =
+        "Compute this in a wider type, scale it first, or lower the learning rate if the values "
+        "grew.";
+  } else if (origin.tensor().role() == trace::TENSOR_ROLE_PARAMETER ||
+             finding.place.phase == Phase::data) {
+    finding.advice =
+        "No operation made it: check the checkpoint or the data that it was loaded from.";
+  } else {
+    finding.advice =
+        fmt::format("Look in {} for a division by zero, a fully masked row or unwritten memory.",
+                    finding.place.site);
+  }
+  const trace::Filters& filters = view.run.header().filters();
+  const bool hidden = !filters.sites().empty() || (!view.run.is_whole() && !made_locally(origin));
+  if (operation == nullptr || hidden || (origins.size() > 1 && communicates(origin))) {
+    finding.confidence = Confidence::likely;
+  }
+  if (hidden)
+    finding.details.emplace_back(
+        "The trace leaves out some tensors, so it may have begun in one of those.");
+  return clue;
+}
+
+// Only the loss or the gradient norm shows it, and every rank shares those.
+std::optional<Clue> find_non_finite_metric(const StepView& view) {
+  const auto bad = [](const Record& record) {
+    return record.has_metric() &&
+           (record.metric().name() == "loss" || record.metric().name() == "grad_norm") &&
+           !std::isfinite(record.metric().value());
+  };
+  const std::vector<Event> metrics = find_events(view, bad);
+  if (metrics.empty()) return std::nullopt;
+  const trace::Metric& metric = metrics.front().record->metric();
+  return Clue{{.kind = Kind::non_finite,
+               .confidence = Confidence::unknown,
+               .place = {.step = view.step.number,
+                         .phase = metric.name() == "loss" ? Phase::forward : Phase::backward},
+               .message = fmt::format(
+                   "The {} is {}, but the trace holds no tensor that shows where that began",
+                   metric.name(), metric.value()),
+               .evidence = {{metric.name(), metric.value()}},
+               .advice = fmt::format(
+                   "Run it again with --level fingerprint --trace-steps {}, and no site filter.",
+                   view.step.number)},
+              view.causality.time_of(metrics.front())};
+}
+
+Clue describe_harmless_padding(const StepView& view, const std::vector<Event>& firsts) {
+  Clue clue = clue_at(view, group_events(view, firsts, site_and_phase).front(), Kind::non_finite);
+  clue.finding.severity = Severity::warning;
+  clue.finding.message =
+      fmt::format("Padded positions of {} of {} hold NaN or Inf, which has not reached real values",
+                  clue.finding.place.tensor, clue.finding.place.site);
+  clue.finding.advice =
+      "Write zeros there: any kernel that multiplies by a mask would let it through.";
+  return clue;
+}
+
+}  // namespace
+
+void Trends::add(const StepView& view) {
+  for (const auto& [key, tensor] : view.assembly.tensors()) {
+    double peak = 0;
+    for (const Shard& shard : tensor.shards)
+      peak = std::max(peak, peak_of(shard.first().fingerprint()));
+    std::deque<Point>& points = points_[key];
+    points.push_back({view.step.number, peak});
+    if (points.size() > trend_steps) points.pop_front();
+  }
+}
+
+std::deque<Trends::Point> Trends::of(const TensorKey& key) const {
+  const auto at = points_.find(key);
+  return at == points_.end() ? std::deque<Point>() : at->second;
+}
+
+std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
+  const std::vector<Event> firsts = first_of_each(view, is_non_finite);
+  std::vector<Clue> clues;
+  // Bad padding travels too, and turns real on the rank that it reaches.
+  std::vector<Event> sources = firsts;
+  for (const Event& first : firsts) {
+    if (const Event source = padding_source(first)) sources.push_back(source);
+  }
+  const auto contacts = view.causality.spread_from(sources);
+  std::vector<Event> origins;
+  for (const Event& first : firsts) {
+    const auto& contact = contacts[view.step.index_of(*first.timeline)];
+    const Event padding = padding_source(first);
+    const Event& earliest = padding ? padding : first;
+    if (!contact || contact->index > earliest.index() || made_locally(earliest))
+      origins.push_back(first);
+  }
+  const auto start = [](const Event& origin) {
+    const Event padding = padding_source(origin);
+    return site_and_phase(padding ? padding : origin);
+  };
+  for (const auto& group : group_events(view, origins, start)) {
+    clues.push_back(describe_origin(view, group, trends));
+    describe_spread(view, group, firsts, clues.back().finding);
+    clues.back().finding.victims = without(clues.back().finding.victims, ranks_of(origins));
+  }
+  if (clues.empty()) {
+    if (auto clue = find_non_finite_metric(view)) clues.push_back(std::move(*clue));
+  }
+  if (clues.empty()) {
+    const std::vector<Event> padding = first_of_each(view, has_bad_padding);
+    if (!padding.empty()) clues.push_back(describe_harmless_padding(view, padding));
+  }
+  return clues;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,15 @@
+// Checks a run's arithmetic against itself, which linear sketches make possible.
+#pragma once
+
+#include "viewer/analysis/step_view.h"
+
+namespace rankscope::analysis {
+
+// A reduction's result must be the sum of what went in, and a partial sum must be reduced before
+// use.
+std::vector<Clue> find_wrong_reductions(const StepView& view);
+
+// The gradient norm must be that of all the gradients.
+std::vector<Clue> find_wrong_gradient_norm(const StepView& view);
+
+}  // namespace rankscope::analysis

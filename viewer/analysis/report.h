@@ -1,0 +1,126 @@
+// What an analysis returns: plain data that the terminal, JSON, HTML and the window only draw.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace rankscope::analysis {
+
+enum class Verdict { ok, failed, diverged, inconclusive };
+enum class Severity { error, warning, note };
+enum class Confidence { proven, likely, unknown };
+
+enum class Kind {
+  non_finite,
+  index_out_of_range,
+  contract,
+  launch_config,
+  no_backend,
+  backend_fallback,
+  collective_mismatch,
+  hang,
+  crash,
+  exception,
+  out_of_memory,
+  replica_mismatch,
+  divergence,
+  config,
+  straggler,
+  damaged_trace,
+};
+
+// In execution order, with the trace format's values.
+enum class Phase { none, data, forward, backward, optimizer };
+
+// Global ranks, sorted and without repeats.
+using Ranks = std::vector<int64_t>;
+
+using Value = std::variant<int64_t, double, std::string, std::vector<int64_t>, std::vector<double>,
+                           std::vector<std::string>>;
+using Evidence = std::vector<std::pair<std::string, Value>>;
+
+struct Place {
+  std::optional<int64_t> step;
+  std::optional<int64_t> microbatch;
+  Phase phase = Phase::none;
+  std::string site;
+  std::string tensor;
+};
+
+// Strings may hold any text from a trace. Whoever draws them escapes them.
+struct Finding {
+  Kind kind = Kind::contract;
+  Severity severity = Severity::error;
+  Confidence confidence = Confidence::proven;
+  Ranks ranks;    // at fault; empty if no rank is, or if the evidence cannot single any out
+  Ranks victims;  // only suffered
+  Place place;
+  std::string message;
+  std::vector<std::string> details;  // the evidence in sentences, one line each
+  Evidence evidence;                 // the same for programs
+  std::string advice;
+};
+
+// How closely two runs agree in one step. Errors are relative L2 distances.
+struct StepAgreement {
+  int64_t step = 0;
+  double worst_error = 0;
+  std::string worst_tensor;
+  // An operation that added this much error would have shown in the typical activation.
+  double detectable_error = 0;
+};
+
+struct TensorAgreement {
+  Place place;
+  double error = 0;
+  double allowed = 0;
+};
+
+struct Agreement {
+  int64_t compared = 0;
+  int64_t unmatched = 0;
+  bool exact = false;  // every bit had to agree
+  std::vector<StepAgreement> steps;
+  std::optional<int64_t> blind_from_step;  // from here on, drift hides bugs
+  std::vector<TensorAgreement> tensors;    // of the last step compared, in execution order
+};
+
+struct Series {
+  std::string name;
+  std::vector<int64_t> steps;
+  std::vector<double> values;
+};
+
+struct Report {
+  Verdict verdict = Verdict::inconclusive;
+  std::string summary;            // one sentence
+  std::vector<Finding> findings;  // the root cause first
+  std::optional<Agreement> agreement;
+  std::vector<Series> series;
+};
+
+// The spellings of the JSON report.
+std::string_view name_of(Verdict verdict);
+std::string_view name_of(Severity severity);
+std::string_view name_of(Confidence confidence);
+std::string_view name_of(Kind kind);
+std::string_view name_of(Phase phase);
+
+int exit_code(Verdict verdict);
+
+bool has_error(const std::vector<Finding>& findings);
+
+// Errors, then warnings, then notes, each in the order given.
+void sort_by_severity(std::vector<Finding>& findings);
+
+// Keeps `ranks` sorted and without repeats.
+void add_rank(Ranks& ranks, int64_t rank);
+bool has_rank(const Ranks& ranks, int64_t rank);
+Ranks without(const Ranks& ranks, const Ranks& removed);
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,91 @@
+// The records of one step, for every process. Analyses hold one or two steps at a time.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "formats/trace/values.h"
+#include "viewer/analysis/run.h"
+
+namespace rankscope::analysis {
+
+// One process's part of a step, in time order. Late fingerprints are joined to their tensors.
+class Timeline {
+ public:
+  Timeline(const trace::Process& process, int64_t step, std::vector<Record> records);
+
+  [[nodiscard]] const trace::Process& process() const { return *process_; }
+  [[nodiscard]] const trace::Header& header() const { return process_->header; }
+  [[nodiscard]] int64_t rank() const { return header().rank(); }
+  [[nodiscard]] const std::vector<Record>& records() const { return records_; }
+  [[nodiscard]] size_t index_of(const Record& record) const { return &record - records_.data(); }
+
+  // The scope, collective, tensor or launch with this id, if it is in this step.
+  [[nodiscard]] const Record* find(uint64_t id) const;
+  // What finished a scope or collective: its completion if it was enqueued. Null while it is open.
+  [[nodiscard]] const Record* end_of(const Record& begin) const;
+  [[nodiscard]] std::optional<trace::Outcome> outcome_of(const Record& begin) const;
+  // The innermost operation or collective around a record.
+  [[nodiscard]] const Record* operation_of(const Record& record) const;
+  // The recorded tensors that an operation reads.
+  [[nodiscard]] std::vector<const Record*> inputs(const Record& operation) const;
+
+  // The latest tensor with this name that precedes a record in its microbatch.
+  [[nodiscard]] const Record* latest_tensor(std::string_view name, const Record& before) const;
+  [[nodiscard]] std::optional<double> metric(std::string_view name) const;
+
+  // A tensor's local elements in row-major order, if the trace holds them all.
+  [[nodiscard]] std::optional<std::vector<int64_t>> integers(const Record& tensor) const;
+  [[nodiscard]] std::optional<std::vector<double>> reals(const Record& tensor) const;
+
+  // The process got to the end of the step.
+  [[nodiscard]] bool finished() const { return finished_; }
+
+ private:
+  [[nodiscard]] std::optional<trace::TensorValues> values_of(const Record& tensor) const;
+
+  const trace::Process* process_;
+  std::vector<Record> records_;
+  std::unordered_map<uint64_t, size_t> begins_;
+  std::unordered_map<uint64_t, size_t> ends_;
+  std::unordered_map<uint64_t, std::vector<trace::Values>> values_;
+  bool finished_ = true;
+};
+
+// A record together with its process.
+struct Event {
+  const Timeline* timeline = nullptr;
+  const Record* record = nullptr;
+
+  [[nodiscard]] int64_t rank() const { return timeline->rank(); }
+  [[nodiscard]] size_t index() const { return timeline->index_of(*record); }
+  [[nodiscard]] const trace::Tensor& tensor() const { return record->tensor(); }
+  [[nodiscard]] const trace::Fingerprint& fingerprint() const { return tensor().fingerprint(); }
+  explicit operator bool() const { return record != nullptr; }
+};
+
+struct Step {
+  int64_t number = 0;
+  std::vector<Timeline> timelines;  // as `Run::processes`
+
+  [[nodiscard]] const Timeline* timeline_of(int64_t rank) const;
+  [[nodiscard]] size_t index_of(const Timeline& timeline) const {
+    return &timeline - timelines.data();
+  }
+  [[nodiscard]] bool finished() const;
+  [[nodiscard]] bool empty() const;
+  // The first rank's value that there is.
+  [[nodiscard]] std::optional<double> metric(std::string_view name) const;
+};
+
+// Step -1 gives what was recorded before the first step and after the last, and failures between.
+Step load_step(const Run& run, int64_t number);
+
+Ranks ranks_of(const std::vector<Event>& events);
+
+// Appends the step's loss and gradient norm to the series of those names, plus `suffix`.
+void add_metrics(const Step& step, std::string_view suffix, std::vector<Series>& series);
+
+}  // namespace rankscope::analysis

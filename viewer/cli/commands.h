@@ -1,0 +1,31 @@
+// The subcommands of `rankscope`. Each returns the exit code, and throws InputError on bad input.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "viewer/report/dump.h"
+
+namespace rankscope::cli {
+
+struct Output {
+  bool json = false;
+  bool verbose = false;
+};
+
+struct DiffArguments {
+  std::string a;
+  std::string b;
+  std::vector<int64_t> ranks;
+  bool exact = false;
+  std::string noise;
+  std::string tolerances;
+};
+
+int run_info(const std::string& folder, const Output& output);
+int run_dump(const std::string& folder, const report::DumpFilter& filter);
+int run_explain(const std::string& folder, const Output& output);
+int run_diff(const DiffArguments& arguments, const Output& output);
+
+}  // namespace rankscope::cli

@@ -1,0 +1,142 @@
+// The `rankscope` program: parses the command line, and starts its siblings as git does.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <cstring>
+#include <filesystem>
+#include <functional>
+#include <span>
+
+#include "formats/input_error.h"
+#include "formats/text/terminal.h"
+#include "viewer/cli/commands.h"
+
+namespace rankscope::cli {
+namespace {
+
+constexpr int cannot_judge = 2;
+
+// Subcommands that need MPI or the kernels live in programs of their own, so that this one runs
+// anywhere.
+struct Sibling {
+  const char* command;
+  const char* description;
+};
+constexpr Sibling siblings[] = {
+    {"train", "Train with the built-in runtime; `rankscope train --help` lists its flags"},
+};
+
+[[noreturn]] void start_sibling(const std::string& command, std::span<char*> arguments) {
+  std::string name = "rankscope-" + command;
+  std::vector<char*> words{name.data()};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  words.push_back(nullptr);
+  std::error_code ignored;
+  const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
+  execv(beside.c_str(), words.data());
+  execvp(name.c_str(), words.data());
+  throw InputError(
+      fmt::format("cannot start {}, which should be beside this program or on PATH: {}", name,
+                  std::strerror(errno)));
+}
+
+void add_output(CLI::App& command, Output& output) {
+  command.add_flag("--json", output.json, "Print JSON");
+  command.add_flag("-v,--verbose", output.verbose, "Print every finding in full");
+}
+
+int run(std::span<char*> words) {
+  CLI::App app("Names the first thing that went wrong in a distributed training run.", "rankscope");
+  app.set_version_flag("--version", "rankscope " RANKSCOPE_VERSION);
+  app.footer("Exit codes: 0 nothing wrong, 1 an error or a divergence, 2 could not judge.");
+  app.require_subcommand(0, 1);
+  for (const Sibling& sibling : siblings) {
+    if (words.size() > 1 && std::string_view(words[1]) == sibling.command)
+      start_sibling(sibling.command, words.subspan(2));
+    app.add_subcommand(sibling.command, sibling.description);
+  }
+
+  std::string folder;
+  Output output;
+  DiffArguments pair;
+  report::DumpFilter filter;
+  std::function<int()> action;
+  const auto add_command = [&](const char* name, const char* description,
+                               std::function<int()> own) {
+    return app.add_subcommand(name, description)->callback([&action, own = std::move(own)] {
+      action = own;
+    });
+  };
+
+  CLI::App* explain = add_command("explain", "Name the root cause in one run",
+                                  [&] { return run_explain(folder, output); });
+  explain->add_option("TRACE", folder, "A trace folder")->required();
+  add_output(*explain, output);
+
+  CLI::App* diff = add_command("diff", "Compare two runs of any layouts, or two ranks of one",
+                               [&] { return run_diff(pair, output); });
+  diff->add_option("A", pair.a, "The reference's trace")->required();
+  diff->add_option("B", pair.b, "The trace to judge");
+  CLI::Option* ranks = diff->add_option("--ranks", pair.ranks, "Compare two ranks of A")
+                           ->type_name("I,J")
+                           ->delimiter(',')
+                           ->expected(2);
+  diff->add_flag("--exact", pair.exact, "Count any differing bit as a divergence");
+  diff->add_option("--noise", pair.noise, "Calibrate with a rerun of A whose inputs were nudged")
+      ->type_name("TRACE")
+      ->excludes(ranks)
+      ->excludes("--exact");
+  diff->add_option("--tolerances", pair.tolerances,
+                   "Lines of SITE [TENSOR] LIMIT that replace the built-in limits")
+      ->type_name("FILE")
+      ->excludes(ranks);
+  add_output(*diff, output);
+
+  CLI::App* info =
+      add_command("info", "Summarise a trace", [&] { return run_info(folder, output); });
+  info->add_option("TRACE", folder, "A trace folder")->required();
+  info->add_flag("--json", output.json, "Print JSON");
+
+  CLI::App* dump = add_command("dump", "Print every record as JSON Lines",
+                               [&] { return run_dump(folder, filter); });
+  dump->add_option("TRACE", folder, "A trace folder")->required();
+  dump->add_option("--rank", filter.rank, "Only this rank");
+  dump->add_option("--step", filter.step, "Only this step");
+  dump->add_option("--site", filter.site, "Only sites that match this shell pattern");
+  dump->add_option("--type", filter.kind, "Only records of this type, such as tensor or launch");
+
+  if (words.size() > 1 && words[1][0] != '-' &&
+      app.get_subcommands([&](const CLI::App* command) { return command->check_name(words[1]); })
+          .empty()) {
+    throw InputError(
+        fmt::format("there is no command \"{}\"; `rankscope --help` lists them", words[1]));
+  }
+  try {
+    app.parse(static_cast<int>(words.size()), words.data());
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    throw InputError(error.what());
+  }
+  if (!action) {
+    fmt::print(stderr, "{}", app.help());
+    return cannot_judge;
+  }
+  const int code = action();
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw InputError(fmt::format("cannot write the output: {}", std::strerror(errno)));
+  }
+  return code;
+}
+
+}  // namespace
+}  // namespace rankscope::cli
+
+int main(int argc, char** argv) {
+  try {
+    return rankscope::cli::run({argv, static_cast<size_t>(argc)});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "rankscope: %s\n", rankscope::text::printable(error.what()).c_str());
+    return rankscope::cli::cannot_judge;
+  }
+}

@@ -1,0 +1,23 @@
+// Draws results as JSON, in the schema that docs/reports.md specifies.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "viewer/analysis/report.h"
+#include "viewer/analysis/summary.h"
+
+namespace rankscope::report {
+
+using Json = nlohmann::ordered_json;
+
+Json json_of(const analysis::Report& report);
+// JSON has no NaN or infinity, so those become the strings "nan", "inf" and "-inf".
+Json json_of(double number);
+// ASCII only, so that it is safe on a terminal too. Invalid UTF-8 is replaced.
+std::string to_string(const Json& json);
+
+std::string to_json(const analysis::Report& report);
+std::string to_json(const analysis::Summary& summary);
+
+}  // namespace rankscope::report

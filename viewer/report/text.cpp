@@ -1,0 +1,179 @@
+#include "viewer/report/text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "formats/text/terminal.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::report {
+namespace {
+
+using namespace analysis;
+
+constexpr size_t indent = 14;
+constexpr size_t most_findings = 6;
+constexpr size_t most_steps = 8;
+
+std::string paint(std::string_view text, std::string_view code, const TextStyle& style) {
+  return style.colour ? fmt::format("\x1b[{}m{}\x1b[0m", code, text) : std::string(text);
+}
+
+std::string wrap(std::string_view raw, size_t left, const TextStyle& style) {
+  const std::string safe = text::printable(raw);
+  const size_t room = std::max<size_t>(style.width, left + 40) - left;
+  std::string_view rest = safe;
+  std::string lines;
+  while (rest.size() > room) {
+    size_t cut = rest.rfind(' ', room);
+    if (cut == std::string_view::npos || cut == 0) cut = rest.find(' ', 1);
+    if (cut == std::string_view::npos) break;
+    lines += fmt::format("{}\n{:{}}", rest.substr(0, cut), "", left);
+    rest.remove_prefix(cut + 1);
+  }
+  return lines.append(rest).append("\n");
+}
+
+std::string heading(const Finding& finding, bool root, const TextStyle& style) {
+  const std::string_view label = root                                    ? "Cause"
+                                 : finding.severity == Severity::error   ? "Also"
+                                 : finding.severity == Severity::warning ? "Warning"
+                                                                         : "Note";
+  const std::string_view colour = finding.severity == Severity::error     ? "1;31"
+                                  : finding.severity == Severity::warning ? "1;33"
+                                                                          : "1";
+  return paint(fmt::format("{:{}}", label, indent), colour, style) +
+         wrap(finding.message, indent, style);
+}
+
+std::string finding_text(const Finding& finding, bool root, const TextStyle& style) {
+  std::string out = heading(finding, root, style);
+  const bool full = root || style.verbose;
+  std::string where = describe(finding.place);
+  if (!finding.ranks.empty())
+    where = name_ranks(finding.ranks) + (where.empty() ? "" : ", ") + where;
+  if (!where.empty()) out += field("  where", where, style);
+  if (full || finding.severity != Severity::error) {
+    for (size_t i = 0; i < finding.details.size(); ++i)
+      out += field(i == 0 ? "  evidence" : "", finding.details[i], style);
+  }
+  if (full && !finding.victims.empty())
+    out += field("  victims", name_ranks(finding.victims), style);
+  if (full && finding.severity == Severity::error) {
+    out +=
+        field("  kind",
+              fmt::format("{}, {}", name_of(finding.kind),
+                          finding.confidence == Confidence::unknown ? "cause unknown"
+                                                                    : name_of(finding.confidence)),
+              style);
+  }
+  if ((full || finding.severity != Severity::error) && !finding.advice.empty())
+    out += field("  next", finding.advice, style);
+  return out;
+}
+
+std::string agreement_text(const Report& report, const TextStyle& style) {
+  const Agreement& agreement = *report.agreement;
+  if (agreement.steps.empty()) return {};
+  std::string out =
+      "\n" + field("Compared",
+                   fmt::format("{} in {}{}", counted(agreement.compared, "tensor"),
+                               counted(std::ssize(agreement.steps), "step"),
+                               agreement.unmatched > 0
+                                   ? fmt::format("; {} unmatched", with_commas(agreement.unmatched))
+                                   : ""),
+                   style);
+  if (!agreement.exact && (report.verdict != Verdict::diverged || style.verbose)) {
+    out += fmt::format("  {:>6}  {:>10}  {:>11}  {}\n", "step", "would show", "worst error", "in");
+    const size_t stride =
+        style.verbose ? 1 : (agreement.steps.size() + most_steps - 1) / most_steps;
+    for (size_t i = 0; i < agreement.steps.size(); ++i) {
+      if (i % stride != 0 && i + 1 != agreement.steps.size()) continue;
+      const StepAgreement& step = agreement.steps[i];
+      out += fmt::format("  {:>6}  {:>10.1e}  {:>11.1e}  {}\n", step.step, step.detectable_error,
+                         step.worst_error,
+                         step.worst_tensor.empty() ? "-" : text::printable(step.worst_tensor));
+    }
+  }
+  if (!style.verbose) return out;
+  out += fmt::format("\n  {:>8}  {:>8}  {}\n", "error", "allowed", "tensor");
+  for (const TensorAgreement& tensor : agreement.tensors) {
+    out += fmt::format("  {:>8.1e}  {:>8.1e}  {}\n", tensor.error, tensor.allowed,
+                       text::printable(describe(tensor.place)));
+  }
+  return out;
+}
+
+std::string settings_text(const Evidence& settings) {
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : settings) parts.push_back(key + "=" + text_of(value));
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+std::string field(std::string_view label, std::string_view text, const TextStyle& style) {
+  return paint(fmt::format("{:{}}", label, indent), "2", style) + wrap(text, indent, style);
+}
+
+std::string to_text(const Report& report, const TextStyle& style) {
+  const std::string_view colour = report.verdict == Verdict::ok             ? "1;32"
+                                  : report.verdict == Verdict::inconclusive ? "1;33"
+                                                                            : "1;31";
+  std::string out = paint(fmt::format("{:{}}", fmt::format("{}:", name_of(report.verdict)), indent),
+                          colour, style) +
+                    wrap(report.summary, indent, style);
+  const size_t shown =
+      style.verbose ? report.findings.size() : std::min(report.findings.size(), most_findings);
+  for (size_t i = 0; i < shown; ++i) {
+    const Finding& finding = report.findings[i];
+    out += "\n" + finding_text(finding, i == 0 && finding.severity == Severity::error, style);
+  }
+  if (shown < report.findings.size()) {
+    out += fmt::format("\n{} more; --verbose shows them.\n", report.findings.size() - shown);
+  }
+  if (report.agreement) out += agreement_text(report, style);
+  return out;
+}
+
+std::string to_text(const Summary& summary, const TextStyle& style) {
+  std::string ranks = counted(summary.ranks, "rank");
+  if (summary.ranks != summary.world_size) ranks += fmt::format(" of {}", summary.world_size);
+  if (summary.world_size > 1 && summary.layout_text != ranks)
+    ranks += fmt::format(" ({})", summary.layout_text);
+  std::string out =
+      field("Run",
+            fmt::format("{}, {} in {}; {}{}", ranks, counted(summary.steps, "step"),
+                        seconds_text(summary.seconds), summary.ending,
+                        summary.attempts > 1
+                            ? fmt::format(", after {}", counted(summary.attempts, "attempt"))
+                            : ""),
+            style);
+  if (summary.first_loss)
+    out += field("Loss", fmt::format("{:.4f} to {:.4f}", *summary.first_loss, *summary.last_loss),
+                 style);
+  out += field("Trace",
+               fmt::format("{} at the {} level, written by Rankscope {}",
+                           bytes_text(static_cast<double>(summary.bytes)), summary.level,
+                           summary.writer_version),
+               style);
+  out +=
+      field("Records",
+            fmt::format("{}: {}, {}, {}, {}; {} lost", counted(summary.events, "event"),
+                        counted(summary.tensors, "tensor"), counted(summary.launches, "launch"),
+                        counted(summary.collectives, "collective"),
+                        counted(summary.decisions, "decision"), with_commas(summary.lost_records)),
+            style);
+  for (const auto& [label, settings] : {std::pair{"Filters", &summary.filters},
+                                        {"Config", &summary.config},
+                                        {"Layout", &summary.layout},
+                                        {"Libraries", &summary.libraries}}) {
+    if (!settings->empty()) out += field(label, settings_text(*settings), style);
+  }
+  for (const Finding& gap : summary.gaps) out += "\n" + finding_text(gap, false, style);
+  return out;
+}
+
+}  // namespace rankscope::report

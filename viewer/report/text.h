@@ -1,0 +1,24 @@
+// Draws results for a terminal. Text from a trace cannot act on the terminal.
+#pragma once
+
+#include <string>
+
+#include "viewer/analysis/report.h"
+#include "viewer/analysis/summary.h"
+
+namespace rankscope::report {
+
+struct TextStyle {
+  bool colour = false;
+  size_t width = 100;
+  // Every finding in full, and every tensor of a diff's last step.
+  bool verbose = false;
+};
+
+std::string to_text(const analysis::Report& report, const TextStyle& style);
+std::string to_text(const analysis::Summary& summary, const TextStyle& style);
+
+// "label  text", with the text made printable and wrapped beside the label.
+std::string field(std::string_view label, std::string_view text, const TextStyle& style);
+
+}  // namespace rankscope::report
