@@ -201,7 +201,8 @@ class Program:
         self._process = process
 
     def ask(self, *words: object) -> list[float]:
-        assert self._process.stdin and self._process.stdout
+        assert self._process.stdin
+        assert self._process.stdout
         print(*words, file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
@@ -240,10 +241,8 @@ def compare(program: Program, case: Case, turns: int) -> None:
     verdict = ""
     if case.target is not None:
         verdict = f"  target {case.target:g}x {'met' if ratio >= case.target else 'MISSED'}"
-    print(
-        f"{name:14}{case.description:42}{ours * 1e3:9.2f}{theirs * 1e3:12.2f}{ratio:7.2f}x{verdict}",
-        flush=True,
-    )
+    figures = f"{ours * 1e3:9.2f}{theirs * 1e3:12.2f}{ratio:7.2f}x"
+    print(f"{name:14}{case.description:42}{figures}{verdict}", flush=True)
 
 
 def show_attention_memory(program: Program) -> None:

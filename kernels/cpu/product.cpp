@@ -32,6 +32,7 @@ bool needs_copy(const Tensor& tensor) {
 // threads need several. Their number is a power of two, which suits most thread counts.
 void cut_into_tiles(const Product& product, size_t products, std::vector<Tile>& tiles) {
   constexpr int64_t largest_area = 512 * 1024;
+  constexpr int64_t longest_side = 4096;  // bounds the widened slabs
   constexpr int64_t least_work = int64_t{1} << 22;
   constexpr int64_t wanted_tiles = 4;
   if (product.c.size() == 0) return;
@@ -40,8 +41,8 @@ void cut_into_tiles(const Product& product, size_t products, std::vector<Tile>& 
   for (auto count = static_cast<int64_t>(products);; count *= 2) {
     const bool worth_sharing = count < wanted_tiles && std::max(rows, columns) >= 128 &&
                                rows * columns * depth_of(product) >= 2 * least_work;
-    if (!worth_sharing && rows * columns <= largest_area) break;
     int64_t& longer = rows > columns ? rows : columns;
+    if (!worth_sharing && rows * columns <= largest_area && longer <= longest_side) break;
     longer = round_up(ceil_div(longer, 2), 16);
   }
   for (int64_t row = 0; row < product.c.rows(); row += rows) {
