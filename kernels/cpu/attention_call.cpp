@@ -43,6 +43,7 @@ AttentionCall::AttentionCall(const Tensor& queries, const Tensor& keys, const Te
 void AttentionCall::pack(const FloatRows& from, int64_t first_row, int64_t count, int64_t head,
                          float* to, int64_t stride) const {
   for (int64_t i = 0; i < count; ++i, to += stride) {
+    if (i + prefetch_rows < count) from.prefetch(head_of(first_row + i + prefetch_rows, head));
     from.copy(head_of(first_row + i, head), to);
     std::fill(to + head_size, to + stride, 0.0F);
   }

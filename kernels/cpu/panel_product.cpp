@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/contract.h"
+#include "kernels/cpu/rows.h"
 
 namespace rankscope::kernels::cpu {
 namespace {
@@ -21,10 +21,6 @@ Factor offset(Factor factor, int64_t row, int64_t column) {
   return factor;
 }
 
-void prefetch(const float* first, int64_t count) {
-  for (int64_t i = 0; i < count; i += line_floats) __builtin_prefetch(first + i);
-}
-
 // The last panel's spare columns get zeros.
 void pack_panels(const Routines& simd, Factor b, int64_t depth, int64_t columns, float* panels) {
   const int64_t width = simd.panel_width;
@@ -37,9 +33,9 @@ void pack_panels(const Routines& simd, Factor b, int64_t depth, int64_t columns,
     }
     return;
   }
-  constexpr int64_t rows_ahead = 4;
   for (int64_t p = 0; p < depth; ++p) {
-    if (p + rows_ahead < depth) prefetch(b.values + (p + rows_ahead) * b.stride, columns);
+    if (p + prefetch_rows < depth)
+      prefetch(b.values + (p + prefetch_rows) * b.stride, columns * sizeof(float));
     simd.spread(b.values + p * b.stride, columns, panels + p * width, step);
   }
 }
@@ -49,7 +45,8 @@ void multiply_strip(const Routines& simd, PanelProduct product, int64_t columns,
   const int64_t width = simd.panel_width;
   for (; columns >= width; columns -= width) {
     for (int64_t i = 0; i < product.rows; ++i) {
-      prefetch(product.c + i * product.c_stride + width, std::min(width, columns - width));
+      prefetch(product.c + i * product.c_stride + width,
+               std::min(width, columns - width) * sizeof(float));
     }
     simd.multiply_panel(product);
     product.b += panel_floats(product.depth, width);

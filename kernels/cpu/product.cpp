@@ -76,6 +76,8 @@ Factor read_factor(const Tensor& tensor, bool transposed, int64_t first_row, int
   }
   const FloatRows in(tensor);
   for (int64_t i = 0; i < rows; ++i) {
+    if (i + prefetch_rows < rows)
+      in.prefetch({first_row + i + prefetch_rows, first_column, columns});
     in.copy({first_row + i, first_column, columns}, buffer + i * columns);
   }
   return {buffer, columns, transposed};

@@ -20,6 +20,13 @@ T* data(const Tensor& tensor, int64_t row = 0, int64_t column = 0) {
 
 inline size_t row_bytes(const Tensor& tensor) { return tensor.columns() * size_of(tensor.dtype()); }
 
+// For walks down a band of columns, which the processor does not foresee.
+inline constexpr int64_t prefetch_rows = 4;
+
+inline void prefetch(const void* first, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(first) + i);
+}
+
 // A contiguous tensor as one row.
 inline Tensor flat(const Tensor& tensor) { return tensor.reshape(1, tensor.size()); }
 
@@ -51,6 +58,8 @@ class FloatRows {
     const float* values = read(piece, buffer);
     if (values != buffer) std::copy_n(values, piece.count, buffer);
   }
+
+  void prefetch(Piece piece) const { cpu::prefetch(at(piece), piece.count * element_bytes_); }
 
   // Where to compute the piece, so that `write` has the least to do.
   float* destination(Piece piece, float* buffer) const {
