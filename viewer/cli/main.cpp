@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <functional>
@@ -25,13 +26,26 @@ struct Sibling {
 };
 constexpr Sibling siblings[] = {
     {"train", "Train with the built-in runtime; `rankscope train --help` lists its flags"},
+    {"replay", "Run a recorded operation again, against a float64 reference"},
 };
+
+// Libraries read these while they load, so a sibling cannot set them for itself.
+void quicken_start_up() {
+  setenv("OPENBLAS_NUM_THREADS", "1", 0);
+  // UCX spends 0.4 s hooking mmap. An outer launcher may use an RDMA network, which needs that.
+  for (const char* name :
+       {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "SLURM_STEP_NUM_TASKS"}) {
+    if (std::getenv(name) != nullptr) return;
+  }
+  setenv("UCX_MEM_EVENTS", "no", 0);
+}
 
 [[noreturn]] void start_sibling(const std::string& command, std::span<char*> arguments) {
   std::string name = "rankscope-" + command;
   std::vector<char*> words{name.data()};
   words.insert(words.end(), arguments.begin(), arguments.end());
   words.push_back(nullptr);
+  quicken_start_up();
   std::error_code ignored;
   const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
   execv(beside.c_str(), words.data());
