@@ -208,6 +208,8 @@ void declare_device(Flags& flags, Options& options, bool& bf16, bool& fp16) {
   flags.text("--target", "sm_NN", options.target, "Plan and check each kernel's launch for a GPU");
   flags.choice("--attention-backend", options.attention_backend, {"auto", "flash", "unfused"},
                "The attention kernel");
+  flags.toggle("--poison-memory", options.poison,
+               "Fill new tensors with NaN, so that unwritten values show");
   flags.number("--threads", options.threads, 1, 1024,
                "Threads for each rank [the cores, shared among a host's ranks]");
   flags.number("--timeout", options.timeout_seconds, 0.001, 1e9,

@@ -104,6 +104,7 @@ struct Options {
   std::string target;
   std::string attention_backend = "auto";
   bool recompute = false;
+  bool poison = false;
   std::optional<int> threads;
   double timeout_seconds = 600;
 

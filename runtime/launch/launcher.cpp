@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <optional>
 #include <system_error>
 #include <vector>
@@ -169,6 +170,22 @@ std::string dead_rank(const std::string& banner) {
   return "rank " + banner.substr(start, banner.find_first_not_of("0123456789", start) - start);
 }
 
+// Whether a process has children, and all of them have ended without being collected.
+bool has_only_dead_children(pid_t parent) {
+  bool any = false;
+  std::error_code error;
+  for (std::filesystem::directory_iterator thread(fmt::format("/proc/{}/task", parent), error), end;
+       !error && thread != end; thread.increment(error)) {
+    std::ifstream children(thread->path() / "children");
+    for (pid_t child = 0; children >> child; any = true) {
+      std::string status;
+      std::getline(std::ifstream(fmt::format("/proc/{}/stat", child)), status);
+      if (status.find(") Z ") == std::string::npos) return false;
+    }
+  }
+  return any;
+}
+
 class Supervisor {
  public:
   explicit Supervisor(std::vector<std::string> command) {
@@ -198,7 +215,8 @@ class Supervisor {
       poll(watched.data(), watched.size(), 200);
       if (watched[0].revents != 0) handle_signal();
       if (watched[1].revents != 0 && !filter_.read_from(errors_.reader.get())) errors_.reader = {};
-      if (kill_at_ && Clock::now() > *kill_at_) kill(mpirun_, SIGKILL);
+      watch_for_stall();
+      if (stalled_ || (kill_at_ && Clock::now() > *kill_at_)) kill(mpirun_, SIGKILL);
     }
     fcntl(errors_.reader.get(), F_SETFL, O_NONBLOCK);
     while (filter_.read_from(errors_.reader.get())) {
@@ -216,7 +234,17 @@ class Supervisor {
   // The signal on which the ranks were ended at once, or 0.
   [[nodiscard]] int ended_by() const { return ended_by_; }
 
+  [[nodiscard]] bool stalled() const { return stalled_; }
+
  private:
+  // mpirun can deadlock while it takes a failed job down, for instance if a rank could not start.
+  void watch_for_stall() {
+    if (Clock::now() < next_look_) return;
+    next_look_ = Clock::now() + time_to_terminate;
+    const bool abandoned = has_only_dead_children(mpirun_);
+    stalled_ |= std::exchange(looked_abandoned_, abandoned) && abandoned;
+  }
+
   void handle_signal() {
     unsigned char signal = 0;
     if (read(signals_.reader.get(), &signal, 1) != 1 || signal == SIGCHLD) return;
@@ -239,6 +267,9 @@ class Supervisor {
   bool asked_to_stop_ = false;
   int ended_by_ = 0;
   std::optional<Clock::time_point> kill_at_;
+  Clock::time_point next_look_;
+  bool looked_abandoned_ = false;
+  bool stalled_ = false;
 };
 
 }  // namespace
@@ -252,7 +283,10 @@ int launch_ranks(int ranks, std::span<const std::string> arguments, const std::s
   if (code == 0 || code == exit_interrupted) return code;
   if (supervisor.errors().explained()) return code == exit_bad_input ? code : exit_failed;
   const std::string banner = supervisor.errors().held();
-  if (const int signal = code - 128; signal > 0 && signal < NSIG) {
+  if (supervisor.stalled()) {
+    std::fputs(banner.c_str(), stderr);
+    print_error("mpirun stopped responding after all ranks had ended");
+  } else if (const int signal = code - 128; signal > 0 && signal < NSIG) {
     print_error(with_advice(
         fmt::format("{} died of signal {} ({})", dead_rank(banner), signal, strsignal(signal)),
         trace));

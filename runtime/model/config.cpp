@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <tuple>
+
 #include "formats/input_error.h"
 
 namespace rankscope::runtime {
@@ -133,11 +136,15 @@ void check_sizes(const ModelConfig& config) {
   }
 }
 
-// The shapes of the weights show every other difference.
+// Fewer layers, or heads cut another way, would load without complaint and spoil the next save.
 void check_resumable(const ModelConfig& config, const ModelConfig& saved, const fs::path& folder) {
-  if (config.head_dim != saved.head_dim) {
-    throw InputError(fmt::format("the checkpoint {} has heads of size {}, but this model has {}",
-                                 folder.string(), saved.head_dim, config.head_dim));
+  for (const auto& [what, own, theirs] :
+       {std::tuple{"--num-layers", config.num_layers, saved.num_layers},
+        {"--kv-channels", config.head_dim, saved.head_dim},
+        {"--tie-embeddings", int64_t{config.tied_embeddings}, int64_t{saved.tied_embeddings}}}) {
+    if (own == theirs) continue;
+    throw InputError(fmt::format("the checkpoint {} has {} {}, but this run has {}",
+                                 folder.string(), what, theirs, own));
   }
 }
 

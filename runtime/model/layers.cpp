@@ -65,7 +65,7 @@ Value Linear::backward(const Value& x, const Value& grad) const {
   return backward(x, grad.data, {grad});
 }
 
-Value Linear::backward(const Value& x, const Tensor& grad, Values grad_parts) const {
+Value Linear::backward(const Value& x, const Tensor& grad, const Values& grad_parts) const {
   Values sources = grad_parts;
   sources.push_back(x);
   Values inputs = sources;

@@ -41,7 +41,7 @@ class Linear {
   [[nodiscard]] Value forward(const Value& x) const;
   [[nodiscard]] Value backward(const Value& x, const Value& grad) const;
   // For a gradient whose columns several operations wrote.
-  [[nodiscard]] Value backward(const Value& x, const Tensor& grad, Values grad_parts) const;
+  [[nodiscard]] Value backward(const Value& x, const Tensor& grad, const Values& grad_parts) const;
 
  private:
   Context& context_;

@@ -1,5 +1,8 @@
 #include "runtime/model/stage.h"
 
+#include <ranges>
+#include <utility>
+
 namespace rankscope::runtime {
 
 Block::Block(Context& context, int64_t layer, const ModelConfig& config, Parameters& parameters,
@@ -77,14 +80,14 @@ Value Stage::backward(const Batch& batch, Saved saved, Value grad) const {
     grad = leave_tp_region(context_, batch, head_->projection.backward(saved.head_input, grad));
     grad = head_->norm.backward(saved.final_input, grad);
   }
-  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
+  for (const Block& block : std::views::reverse(blocks_)) {
     Block::Saved& kept = saved.blocks.back();
     if (options_.recompute) {
       Place place(context_);
       place.recomputation();
-      block->forward(batch, Value(kept.input), kept);
+      block.forward(batch, Value(kept.input), kept);
     }
-    grad = block->backward(batch, kept, grad);
+    grad = block.backward(batch, kept, grad);
     saved.blocks.pop_back();
   }
   if (!embedding_) return grad;

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "formats/input_error.h"
 #include "runtime/op/collectives.h"
 
 namespace rankscope::runtime {
@@ -17,6 +18,16 @@ constexpr std::array moments = {std::pair{Held::first_moment, ".exp_avg"},
 
 checkpoint::Slice slice_of(const ParameterPart& part) {
   return {part.rows.start, part.rows.length, part.columns.start, part.columns.length};
+}
+
+std::vector<checkpoint::TensorSpec> list_moments(const ModelConfig& config) {
+  std::vector<checkpoint::TensorSpec> tensors;
+  for (const checkpoint::TensorSpec& parameter : checkpoint::list_parameters(config)) {
+    for (const auto& moment : moments) {
+      tensors.push_back({parameter.name + moment.second, parameter.shape});
+    }
+  }
+  return tensors;
 }
 
 struct Holding {
@@ -72,6 +83,15 @@ class Assembly {
 
 }  // namespace
 
+void check_optimizer_state(const checkpoint::SafetensorsReader& file, const ModelConfig& config) {
+  for (const checkpoint::TensorSpec& needed : list_moments(config)) {
+    const checkpoint::TensorSpec* found = file.find(needed.name);
+    if (found != nullptr && *found == needed) continue;
+    throw InputError(file.path().string() + " does not belong to this model: " + needed.name +
+                     (found == nullptr ? " is missing" : " has another shape or type"));
+  }
+}
+
 void load_state(const Plan& plan, Optimizer& optimizer) {
   optimizer.load(Held::weight, [&](const ParameterSpec& spec) {
     if (!plan.weights) return random_piece(spec, plan.options.seed);
@@ -126,19 +146,13 @@ void Saver::save_checkpoint(const checkpoint::TrainerState& state) const {
   ModelConfig config = plan_.model.config;
   // The master weights, so that resuming loses nothing.
   config.dtype = "float32";
-  const std::vector<checkpoint::TensorSpec> tensors = checkpoint::list_parameters(config);
 
-  SafetensorsWriter weights(writer.staging() / checkpoint::weights_file, tensors);
+  SafetensorsWriter weights(writer.staging() / checkpoint::weights_file,
+                            checkpoint::list_parameters(config));
   gather(Held::weight, [&](const std::string& name, auto values) { weights.append(name, values); });
   weights.finish();
 
-  std::vector<checkpoint::TensorSpec> moment_tensors;
-  for (const auto& moment : moments) {
-    for (const checkpoint::TensorSpec& tensor : tensors) {
-      moment_tensors.push_back({tensor.name + moment.second, tensor.shape});
-    }
-  }
-  SafetensorsWriter file(writer.staging() / checkpoint::optimizer_file, moment_tensors);
+  SafetensorsWriter file(writer.staging() / checkpoint::optimizer_file, list_moments(config));
   for (const auto& moment : moments) {
     gather(moment.first, [&](const std::string& name, auto values) {
       file.append(name + moment.second, values);

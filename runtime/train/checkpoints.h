@@ -7,6 +7,9 @@
 
 namespace rankscope::runtime {
 
+// Throws InputError unless the file has both moments of every parameter.
+void check_optimizer_state(const checkpoint::SafetensorsReader& file, const ModelConfig& config);
+
 // Each rank reads only its own pieces. Without a model folder, the weights are random.
 void load_state(const Plan& plan, Optimizer& optimizer);
 

@@ -63,8 +63,8 @@ class Job {
     const auto check = [&] {
       plan_ = make_plan(options, world_.launched_size(), world_.rank());
       if (first) check_outputs(*plan_);
-      device_ =
-          kernels::make_cpu_device({.threads = options.threads.value_or(default_threads(world_))});
+      device_ = kernels::make_cpu_device(
+          {.threads = options.threads.value_or(default_threads(world_)), .poison = options.poison});
     };
     const auto create_outputs = [&] {
       if (first && !options.trace.folder.empty()) {

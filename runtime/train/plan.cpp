@@ -10,6 +10,7 @@
 #include "formats/trace/folder.h"
 #include "recorder/abi.h"
 #include "recorder/filters.h"
+#include "runtime/train/checkpoints.h"
 
 namespace rankscope::runtime {
 namespace {
@@ -53,7 +54,8 @@ void open_checkpoint(Plan& plan, const fs::path& folder) {
         "--load {} holds no trainer state; to start from its weights, use --model instead",
         options.checkpoint.load));
   }
-  plan.optimizer_state.emplace(folder / checkpoint::optimizer_file);
+  check_optimizer_state(plan.optimizer_state.emplace(folder / checkpoint::optimizer_file),
+                        plan.model.config);
   const checkpoint::TrainerState& state = *plan.resumed;
   const auto require_same = [](const char* flag, int64_t saved, int64_t given) {
     if (saved == given) return;

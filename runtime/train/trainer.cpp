@@ -153,7 +153,8 @@ class Trainer {
                             .global_batch_size = options_.global_batch_size,
                             .data_path = options_.data_path,
                             .seed = options_.seed});
-    progress_.say(fmt::format("Saved {} after {} steps", options_.checkpoint.save, next_step));
+    progress_.say(
+        fmt::format("Saved {}; the next step is {}", options_.checkpoint.save, next_step));
   }
 
   Context& context_;

@@ -34,6 +34,8 @@ def earlier_run(tmp_path_factory):
     """A folder with a finished run's outputs and some broken inputs."""
     folder = tmp_path_factory.mktemp("earlier")
     train(folder, SMALL, "--steps 2 --trace trace --save model")
+    shutil.copytree(folder / "model", folder / "mixed")
+    shutil.copy(folder / "model/model.safetensors", folder / "mixed/optimizer.safetensors")
     (folder / "cut.bin").write_bytes(bytes(200))
     (folder / "cut.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQi", 1, 8, 10, 11, 10))
     (folder / "text.txt").write_text("Some text to train on.")
@@ -65,6 +67,8 @@ def earlier_run(tmp_path_factory):
         ("--data-path text.txt --metrics text.txt", "would overwrite the training data"),
         ("--save fresh --trace fresh/trace", "fresh/trace cannot be in it"),
         ("--load nowhere", "--load nowhere is not an existing folder"),
+        ("--load model --num-layers 1", "has --num-layers 2, but this run has 1"),
+        ("--load mixed --seq-length 32", "optimizer.safetensors does not belong to this model"),
         ("--load model", "trained with --seq-length 32, not 128"),
         ("--model tiny-moe --route-like trace", "--route-like trace has num_layers 2"),
         ("--add-qkv-bias --qk-layernorm --save fresh", "bias"),

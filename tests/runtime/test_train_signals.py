@@ -139,6 +139,19 @@ def test_a_rank_that_dies_is_named(start):
     assert "`rankscope explain trace`" in message
 
 
+@pytest.mark.skipif(
+    not Path("/proc/thread-self/children").exists(), reason="this kernel does not list children"
+)
+def test_a_stuck_mpirun_does_not_outlast_its_ranks(start):
+    job = start("--tp 2")
+    os.kill(job.launchers[0], signal.SIGSTOP)
+    for rank in job.ranks:
+        os.kill(rank, signal.SIGKILL)
+    code, (message,) = job.finish()
+    assert code == 1
+    assert "mpirun stopped responding" in message
+
+
 def test_a_collective_times_out(start):
     job = start("--tp 2 --timeout 2")
     os.kill(job.ranks[0], signal.SIGSTOP)
