@@ -12,6 +12,9 @@ namespace rankscope::cli {
 struct Output {
   bool json = false;
   bool verbose = false;
+  // Files to write as well; empty for none.
+  std::string html;
+  std::string junit;
 };
 
 struct DiffArguments {
@@ -27,5 +30,7 @@ int run_info(const std::string& folder, const Output& output);
 int run_dump(const std::string& folder, const report::DumpFilter& filter);
 int run_explain(const std::string& folder, const Output& output);
 int run_diff(const DiffArguments& arguments, const Output& output);
+// `other` may be empty.
+int run_profile(const std::string& folder, const std::string& other, const Output& output);
 
 }  // namespace rankscope::cli

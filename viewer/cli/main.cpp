@@ -55,9 +55,18 @@ void quicken_start_up() {
                   std::strerror(errno)));
 }
 
+void add_file(CLI::App& command, const char* name, std::string& path, const char* description) {
+  command.add_option(name, path, description)
+      ->type_name("FILE")
+      ->check([](const std::string& text) {
+        return std::string(text.empty() ? "the file's name is empty" : "");
+      });
+}
+
 void add_output(CLI::App& command, Output& output) {
   command.add_flag("--json", output.json, "Print JSON");
-  command.add_flag("-v,--verbose", output.verbose, "Print every finding in full");
+  command.add_flag("-v,--verbose", output.verbose, "Print everything in full");
+  add_file(command, "--html", output.html, "Also write a self-contained report with plots");
 }
 
 int run(std::span<char*> words) {
@@ -72,6 +81,7 @@ int run(std::span<char*> words) {
   }
 
   std::string folder;
+  std::string other;
   Output output;
   DiffArguments pair;
   report::DumpFilter filter;
@@ -106,6 +116,14 @@ int run(std::span<char*> words) {
       ->type_name("FILE")
       ->excludes(ranks);
   add_output(*diff, output);
+  add_file(*diff, "--junit", output.junit, "Also write the verdict as JUnit XML");
+
+  CLI::App* profile =
+      add_command("profile", "Show where time and memory go, and who waits for whom",
+                  [&] { return run_profile(folder, other, output); });
+  profile->add_option("TRACE", folder, "A trace folder")->required();
+  profile->add_option("OTHER", other, "A second trace, to compare with the first");
+  add_output(*profile, output);
 
   CLI::App* info =
       add_command("info", "Summarise a trace", [&] { return run_info(folder, output); });

@@ -50,6 +50,68 @@ Json findings_json(const std::vector<Finding>& findings) {
   return list;
 }
 
+Json with_times(Json json, const profile::Times& times) {
+  json["seconds"] = times.total();
+  json["compute"] = times.compute;
+  json["communication"] = times.communication;
+  json["waiting"] = times.waiting;
+  json["other"] = times.other;
+  return json;
+}
+
+Json entries_json(const std::vector<profile::Entry>& entries) {
+  Json list = Json::array();
+  for (const profile::Entry& entry : entries)
+    list.push_back(with_times({{"name", entry.name}, {"calls", entry.calls}}, entry.times));
+  return list;
+}
+
+Json series_json(const Series& series) {
+  return {{"steps", series.steps}, {"values", value_json(series.values)}};
+}
+
+Json run_json(const profile::Profile& run) {
+  Json json = with_times({{"trace", run.trace.string()},
+                          {"layout", run.layout},
+                          {"steps", run.steps},
+                          {"warm_up_step", or_null(run.warm_up_step)}},
+                         run.times);
+  json["step_seconds"] = series_json(run.step_seconds);
+  json["phases"] = entries_json(run.phases);
+  json["sites"] = entries_json(run.sites);
+  json["site_families"] = entries_json(run.site_families);
+  json["kernels"] = entries_json(run.kernels);
+  json["collectives"] = entries_json(run.collectives);
+  for (const char* list : {"ranks", "waits", "experts"}) json[list] = Json::array();
+  for (const profile::RankProfile& rank : run.ranks) {
+    Json own = with_times({{"rank", rank.rank}, {"stage", rank.stage}}, rank.times);
+    own["waited_for"] = rank.waited_for;
+    own["tokens"] = rank.tokens;
+    own["clock_offset"] = rank.clock_offset;
+    own["live_bytes"] = series_json(rank.live_bytes);
+    own["peak_bytes"] = series_json(rank.peak_bytes);
+    json["ranks"].push_back(std::move(own));
+  }
+  for (const profile::Wait& wait : run.waits) {
+    json["waits"].push_back(
+        {{"rank", wait.rank}, {"waits_for", wait.waits_for}, {"seconds", wait.seconds}});
+  }
+  for (const profile::ExpertLoad& router : run.experts) {
+    json["experts"].push_back(
+        {{"site", router.site}, {"tokens", router.tokens}, {"imbalance", router.imbalance}});
+  }
+  json["token_imbalance"] = run.token_imbalance ? Json(*run.token_imbalance) : Json();
+  json["pipeline"] = nullptr;
+  if (const auto& pipeline = run.pipeline) {
+    json["pipeline"] = {{"stages", pipeline->stages},
+                        {"microbatches", pipeline->microbatches},
+                        {"bubble", pipeline->bubble},
+                        {"ideal_bubble", pipeline->ideal_bubble},
+                        {"compute", pipeline->compute}};
+  }
+  return json;
+}
+
 }  // namespace
 
 Json json_of(double number) {
@@ -83,6 +145,15 @@ std::string to_string(const Json& json) {
 }
 
 std::string to_json(const Report& report) { return to_string(json_of(report)); }
+
+std::string to_json(const profile::Result& result) {
+  Json json = json_of(result.report);
+  for (const profile::Profile& run : result.runs) json["runs"].push_back(run_json(run));
+  json["changes"] = Json::array();
+  for (const profile::Change& change : result.changes)
+    json["changes"].push_back({{"name", change.name}, {"a", change.a}, {"b", change.b}});
+  return to_string(json);
+}
 
 std::string to_json(const Summary& summary) {
   return to_string({{"schema", schema},

@@ -6,6 +6,7 @@
 
 #include "viewer/analysis/report.h"
 #include "viewer/analysis/summary.h"
+#include "viewer/profile/profile.h"
 
 namespace rankscope::report {
 
@@ -19,5 +20,6 @@ std::string to_string(const Json& json);
 
 std::string to_json(const analysis::Report& report);
 std::string to_json(const analysis::Summary& summary);
+std::string to_json(const profile::Result& result);
 
 }  // namespace rankscope::report

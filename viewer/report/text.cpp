@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 
 #include "formats/text/terminal.h"
 #include "viewer/analysis/words.h"
@@ -74,6 +75,40 @@ std::string finding_text(const Finding& finding, bool root, const TextStyle& sty
   return out;
 }
 
+// What follows at the site of the cause is mostly the same fault, seen another way.
+std::string echoes_text(const std::vector<const Finding*>& echoes, const TextStyle& style) {
+  std::map<Kind, Ranks> kinds;
+  for (const Finding* echo : echoes) {
+    Ranks& ranks = kinds[echo->kind];
+    for (const int64_t rank : echo->ranks) add_rank(ranks, rank);
+  }
+  std::vector<std::string> parts;
+  for (const auto& [kind, ranks] : kinds)
+    parts.push_back(std::string(name_of(kind)) + (ranks.empty() ? "" : " on " + name_ranks(ranks)));
+  return field(
+      "Also",
+      fmt::format("{} more at this site (--verbose): {}", echoes.size(), fmt::join(parts, "; ")),
+      style);
+}
+
+std::string findings_text(const std::vector<Finding>& findings, const TextStyle& style) {
+  if (findings.empty()) return {};
+  const Finding& first = findings.front();
+  std::vector<const Finding*> echoes;
+  std::vector<const Finding*> others;
+  for (size_t i = 1; i < findings.size(); ++i) {
+    const bool echo = !first.place.site.empty() && findings[i].place.site == first.place.site;
+    (echo && !style.verbose ? echoes : others).push_back(&findings[i]);
+  }
+  std::string out = "\n" + finding_text(first, first.severity == Severity::error, style);
+  if (!echoes.empty()) out += "\n" + echoes_text(echoes, style);
+  const size_t shown = style.verbose ? others.size() : std::min(others.size(), most_findings - 1);
+  for (size_t i = 0; i < shown; ++i) out += "\n" + finding_text(*others[i], false, style);
+  if (shown < others.size())
+    out += fmt::format("\n{} more; --verbose shows them.\n", others.size() - shown);
+  return out;
+}
+
 std::string agreement_text(const Report& report, const TextStyle& style) {
   const Agreement& agreement = *report.agreement;
   if (agreement.steps.empty()) return {};
@@ -125,15 +160,7 @@ std::string to_text(const Report& report, const TextStyle& style) {
   std::string out = paint(fmt::format("{:{}}", fmt::format("{}:", name_of(report.verdict)), indent),
                           colour, style) +
                     wrap(report.summary, indent, style);
-  const size_t shown =
-      style.verbose ? report.findings.size() : std::min(report.findings.size(), most_findings);
-  for (size_t i = 0; i < shown; ++i) {
-    const Finding& finding = report.findings[i];
-    out += "\n" + finding_text(finding, i == 0 && finding.severity == Severity::error, style);
-  }
-  if (shown < report.findings.size()) {
-    out += fmt::format("\n{} more; --verbose shows them.\n", report.findings.size() - shown);
-  }
+  out += findings_text(report.findings, style);
   if (report.agreement) out += agreement_text(report, style);
   return out;
 }

@@ -1,0 +1,53 @@
+// The operations of one step with their times and sizes, which is all that the verdicts need.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "viewer/analysis/report.h"
+
+namespace rankscope::profile {
+
+// Calls with one key run the same code.
+struct Operation {
+  std::string site;
+  analysis::Phase phase = analysis::Phase::none;
+  std::string name;
+  std::string output;  // tells apart the optimizer's parameters
+
+  auto operator<=>(const Operation&) const = default;
+};
+
+struct Call {
+  double seconds = 0;  // without the collectives and operations inside it
+  double work = 1;     // comparable within a family of operations; at least 1
+
+  [[nodiscard]] double pace() const { return seconds / work; }
+};
+
+struct OperationCalls {
+  Operation family;    // the key without its layer number
+  bool sized = false;  // `work` comes from recorded tensors
+  std::map<int64_t, std::vector<Call>> by_rank;
+};
+
+using StepCalls = std::map<Operation, OperationCalls>;
+
+// The lower median by pace. Interruptions only ever add time.
+inline Call typical(std::vector<Call> calls) {
+  const auto middle = calls.begin() + (std::ssize(calls) - 1) / 2;
+  std::ranges::nth_element(calls, middle, {}, &Call::pace);
+  return *middle;
+}
+
+struct RankFacts {
+  std::string name;
+  std::string host;
+  int64_t stage = 0;
+  bool has_device = false;  // computes on an accelerator
+};
+using Cluster = std::map<int64_t, RankFacts>;
+
+}  // namespace rankscope::profile

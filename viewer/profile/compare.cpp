@@ -1,0 +1,63 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "viewer/analysis/words.h"
+#include "viewer/profile/profile.h"
+
+namespace rankscope::profile {
+namespace {
+
+using namespace analysis;
+
+std::vector<Change> changes_between(const Profile& a, const Profile& b) {
+  std::map<std::string, Change> by_name;
+  for (const Entry& entry : a.site_families)
+    by_name[entry.name].a = entry.times.compute + entry.times.communication;
+  for (const Entry& entry : b.site_families)
+    by_name[entry.name].b = entry.times.compute + entry.times.communication;
+  std::vector<Change> changes;
+  for (const auto& [name, change] : by_name) changes.push_back({name, change.a, change.b});
+  std::ranges::stable_sort(changes, std::greater(),
+                           [](const Change& change) { return std::abs(change.b - change.a); });
+  return changes;
+}
+
+void take_findings(Report& from, const std::string& run, std::vector<Finding>& findings) {
+  for (Finding& finding : from.findings) {
+    finding.message.insert(0, run + ": ");
+    finding.evidence.emplace_back("run", run);
+    findings.push_back(std::move(finding));
+  }
+}
+
+}  // namespace
+
+Result compare(Result a, Result b) {
+  Result both{.runs = {std::move(a.runs.front()), std::move(b.runs.front())}};
+  Report& report = both.report;
+  take_findings(b.report, "B", report.findings);
+  take_findings(a.report, "A", report.findings);
+  sort_by_severity(report.findings);
+  const bool both_ok = a.report.verdict == Verdict::ok && b.report.verdict == Verdict::ok;
+  report.verdict = has_error(report.findings) ? Verdict::failed
+                   : both_ok                  ? Verdict::ok
+                                              : Verdict::inconclusive;
+
+  const Profile& first = both.runs[0];
+  const Profile& second = both.runs[1];
+  if (first.steps == 0 || second.steps == 0) {
+    report.summary = fmt::format("{} has no step to compare.", first.steps == 0 ? "A" : "B");
+    return both;
+  }
+  both.changes = changes_between(first, second);
+  report.summary =
+      fmt::format("A step of B ({}) takes {}, {:.2f} times the {} of A ({}).", second.layout,
+                  seconds_text(second.times.total()), second.times.total() / first.times.total(),
+                  seconds_text(first.times.total()), first.layout);
+  return both;
+}
+
+}  // namespace rankscope::profile

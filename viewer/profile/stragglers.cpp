@@ -1,0 +1,335 @@
+#include "viewer/profile/stragglers.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "viewer/analysis/words.h"
+
+namespace rankscope::profile {
+namespace {
+
+using namespace analysis;
+
+// A call runs over if it takes this many times what is expected, and this much longer.
+constexpr double overrun_factor = 1.5;
+constexpr double unsized_overrun_factor = 4;
+constexpr double least_overrun = 0.5e-3;
+// Accepted odds that the machine's own stalls explain a finding, over the whole run.
+constexpr double most_chance = 1e-3;
+// Of the rank's compute in the steps concerned.
+constexpr double least_share = 0.05;
+// For a rank that is slow at everything. Ranks on one host's CPUs take cores from each other.
+constexpr double slow_device_factor = 1.15;
+constexpr double slow_shared_factor = 2.5;
+constexpr int64_t fewest_slow_steps = 3;
+constexpr int64_t enough_slow_steps = 10;
+constexpr double least_lone_stall = 0.25;
+constexpr double lone_stall_factor = 5;
+
+struct Peer {
+  int64_t rank = 0;
+  Call call;
+};
+
+// The one nearest to the median, of peers sorted by pace.
+const Call* typical_peer(const std::vector<Peer>& peers, int64_t own_rank) {
+  const int64_t middle = (std::ssize(peers) - 1) / 2;
+  for (int64_t i = middle; i >= 0; --i) {
+    if (peers[i].rank != own_rank) return &peers[i].call;
+  }
+  for (int64_t i = middle + 1; i < std::ssize(peers); ++i) {
+    if (peers[i].rank != own_rank) return &peers[i].call;
+  }
+  return nullptr;
+}
+
+void sort_by_pace(std::vector<Peer>& peers) {
+  std::ranges::stable_sort(peers, {}, [](const Peer& peer) { return peer.call.pace(); });
+}
+
+// Less work earns no shorter time, because a call also has a fixed cost.
+double expected_seconds(const Call& call, const Call& peer) {
+  return peer.seconds * std::max(1.0, call.work / peer.work);
+}
+
+size_t bucket_of(double overrun, size_t buckets) {
+  const double doublings = std::log2(std::max(overrun / least_overrun, 1.0));
+  return std::min(static_cast<size_t>(doublings), buckets - 1);
+}
+
+std::string label_of(const Operation& operation) {
+  const std::string& site = operation.site.empty() ? operation.name : operation.site;
+  if (operation.phase == Phase::none || name_of(operation.phase) == site) return site;
+  return fmt::format("{} ({})", site, name_of(operation.phase));
+}
+
+Finding straggler_at(const Operation& operation, int64_t step, double lost_seconds,
+                     const RankFacts& facts, std::string cause) {
+  return {.kind = Kind::straggler,
+          .confidence = Confidence::likely,
+          .place = {.step = step, .phase = operation.phase, .site = operation.site},
+          .evidence = {{"lost_seconds", lost_seconds},
+                       {"cause", std::move(cause)},
+                       {"host", facts.host}},
+          .advice = fmt::format(
+              "Check this rank's device{} for throttling, memory errors and other jobs. Then move "
+              "the rank: if the delay follows it, the cause is in its code or data.",
+              facts.host.empty() ? "" : " on " + facts.host)};
+}
+
+constexpr const char* unsized_caveat =
+    "The trace holds no tensors there, so equal work is assumed, not shown.";
+
+}  // namespace
+
+void Stragglers::Stalls::add(double expected, double overrun) {
+  ++calls;
+  expected_seconds += expected;
+  if (overrun > 0) ++counts[bucket_of(overrun, counts.size())];
+}
+
+int64_t Stragglers::Stalls::at_least(double overrun) const {
+  return std::accumulate(counts.begin() + bucket_of(overrun, counts.size()), counts.end(),
+                         int64_t{0});
+}
+
+void Stragglers::add(int64_t step, const StepCalls& calls) {
+  // A site that only one rank runs, as in a plain pipeline, is compared with the other layers.
+  std::map<Operation, std::vector<Peer>> relatives;
+  for (const auto& [operation, all] : calls) {
+    for (const auto& [rank, own] : all.by_rank)
+      relatives[all.family].push_back({rank, typical(own)});
+  }
+  for (auto& [family, peers] : relatives) sort_by_pace(peers);
+  for (const auto& [operation, all] : calls) {
+    std::vector<Peer> peers;
+    for (const auto& [rank, own] : all.by_rank) peers.push_back({rank, typical(own)});
+    sort_by_pace(peers);
+    for (const auto& [rank, own] : all.by_rank) {
+      if (const Call* peer = typical_peer(peers.size() > 1 ? peers : relatives[all.family], rank))
+        add_calls(step, operation, all, rank, *peer);
+    }
+  }
+}
+
+void Stragglers::add_calls(int64_t step, const Operation& operation, const OperationCalls& all,
+                           int64_t rank, const Call& peer) {
+  const std::vector<Call>& calls = all.by_rank.at(rank);
+  Rank& own = ranks_[rank];
+  const auto [entry, added] = own.operations.try_emplace(operation, History{all.family, all.sized});
+  histories_ += added ? 1 : 0;
+  History& history = entry->second;
+  Stalls* const tallies[] = {&own.stalls, &own.families[all.family], &families_[all.family]};
+
+  Episode episode{step, std::ssize(calls), HUGE_VAL};
+  for (const Call& call : calls) {
+    const double expected = expected_seconds(call, peer);
+    const bool over =
+        call.seconds > expected * (all.sized ? overrun_factor : unsized_overrun_factor) &&
+        call.seconds > expected + least_overrun;
+    const double overrun = over ? call.seconds - expected : 0;
+    for (Stalls* tally : tallies) tally->add(expected, overrun);
+    episode.least_overrun = std::min(episode.least_overrun, overrun);
+    episode.lost_seconds += overrun;
+    if (overrun > history.longest_overrun) {
+      history.longest_overrun = overrun;
+      history.longest_step = step;
+    }
+  }
+  if (episode.least_overrun > 0) history.episodes.push_back(episode);
+
+  const Call middle = typical(calls);
+  const auto count = static_cast<double>(calls.size());
+  const double expected = count * expected_seconds(middle, peer);
+  ++history.steps;
+  history.calls += episode.calls;
+  history.typical_seconds += count * middle.seconds;
+  history.expected_seconds += expected;
+  if (own.paces.empty() || own.paces.back().step != step) own.paces.push_back({step});
+  own.paces.back().typical_seconds += count * middle.seconds;
+  own.paces.back().expected_seconds += expected;
+}
+
+// A busy machine stalls calls at random. The stalls elsewhere in the run give the odds of that, and
+// so the odds that all these calls were hit. Returns the episodes if those odds are too long.
+std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
+                                                           const History& history) const {
+  const Stalls& own_family = rank.families.at(history.family);
+  const Stalls& whole_family = families_.at(history.family);
+  const auto stall_odds = [&](double overrun) {
+    const auto rate_outside = [&](const Stalls& all, int64_t doubt) {
+      const int64_t stalls = all.at_least(overrun / 2) - own_family.at_least(overrun / 2);
+      return static_cast<double>(stalls + doubt) /
+             static_cast<double>(all.calls - own_family.calls + 1);
+    };
+    // A long call is open to more interruptions.
+    const double length = history.expected_seconds / static_cast<double>(history.calls);
+    const double mean_length =
+        rank.stalls.expected_seconds / static_cast<double>(rank.stalls.calls);
+    const double exposure = length > mean_length ? length / mean_length : 1;
+    return std::min(
+        1.0, std::max(rate_outside(whole_family, 0), rate_outside(rank.stalls, 1) * exposure));
+  };
+
+  std::vector<Episode> episodes = history.episodes;
+  std::ranges::stable_sort(episodes, std::greater(), &Episode::least_overrun);
+  double best = std::log(most_chance);
+  size_t kept = 0;
+  double log_choices = std::log(static_cast<double>(histories_));
+  double calls = 0;
+  for (size_t i = 0; i < episodes.size(); ++i) {
+    log_choices += std::log(static_cast<double>(history.steps - i) / static_cast<double>(i + 1));
+    calls += static_cast<double>(episodes[i].calls);
+    const double log_odds = log_choices + calls * std::log(stall_odds(episodes[i].least_overrun));
+    if (log_odds < best) {
+      best = log_odds;
+      kept = i + 1;
+    }
+  }
+  episodes.resize(kept);
+  std::ranges::sort(episodes, {}, &Episode::step);
+  return episodes;
+}
+
+std::optional<Stragglers::Suspect> Stragglers::slow_site(const Rank& rank,
+                                                         const RankFacts& facts) const {
+  const double step_compute = rank.stalls.expected_seconds / static_cast<double>(rank.paces.size());
+  std::optional<Suspect> worst;
+  std::vector<std::string> sites;
+  for (const auto& [operation, history] : rank.operations) {
+    Episode sum;
+    std::vector<int64_t> steps;
+    for (const Episode& episode : beyond_chance(rank, history)) {
+      sum.calls += episode.calls;
+      sum.lost_seconds += episode.lost_seconds;
+      steps.push_back(episode.step);
+    }
+    const auto step_count = static_cast<double>(steps.size());
+    if (sum.lost_seconds <= least_share * step_compute * step_count) continue;
+    if (std::ranges::find(sites, label_of(operation)) == sites.end())
+      sites.push_back(label_of(operation));
+    if (worst && worst->lost_seconds >= sum.lost_seconds) continue;
+
+    const double expected = history.expected_seconds / static_cast<double>(history.calls);
+    const double seconds = expected + sum.lost_seconds / static_cast<double>(sum.calls);
+    Finding finding = straggler_at(operation, steps.front(), sum.lost_seconds, facts, "slow-site");
+    finding.message =
+        fmt::format("{} takes {} at {}, where its peers take {} for the same work", facts.name,
+                    seconds_text(seconds), label_of(operation), seconds_text(expected));
+    finding.details = {fmt::format("Every call was slow in {} ({}), which cost {} a step.",
+                                   numbered("step", steps), counted(sum.calls, "call"),
+                                   seconds_text(sum.lost_seconds / step_count))};
+    if (!history.sized) finding.details.emplace_back(unsized_caveat);
+    finding.evidence.insert(finding.evidence.end(),
+                            {{"seconds", seconds}, {"peer_seconds", expected}, {"steps", steps}});
+    worst = {sum.lost_seconds, std::move(finding)};
+  }
+  if (sites.size() > 1) {
+    worst->finding.evidence.emplace_back("slow_sites", sites);
+    const size_t count = sites.size();
+    sites.resize(std::min<size_t>(count, 4));
+    worst->finding.details.push_back(fmt::format("It is slow at {} sites: {}{}.", count,
+                                                 fmt::join(sites, ", "),
+                                                 count > sites.size() ? " and others" : ""));
+  }
+  return worst;
+}
+
+std::optional<Stragglers::Suspect> Stragglers::slow_device(const Rank& rank, const RankFacts& facts,
+                                                           bool shares_cores) {
+  const auto lost_at = [](const auto& entry) {
+    return entry.second.typical_seconds - entry.second.expected_seconds;
+  };
+  const auto& [operation, history] = *std::ranges::max_element(rank.operations, {}, lost_at);
+  const double limit = shares_cores || !history.sized ? slow_shared_factor : slow_device_factor;
+  // One slow site is another matter, so the rest must be slow too.
+  double rest = -history.typical_seconds;
+  double expected_rest = -history.expected_seconds;
+
+  StepPace sum;
+  std::vector<int64_t> steps;
+  int64_t streak = 0;
+  int64_t longest_streak = 0;
+  for (const StepPace& pace : rank.paces) {
+    rest += pace.typical_seconds;
+    expected_rest += pace.expected_seconds;
+    streak = pace.typical_seconds > limit * pace.expected_seconds ? streak + 1 : 0;
+    longest_streak = std::max(longest_streak, streak);
+    if (streak == 0) continue;
+    steps.push_back(pace.step);
+    sum.typical_seconds += pace.typical_seconds;
+    sum.expected_seconds += pace.expected_seconds;
+  }
+  const double lost = sum.typical_seconds - sum.expected_seconds;
+  if (longest_streak <
+          std::clamp<int64_t>(std::ssize(rank.paces) - 1, fewest_slow_steps, enough_slow_steps) ||
+      rest - expected_rest < lost / 4) {
+    return std::nullopt;
+  }
+
+  const double factor = sum.typical_seconds / sum.expected_seconds;
+  Finding finding = straggler_at(operation, steps.front(), lost, facts, "slow-device");
+  finding.message = fmt::format("{} takes {:.2f} times as long as its peers for the same work",
+                                facts.name, factor);
+  finding.details = {fmt::format(
+      "It was slow in {}, which cost {} a step. The loss is spread over its operations, and "
+      "largest at {}.",
+      numbered("step", steps), seconds_text(lost / static_cast<double>(steps.size())),
+      label_of(operation))};
+  if (!history.sized) finding.details.emplace_back(unsized_caveat);
+  finding.evidence.insert(finding.evidence.end(), {{"factor", factor}, {"steps", steps}});
+  return Suspect{lost, std::move(finding)};
+}
+
+// One stall proves nothing about a rank, but a long one on a quiet machine is worth knowing of.
+std::optional<Finding> Stragglers::lone_stall(const Cluster& cluster) const {
+  std::optional<Finding> finding;
+  double longest = 0;
+  double next_longest = 0;
+  for (const auto& [number, rank] : ranks_) {
+    for (const auto& [operation, history] : rank.operations) {
+      next_longest = std::max(next_longest, std::min(longest, history.longest_overrun));
+      if (history.longest_overrun <= longest) continue;
+      longest = history.longest_overrun;
+      const RankFacts& facts = cluster.at(number);
+      finding = straggler_at(operation, history.longest_step, longest, facts, "stall");
+      finding->ranks = {number};
+      finding->message = fmt::format("{} stalled for {} in one call of {}", facts.name,
+                                     seconds_text(longest), label_of(operation));
+    }
+  }
+  if (longest < std::max(least_lone_stall, lone_stall_factor * next_longest)) return std::nullopt;
+  finding->severity = Severity::warning;
+  finding->confidence = Confidence::unknown;
+  finding->advice =
+      "Compilation, paging, garbage collection or a slow disk can do this. Profile more steps to "
+      "see whether it comes back.";
+  return finding;
+}
+
+std::vector<Finding> Stragglers::findings(const Cluster& cluster) const {
+  std::map<std::string, int64_t> ranks_on_host;
+  for (const auto& [number, facts] : cluster) ++ranks_on_host[facts.host];
+  std::vector<Suspect> suspects;
+  for (const auto& [number, rank] : ranks_) {
+    const RankFacts& facts = cluster.at(number);
+    auto suspect = slow_device(rank, facts, !facts.has_device && ranks_on_host[facts.host] > 1);
+    if (!suspect) suspect = slow_site(rank, facts);
+    if (!suspect) continue;
+    suspect->finding.ranks = {number};
+    suspects.push_back(std::move(*suspect));
+  }
+  std::ranges::stable_sort(suspects, std::greater(), &Suspect::lost_seconds);
+  std::vector<Finding> findings;
+  for (Suspect& suspect : suspects) findings.push_back(std::move(suspect.finding));
+  if (findings.empty()) {
+    if (auto stall = lone_stall(cluster)) findings.push_back(std::move(*stall));
+  }
+  return findings;
+}
+
+}  // namespace rankscope::profile

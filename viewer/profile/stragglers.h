@@ -1,0 +1,85 @@
+// Finds ranks that take longer than their peers for the same work.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "viewer/profile/calls.h"
+
+namespace rankscope::profile {
+
+class Stragglers {
+ public:
+  void add(int64_t step, const StepCalls& calls);
+
+  // The costliest first. Victims are left to the caller.
+  [[nodiscard]] std::vector<analysis::Finding> findings(const Cluster& cluster) const;
+
+  // Some rank had a peer to be compared with.
+  [[nodiscard]] bool compared() const { return !ranks_.empty(); }
+
+ private:
+  // How many calls there were, and how many of them ran over by each power of two.
+  struct Stalls {
+    int64_t calls = 0;
+    double expected_seconds = 0;
+    std::array<int64_t, 20> counts{};
+
+    void add(double expected, double overrun);
+    [[nodiscard]] int64_t at_least(double overrun) const;
+  };
+
+  // A step in which every call of one operation on one rank ran over.
+  struct Episode {
+    int64_t step = 0;
+    int64_t calls = 0;
+    double least_overrun = 0;
+    double lost_seconds = 0;
+  };
+
+  struct History {
+    Operation family;
+    bool sized = false;
+    int64_t steps = 0;
+    int64_t calls = 0;
+    double expected_seconds = 0;
+    double typical_seconds = 0;
+    double longest_overrun = 0;
+    int64_t longest_step = 0;
+    std::vector<Episode> episodes;
+  };
+
+  struct StepPace {
+    int64_t step = 0;
+    double typical_seconds = 0;
+    double expected_seconds = 0;
+  };
+
+  struct Rank {
+    Stalls stalls;
+    std::map<Operation, Stalls> families;
+    std::map<Operation, History> operations;
+    std::vector<StepPace> paces;
+  };
+
+  struct Suspect {
+    double lost_seconds = 0;
+    analysis::Finding finding;
+  };
+
+  void add_calls(int64_t step, const Operation& operation, const OperationCalls& all, int64_t rank,
+                 const Call& peer);
+  [[nodiscard]] std::vector<Episode> beyond_chance(const Rank& rank, const History& history) const;
+  [[nodiscard]] std::optional<Suspect> slow_site(const Rank& rank, const RankFacts& facts) const;
+  [[nodiscard]] static std::optional<Suspect> slow_device(const Rank& rank, const RankFacts& facts,
+                                                          bool shares_cores);
+  [[nodiscard]] std::optional<analysis::Finding> lone_stall(const Cluster& cluster) const;
+
+  std::map<int64_t, Rank> ranks_;
+  std::map<Operation, Stalls> families_;
+  int64_t histories_ = 0;
+};
+
+}  // namespace rankscope::profile

@@ -1,0 +1,29 @@
+// Splits each rank's time in one step among its operations, collectives and kernels.
+#pragma once
+
+#include <vector>
+
+#include "viewer/analysis/step.h"
+#include "viewer/profile/profile.h"
+
+namespace rankscope::profile {
+
+struct Span {
+  const analysis::Record* record = nullptr;  // an operation, a collective or a launch
+  Times times;
+  int64_t waited_for = -1;  // the rank that came last
+};
+
+struct RankTiming {
+  const analysis::Timeline* timeline = nullptr;
+  Times times;
+  double clock_offset = 0;  // seconds
+  bool has_device = false;
+  std::vector<Span> spans;    // operations and collectives; they do not overlap
+  std::vector<Span> kernels;  // a second view of the compute time
+};
+
+// Leaves out processes that recorded no scope or collective in the step.
+std::vector<RankTiming> time_step(const analysis::Step& step);
+
+}  // namespace rankscope::profile

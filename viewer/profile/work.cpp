@@ -1,0 +1,124 @@
+#include "viewer/profile/work.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "viewer/analysis/placement.h"
+
+namespace rankscope::profile {
+namespace {
+
+using namespace analysis;
+
+// Keeps a wild choice from exhausting memory.
+constexpr int64_t most_experts = 1 << 16;
+
+bool runs_over_tokens(const trace::Axis& axis) {
+  return axis.role() != trace::AXIS_ROLE_COLUMN && axis.role() != trace::AXIS_ROLE_ROW;
+}
+
+// Attention compares each token of a sequence with the others.
+std::optional<double> count_pairs(const Timeline& timeline, const Record& boundaries) {
+  const auto ends = timeline.reals(boundaries);
+  if (!ends) return std::nullopt;
+  double pairs = 0;
+  for (size_t i = 1; i < ends->size(); ++i) {
+    const double length = (*ends)[i] - (*ends)[i - 1];
+    pairs += length * length;
+  }
+  return pairs;
+}
+
+// Weights count only where no tensor has tokens: they would hide a difference in the tokens.
+double work_of(const Timeline& timeline, const Record& operation,
+               const std::vector<const Record*>& tensors) {
+  const bool attends = operation.site().ends_with(".core");
+  std::optional<double> with_tokens;
+  double all = 0;
+  for (const Record* record : tensors) {
+    const trace::Tensor& tensor = record->tensor();
+    if (attends && tensor.name() == "cu_seqlens" && trace::is_integer(tensor.dtype())) {
+      if (const auto pairs = count_pairs(timeline, *record)) return *pairs;
+    }
+    double elements = 1;
+    for (const trace::Axis& axis : tensor.placement().axes())
+      elements *= static_cast<double>(axis.size());
+    all += elements;
+    if (std::ranges::any_of(tensor.placement().axes(), runs_over_tokens))
+      with_tokens = with_tokens.value_or(0) + elements;
+  }
+  const auto longest = static_cast<double>(operation.scope_begin().reduction_length());
+  return std::max(with_tokens.value_or(all), 1.0) * (attends ? std::max(longest, 1.0) : 1);
+}
+
+bool is_later_replica(const Timeline& timeline, const trace::Placement& placement) {
+  return std::ranges::any_of(placement.replicated_over(), [&](const std::string& name) {
+    const trace::Group* group = find_group(timeline.header(), name);
+    return group != nullptr && !group->ranks().empty() && group->ranks(0) != timeline.rank();
+  });
+}
+
+}  // namespace
+
+void add_calls(const RankTiming& timing, StepCalls& calls) {
+  const Timeline& timeline = *timing.timeline;
+  std::unordered_map<uint64_t, std::vector<const Record*>> outputs;
+  for (const Record& record : timeline.records()) {
+    if (record.has_tensor() && !is_capture(record)) outputs[record.scope()].push_back(&record);
+  }
+  for (const Span& span : timing.spans) {
+    const Record& record = *span.record;
+    if (record.has_collective()) continue;
+    Operation operation{record.site(), phase_of(record), record.scope_begin().name()};
+    std::vector<const Record*>& tensors = outputs[record.id()];
+    if (!tensors.empty()) operation.output = tensors.front()->tensor().name();
+    for (const Record* input : timeline.inputs(record)) tensors.push_back(input);
+
+    const auto [entry, added] = calls.try_emplace(operation);
+    OperationCalls& own = entry->second;
+    if (added) {
+      own.family = {site_family(operation.site), operation.phase, operation.name,
+                    site_family(operation.output)};
+      own.sized = !operation.output.empty();
+    }
+    own.by_rank[timeline.rank()].push_back(
+        {span.times.compute, std::max(work_of(timeline, record, tensors), 1.0)});
+  }
+}
+
+int64_t count_tokens(const Timeline& timeline) {
+  int64_t tokens = 0;
+  for (const Record& record : timeline.records()) {
+    if (record.tensor().role() != trace::TENSOR_ROLE_DATA || record.tensor().name() != "tokens")
+      continue;
+    tokens += std::ranges::count_if(row_keys(record.tensor().placement()),
+                                    [](int64_t key) { return key >= 0; });
+  }
+  return tokens;
+}
+
+void add_expert_tokens(const Timeline& timeline, ExpertTokens& tokens) {
+  const int64_t experts = std::clamp<int64_t>(
+      find_integer(timeline.header().config(), "num_experts").value_or(0), 0, most_experts);
+  for (const Record& record : timeline.records()) {
+    const trace::Tensor& tensor = record.tensor();
+    if (tensor.role() != trace::TENSOR_ROLE_CHOICE || record.recompute_pass() > 0 ||
+        is_later_replica(timeline, tensor.placement())) {
+      continue;
+    }
+    const auto choices = timeline.integers(record);
+    const std::vector<int64_t> keys = row_keys(tensor.placement());
+    if (!choices || keys.empty() || choices->size() % keys.size() != 0) continue;
+    std::vector<int64_t>& counts = tokens[record.site()];
+    if (counts.empty()) counts.resize(experts);
+    const size_t per_token = choices->size() / keys.size();
+    for (size_t i = 0; i < choices->size(); ++i) {
+      const int64_t expert = (*choices)[i];
+      if (keys[i / per_token] < 0 || expert < 0 || expert >= most_experts) continue;
+      if (expert >= std::ssize(counts)) counts.resize(expert + 1);
+      ++counts[expert];
+    }
+  }
+}
+
+}  // namespace rankscope::profile

@@ -1,0 +1,194 @@
+#include "viewer/report/profile_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/text/terminal.h"
+#include "viewer/analysis/words.h"
+
+namespace rankscope::report {
+namespace {
+
+using namespace analysis;
+using profile::Entry;
+using profile::Profile;
+using profile::RankProfile;
+using profile::Times;
+
+constexpr size_t most_rows = 4;
+constexpr size_t name_width = 30;
+
+std::string shares(const std::vector<Entry>& entries, const Profile& run, size_t most) {
+  std::vector<std::string> parts;
+  for (size_t i = 0; i < std::min(entries.size(), most); ++i)
+    parts.push_back(entries[i].name + " " + percent(entries[i].times.total(), run.times.total()));
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+std::string pipeline_fact(const profile::Pipeline& pipeline) {
+  const auto [least, most] = std::ranges::minmax(pipeline.compute);
+  return fmt::format("bubble {} (ideal {} for {}, {}); stages compute {} to {}",
+                     percent(pipeline.bubble, 1), percent(pipeline.ideal_bubble, 1),
+                     counted(pipeline.stages, "stage"),
+                     counted(pipeline.microbatches, "microbatch"), duration(least), duration(most));
+}
+
+std::string balance_fact(const Profile& run) {
+  std::vector<std::string> parts;
+  if (run.token_imbalance) parts.push_back(fmt::format("tokens {:.2f}", *run.token_imbalance));
+  if (!run.experts.empty()) {
+    const auto& worst = *std::ranges::max_element(run.experts, {}, &profile::ExpertLoad::imbalance);
+    parts.push_back(fmt::format("experts {:.2f} at {}", worst.imbalance, worst.site));
+  }
+  return parts.empty() ? "" : fmt::format("fullest over mean: {}", fmt::join(parts, ", "));
+}
+
+std::string memory_fact(const Profile& run) {
+  std::vector<std::string> parts;
+  for (const auto& [word, metric] :
+       {std::pair{"live", &RankProfile::live_bytes}, {"peak", &RankProfile::peak_bytes}}) {
+    double most = -1;
+    int64_t fullest = 0;
+    for (const RankProfile& rank : run.ranks) {
+      for (const double bytes : (rank.*metric).values) {
+        if (bytes > most) fullest = rank.rank;
+        most = std::max(most, bytes);
+      }
+    }
+    if (most >= 0)
+      parts.push_back(fmt::format("{} up to {} (rank {})", word, bytes_text(most), fullest));
+  }
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+std::string line(std::string_view name, const std::vector<std::string>& cells) {
+  const std::string safe = text::printable(name);
+  // A long name gets a line of its own, so that the columns stay in place.
+  std::string out = safe.size() > name_width ? fmt::format("{}\n{:{}}", safe, "", name_width)
+                                             : fmt::format("{:{}}", safe, name_width);
+  for (const std::string& cell : cells) out += fmt::format(" {:>10}", cell);
+  return out + "\n";
+}
+
+size_t rows_of(size_t count, const TextStyle& style, size_t most = most_rows) {
+  return style.verbose ? count : std::min(count, most);
+}
+
+std::string title(std::string_view noun, size_t shown, size_t count) {
+  return shown == count ? std::string(noun) : fmt::format("{} (top {} of {})", noun, shown, count);
+}
+
+std::string rank_table(const Profile& run, const TextStyle& style) {
+  if (run.ranks.size() < 2) return {};
+  const size_t shown = rows_of(run.ranks.size(), style);
+  const auto ranks = ranks_by_interest(run, shown);
+  std::string out =
+      "\n" + line(title("Rank", shown, ranks.size()), {"compute", "comm", "waiting", "waited for"});
+  for (size_t i = 0; i < shown; ++i) {
+    const Times& times = ranks[i]->times;
+    out += line(ranks[i]->name.size() > name_width && !style.verbose
+                    ? fmt::format("rank {}", ranks[i]->rank)
+                    : ranks[i]->name,
+                {duration(times.compute), duration(times.communication), duration(times.waiting),
+                 duration(ranks[i]->waited_for)});
+  }
+  return out;
+}
+
+std::string entry_table(std::string_view noun, const std::vector<Entry>& entries,
+                        const Profile& run, const TextStyle& style) {
+  if (entries.empty()) return {};
+  const size_t shown = rows_of(entries.size(), style);
+  std::string out =
+      "\n" + line(title(noun, shown, entries.size()), {"compute", "comm", "waiting", "of a step"});
+  for (size_t i = 0; i < shown; ++i) {
+    const Times& times = entries[i].times;
+    out +=
+        line(entries[i].name, {duration(times.compute), duration(times.communication),
+                               duration(times.waiting), percent(times.total(), run.times.total())});
+  }
+  return out;
+}
+
+std::string run_text(const Profile& run, const TextStyle& style) {
+  if (run.steps == 0) return {};
+  std::string out = "\n";
+  for (const auto& [label, fact] : profile_facts(run)) out += field(label, fact, style);
+  out += rank_table(run, style) + entry_table("Site", run.site_families, run, style);
+  if (!style.verbose) return out;
+  return out + entry_table("Site by layer", run.sites, run, style) +
+         entry_table("Kernel", run.kernels, run, style) +
+         entry_table("Collective", run.collectives, run, style);
+}
+
+std::string comparison_text(const profile::Result& result, const TextStyle& style) {
+  if (result.changes.empty()) return {};
+  const auto change = [](std::string_view name, double from, double to) {
+    return line(name, {duration(from), duration(to), difference(from, to)});
+  };
+  const Times& a = result.runs[0].times;
+  const Times& b = result.runs[1].times;
+  const size_t shown = rows_of(result.changes.size(), style, 2 * most_rows);
+  std::string out = "\n" + line("One step", {"A", "B", "change"}) +
+                    change("compute", a.compute, b.compute) +
+                    change("communication", a.communication, b.communication) +
+                    change("waiting", a.waiting, b.waiting) + change("other", a.other, b.other) +
+                    "\n" + line("Site, without waiting", {"A", "B", "change"});
+  for (size_t i = 0; i < shown; ++i)
+    out += change(result.changes[i].name, result.changes[i].a, result.changes[i].b);
+  if (!style.verbose) return out;
+  return out + "\nRun A\n" + run_text(result.runs[0], style) + "\nRun B\n" +
+         run_text(result.runs[1], style);
+}
+
+}  // namespace
+
+std::string duration(double seconds) { return seconds > 0 ? seconds_text(seconds) : "-"; }
+
+std::string difference(double from_seconds, double to_seconds) {
+  if (from_seconds == to_seconds) return "-";
+  return (to_seconds > from_seconds ? "+" : "-") + duration(std::abs(to_seconds - from_seconds));
+}
+
+std::string percent(double part, double whole) {
+  const double share = 100 * part / whole;
+  return fmt::format("{:.{}f}%", share, share > 0 && share < 9.95 ? 1 : 0);
+}
+
+std::vector<const RankProfile*> ranks_by_interest(const Profile& run, size_t room) {
+  std::vector<const RankProfile*> ranks;
+  for (const RankProfile& rank : run.ranks) ranks.push_back(&rank);
+  if (ranks.size() > room)
+    std::ranges::stable_sort(ranks, std::greater(), &RankProfile::waited_for);
+  return ranks;
+}
+
+std::vector<std::pair<std::string_view, std::string>> profile_facts(const Profile& run) {
+  const Times& times = run.times;
+  const double step = times.total();
+  std::vector<std::pair<std::string_view, std::string>> facts = {
+      {"Time", fmt::format("compute {}, communication {}, waiting {}, other {}",
+                           percent(times.compute, step), percent(times.communication, step),
+                           percent(times.waiting, step), percent(times.other, step))},
+      {"Phases", shares(run.phases, run, run.phases.size())},
+      {"Kernels", shares(run.kernels, run, 3)},
+      {"Waits", run.waits.empty()
+                    ? ""
+                    : fmt::format("longest: rank {} for rank {}, {} a step", run.waits[0].rank,
+                                  run.waits[0].waits_for, duration(run.waits[0].seconds))},
+      {"Pipeline", run.pipeline ? pipeline_fact(*run.pipeline) : ""},
+      {"Balance", balance_fact(run)},
+      {"Memory", memory_fact(run)}};
+  std::erase_if(facts, [](const auto& fact) { return fact.second.empty(); });
+  return facts;
+}
+
+std::string to_text(const profile::Result& result, const TextStyle& style) {
+  return to_text(result.report, style) + (result.runs.size() == 1 ? run_text(result.runs[0], style)
+                                                                  : comparison_text(result, style));
+}
+
+}  // namespace rankscope::report
