@@ -1,7 +1,7 @@
 add_library(rankscope_analysis STATIC
   assembly.cpp causality.cpp placement.cpp records.cpp report.cpp run.cpp sketch.cpp step.cpp
   summary.cpp words.cpp
-  diff/actions.cpp diff/comparison.cpp diff/diff.cpp diff/divergence.cpp diff/elements.cpp
+  diff/actions.cpp diff/comparison.cpp diff/conditioning.cpp diff/diff.cpp diff/divergence.cpp diff/elements.cpp
   diff/judge.cpp diff/locate.cpp diff/overrides.cpp diff/rank_diff.cpp diff/routing.cpp
   diff/settings.cpp diff/step_diff.cpp
   explain/batch.cpp explain/checks.cpp explain/clues.cpp explain/collectives.cpp explain/ending.cpp

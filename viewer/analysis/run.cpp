@@ -123,6 +123,7 @@ std::string Run::describe_layout() const {
     const int64_t size = parallel_size(coordinate.key());
     if (size > 1) parts.push_back(fmt::format("{} {}", coordinate.key(), size));
   }
+  if (find_integer(header().layout(), "sp") == 1) parts.emplace_back("sp");
   if (parts.empty()) return world_size_ == 1 ? "one rank" : counted(world_size_, "rank");
   return fmt::to_string(fmt::join(parts, ", "));
 }

@@ -146,6 +146,14 @@ void choose_replicas(Part& part, Comparison& comparison) {
   }
 }
 
+// How many elements carry the norm. Trained models have a few outliers that dwarf the rest.
+double weighty_elements(const trace::Fingerprint& print) {
+  const double peak = peak_of(print);
+  return peak == 0 ? 0
+                   : std::min(static_cast<double>(print.count()),
+                              4 * print.sum_of_squares() / (peak * peak));
+}
+
 double squared_norm_of_terms(const Side& side) {
   double squares = 0;
   for (const Piece& piece : side.pieces) squares += squared_norm(piece.sketch);
@@ -201,39 +209,68 @@ bool Comparison::non_finite_differs() const {
       parts, [](const Part& part) { return (part.a.non_finite > 0) != (part.b.non_finite > 0); });
 }
 
-std::map<int64_t, Factor> Comparison::factors() const {
+double Comparison::certain_factor() const {
   struct Sums {
     double product = 0;
     double squares = 0;
+    double rest = 0;
     double variance = 0;
   };
   std::map<int64_t, Sums> sums;
   for (const Part& part : parts) {
-    const auto add = [&](int64_t rank, const Sketch& sketch, uint64_t count) {
+    const auto add = [&](int64_t rank, const Sketch& sketch, double count) {
       const double squares = squared_norm(sketch);
-      if (squares == 0) return;
+      // Among a few numbers, any error looks like a factor.
+      if (squares == 0 || count < 16) return;
       const double product = dot(part.difference, sketch);
       const double rest = std::max(part.squared_error - product * product / squares, 0.0);
       Sums& own = sums[rank];
       own.product += product;
       own.squares += squares;
+      own.rest += rest;
       // Chance correlates the rest with the piece once in the tensor and once more in the sketch.
-      own.variance +=
-          rest * squares *
-          (1 / static_cast<double>(count) + 1 / static_cast<double>(sketch.lanes.size()));
+      own.variance += rest * squares * (1 / count + 1 / static_cast<double>(sketch.lanes.size()));
     };
-    add(-1, part.b.sketch, part.b.count);
+    double count = 0;
     for (const Piece& piece : part.b.pieces) {
-      add(piece.event.rank(), piece.sketch, piece.event.fingerprint().count());
+      const double own = weighty_elements(piece.event.fingerprint());
+      add(piece.event.rank(), piece.sketch, own);
+      count = std::max(count, own);
+    }
+    add(-1, part.b.sketch, count);
+  }
+  constexpr double sigmas = 6;
+  double largest = 0;
+  for (const auto& [rank, own] : sums) {
+    // Noise also correlates with the values that hold it, by its own square.
+    const double chance = sigmas * std::sqrt(own.variance) + own.rest;
+    largest = std::max(largest, (std::abs(own.product) - chance) / own.squares);
+  }
+  return largest;
+}
+
+std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {
+  std::map<int64_t, double> errors;
+  double squares = 0;
+  for (const Part* part : parts) {
+    const auto a = token_projections(part->a);
+    for (const auto& [key, value] : token_projections(part->b)) {
+      const auto reference = a.find(key);
+      if (reference == a.end()) continue;
+      errors[key] = std::abs(value - reference->second);
+      squares += reference->second * reference->second;
     }
   }
-  std::map<int64_t, Factor> result;
-  for (const auto& [rank, own] : sums) {
-    // The difference is `share` of b, so b is 1 / (1 - share) of what it should be.
-    const double share = std::min(own.product / own.squares, 1 - 1e-12);
-    result[rank] = {share / (1 - share), std::sqrt(own.variance) / own.squares};
-  }
-  return result;
+  if (squares == 0) return {};
+  const double typical = std::sqrt(squares / static_cast<double>(errors.size()));
+  for (auto& [key, error] : errors) error /= typical;
+  return errors;
+}
+
+std::map<int64_t, double> token_errors(const Comparison& comparison) {
+  std::vector<const Part*> parts;
+  for (const Part& part : comparison.parts) parts.push_back(&part);
+  return token_errors(parts);
 }
 
 std::map<int64_t, double> token_projections(const Side& side) {

@@ -35,12 +35,6 @@ struct Part {
   bool identical = false;
 };
 
-// How much of a difference is a multiple of some of b's pieces.
-struct Factor {
-  double excess = 0;     // b = (1 + excess) * what it should be
-  double deviation = 0;  // the standard deviation that the rest of the difference puts on it
-};
-
 struct Comparison {
   const WholeTensor* a = nullptr;
   const WholeTensor* b = nullptr;
@@ -61,8 +55,9 @@ struct Comparison {
 
   [[nodiscard]] bool identical() const;
   [[nodiscard]] bool non_finite_differs() const;
-  // For each rank of b that holds a piece, and for all of them together under -1.
-  [[nodiscard]] std::map<int64_t, Factor> factors() const;
+  // The largest common factor, less 1, on all of b or on one rank's pieces, as far as chance
+  // cannot explain it.
+  [[nodiscard]] double certain_factor() const;
 };
 
 struct Pairing {
@@ -75,5 +70,9 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
 
 // Each token's row projection, summed over a side's pieces. Empty unless all of them have some.
 std::map<int64_t, double> token_projections(const Side& side);
+
+// How much each token's projection differs, in units of the typical projection.
+std::map<int64_t, double> token_errors(std::span<const Part* const> parts);
+std::map<int64_t, double> token_errors(const Comparison& comparison);
 
 }  // namespace rankscope::analysis

@@ -27,16 +27,14 @@ std::vector<std::string> sizes_matching(const StepView& view, double factor) {
        {std::pair{"tp", "TP"}, {"cp", "CP"}, {"dp", "DP"}, {"pp", "PP"}, {"ep", "EP"}}) {
     sizes.emplace_back(fmt::format("{} size", name), view.run.parallel_size(key));
   }
-  const auto& first = view.step.timelines.front().records();
-  sizes.emplace_back(
-      "number of microbatches",
-      std::ranges::max_element(first, {}, &Record::microbatch) == first.end()
-          ? 1
-          : std::ranges::max_element(first, {}, &Record::microbatch)->microbatch() + 1);
-  sizes.emplace_back("size of DP x CP",
-                     view.run.parallel_size("dp") > 1 && view.run.parallel_size("cp") > 1
-                         ? view.run.parallel_size("dp") * view.run.parallel_size("cp")
-                         : 1);
+  int64_t microbatches = 1;
+  for (const Record& record : view.step.timelines.front().records()) {
+    microbatches = std::max<int64_t>(microbatches, record.microbatch() + 1);
+  }
+  sizes.emplace_back("number of microbatches", microbatches);
+  const int64_t dp = view.run.parallel_size("dp");
+  const int64_t cp = view.run.parallel_size("cp");
+  if (dp > 1 && cp > 1) sizes.emplace_back("size of DP x CP", dp * cp);
   std::vector<std::string> matches;
   for (const auto& [name, size] : sizes) {
     if (size <= 1) continue;
@@ -297,7 +295,8 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
         "The fingerprints cannot tell which of {} is wrong. A reference in the same layout would.",
         name_ranks(suspects)));
   }
-  if (tensor.inputs_guessed && judgement.symptom != Symptom::replicas)
+  if ((tensor.inputs_guessed && judgement.symptom != Symptom::replicas) ||
+      judgement.symptom == Symptom::spot)
     finding.confidence = Confidence::likely;
   return clue;
 }

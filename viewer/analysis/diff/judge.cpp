@@ -15,11 +15,18 @@ namespace {
 constexpr double gain = 6;
 // The same where unrecorded operations lie between two tensors.
 constexpr double sparse_gain = 20;
+// The same for the worst error further upstream.
+constexpr double upstream_gain = 2;
+// Once the weights differ, errors are no longer spread evenly, and single tokens can dominate.
+constexpr double drift_gain = 4;
+// How much an operation's magnification may grow from one step to the next.
+constexpr double growth = 4;
+// However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
+constexpr double most_magnified = 0.6;
 // Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
 constexpr double arithmetic_roundings = 64;
 // A rerun with nudged inputs comes within about 2.3 times of the true noise.
 constexpr double noise_margin = 6;
-constexpr double sigmas = 6;
 
 bool is_discrete(const trace::Tensor& tensor) {
   return trace::is_integer(tensor.dtype()) || tensor.role() == trace::TENSOR_ROLE_DATA;
@@ -27,19 +34,9 @@ bool is_discrete(const trace::Tensor& tensor) {
 
 void take_worst(Judgement& worst, const Judgement& other) {
   worst.error = std::max(worst.error, other.error);
+  worst.upstream_error = std::max(worst.upstream_error, other.upstream_error);
   worst.factor = std::max(worst.factor, other.factor);
-  worst.spot = std::max(worst.spot, other.spot);
   worst.epsilon = std::max(worst.epsilon, other.epsilon);
-}
-
-// The part of the largest factor that chance cannot explain.
-double certain_factor(const Comparison& comparison) {
-  double largest = 0;
-  for (const auto& [rank, factor] : comparison.factors()) {
-    largest = std::max(largest, std::abs(factor.excess) - sigmas * factor.deviation);
-  }
-  // Noise correlates with the values that hold it by its own square.
-  return std::max(largest - comparison.error * comparison.error, 0.0);
 }
 
 }  // namespace
@@ -68,7 +65,8 @@ Judgement Judge::worst_input(const WholeTensor& tensor) const {
   return worst;
 }
 
-double Judge::allowance(const Comparison& comparison, const Judgement& inputs) {
+double Judge::allowance(const Comparison& comparison, const Judgement& inputs,
+                        double conditioning) {
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
   if (role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty() &&
@@ -84,15 +82,31 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs) {
     // step, and the moments remember it.
     double& remembered = moment_errors_[tensor.key];
     remembered = std::max({remembered, inputs.error, double{FLT_EPSILON}});
-    return rounding + gain * std::max(remembered, std::sqrt(remembered));
+    // In a small tensor, a few flips are already a large share.
+    const trace::Placement& placement = tensor.sample().placement();
+    const double few_flips = 4 / std::sqrt(static_cast<double>(whole_rows(placement)) *
+                                           static_cast<double>(whole_columns(placement)));
+    return rounding + gain * std::max(remembered, std::sqrt(remembered)) + few_flips;
   }
   const bool sparse = circumstances_.sparse || tensor.inputs_guessed;
-  return comparison.cancellation *
-         (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
+  const double usual =
+      comparison.cancellation *
+      (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
+  // A few huge rows can dominate an input's norm, and hide the error that its other rows have
+  // already shown upstream.
+  double magnified = std::max(usual * conditioning, upstream_gain * inputs.upstream_error);
+  if (weight_error_ > 0) magnified = std::max(magnified, usual * drift_gain);
+  // Conditioning changes gradually as a model trains, whereas a bug sets in at once.
+  if (const auto before = previous_.find(tensor.key); before != previous_.end()) {
+    const double magnification = before->second.error / (before->second.input_error + rounding);
+    magnified = std::max(magnified, growth * magnification * (inputs.error + rounding));
+  }
+  // The last is for a result that cancels to nothing but rounding.
+  return std::max({usual, std::min(magnified, most_magnified), conditioning * rounding});
 }
 
 const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) {
-  const auto& [limit, noise, flip_error, routing] = hints;
+  const auto& [limit, noise, flip_error, conditioning, routing] = hints;
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
   const double own_epsilon =
@@ -103,18 +117,27 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
   const bool state = role == trace::TENSOR_ROLE_PARAMETER || role == trace::TENSOR_ROLE_UPDATE;
   inputs.epsilon = state ? own_epsilon : std::max(inputs.epsilon, own_epsilon);
 
-  Judgement result{.error = comparison.error,
-                   .input_error = inputs.error,
-                   .factor = certain_factor(comparison),
-                   .epsilon = inputs.epsilon};
+  Judgement result{
+      .error = comparison.error,
+      .input_error = inputs.error,
+      .upstream_error = std::max(inputs.upstream_error,
+                                 role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
+      .factor = comparison.certain_factor(),
+      .epsilon = inputs.epsilon};
   const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
   if (!must_be_identical) {
-    result.allowed = allowance(comparison, inputs);
+    result.allowed = allowance(comparison, inputs, conditioning);
     if (noise && !state) {
       result.allowed = noise_margin * *noise + inputs.epsilon + FLT_EPSILON * arithmetic_roundings;
     }
-    result.allowed_factor = inputs.epsilon + FLT_EPSILON * arithmetic_roundings +
-                            gain * (inputs.factor + weight_error_) + inputs.error / 2;
+    // Flips and drift fall on a few tokens, and one token can dominate a weight's gradient. The
+    // noise of one token is a factor.
+    const bool few_tokens = routing->any_flip() || weight_error_ > 0;
+    const double own_share = few_tokens ? 3 : role == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0;
+    const double from_noise = inputs.error * std::max(own_share, conditioning / 2);
+    result.allowed_factor = std::max(inputs.epsilon, from_noise) +
+                            FLT_EPSILON * arithmetic_roundings +
+                            gain * (inputs.factor + weight_error_);
     if (limit) result.allowed = result.allowed_factor = *limit;
   }
   // The hashes of a sum's terms say nothing about the sum.
@@ -133,8 +156,13 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     result.symptom = Symptom::distance;
   } else if (result.factor > result.allowed_factor && std::isfinite(result.allowed)) {
     result.symptom = Symptom::factor;
+  } else if (!limit && tensor.key.phase == Phase::forward && tensor.key.recompute_pass == 0) {
+    result.tokens = routing->unexplained_tokens(comparison);
+    if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
 
+  // Each step's activations start afresh.
+  if (state) result.upstream_error = 0;
   if (role == trace::TENSOR_ROLE_PARAMETER) weight_error_ = std::max(weight_error_, result.error);
   if (role != trace::TENSOR_ROLE_UPDATE) take_worst(worst_so_far_, result);
   return current_[tensor.key] = result;

@@ -25,11 +25,13 @@ struct Judgement {
   double error = 0;
   double allowed = 0;
   double input_error = 0;
+  // The largest error of any activation that it was made from, however indirectly.
+  double upstream_error = 0;
   // The largest common factor, minus 1, that the tensor is known to carry on any rank.
   double factor = 0;
   double allowed_factor = 0;
-  // How far its worst band of rows or columns is above the others.
-  double spot = 0;
+  // For a spot: the keys of its tokens.
+  std::vector<int64_t> tokens;
   // Of the coarsest dtype that went into it.
   double epsilon = 0;
 };
@@ -50,6 +52,8 @@ struct Hints {
   std::optional<double> noise;
   // What harmless flips in its own operation add to its error.
   double flip_error = 0;
+  // How much more than usual its operation can magnify an error; at least 1.
+  double conditioning = 1;
   const Routing* routing = nullptr;
 };
 
@@ -63,11 +67,12 @@ class Judge {
   // Notes a tensor that is excused, and the error that it passes on.
   const Judgement& excuse(const TensorKey& key, double error);
 
-  [[nodiscard]] const std::map<TensorKey, Judgement>& judgements() const { return current_; }
+  // The largest of each figure over the tensor's inputs.
+  [[nodiscard]] Judgement worst_input(const WholeTensor& tensor) const;
 
  private:
-  [[nodiscard]] Judgement worst_input(const WholeTensor& tensor) const;
-  [[nodiscard]] double allowance(const Comparison& comparison, const Judgement& inputs);
+  [[nodiscard]] double allowance(const Comparison& comparison, const Judgement& inputs,
+                                 double conditioning);
 
   Circumstances circumstances_;
   std::map<TensorKey, Judgement> current_;

@@ -201,25 +201,6 @@ std::set<size_t> bands_of(const Event& piece, const trace::SketchParameters& ske
   return bands;
 }
 
-// How much each token's projection differs, in units of the typical projection.
-std::map<int64_t, double> token_errors(const Parts& parts) {
-  std::map<int64_t, double> errors;
-  double squares = 0;
-  for (const Part* part : parts) {
-    const auto a = token_projections(part->a);
-    for (const auto& [key, value] : token_projections(part->b)) {
-      const auto reference = a.find(key);
-      if (reference == a.end()) continue;
-      errors[key] = std::abs(value - reference->second);
-      squares += reference->second * reference->second;
-    }
-  }
-  if (squares == 0) return {};
-  const double typical = std::sqrt(squares / static_cast<double>(errors.size()));
-  for (auto& [key, error] : errors) error /= typical;
-  return errors;
-}
-
 // The token of each wrong band that differs most in the nearest later tensor with row projections.
 std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location& location,
                                     const trace::SketchParameters& sketch,
@@ -232,9 +213,7 @@ std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location
     samples.insert(coverage.samples.begin(), coverage.samples.end());
   }
   for (const Comparison& next : later) {
-    Parts parts;
-    for (const Part& part : next.parts) parts.push_back(&part);
-    const auto errors = token_errors(parts);
+    const auto errors = token_errors(next);
     if (errors.empty()) continue;
     std::map<size_t, std::pair<double, int64_t>> worst;
     for (const auto& [key, error] : errors) {
@@ -283,7 +262,9 @@ void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& to
       if (key < 0) continue;
       Token token = Token::from_key(key);
       token.copy = 0;
-      if (std::ranges::binary_search(tokens, token.key())) held.insert(token.key());
+      for (const int64_t name : {key, token.key()}) {
+        if (std::ranges::binary_search(tokens, name)) held.insert(name);
+      }
     }
     return held;
   });
@@ -349,6 +330,15 @@ bool has_same_values(const Comparison& comparison, const Parts& parts) {
 Location locate(const Comparison& comparison, const Judgement& judgement,
                 const trace::SketchParameters& sketch, const std::vector<Comparison>& later) {
   Location location;
+  if (judgement.symptom == Symptom::spot) {
+    location.tokens = judgement.tokens;
+    for (const Part& part : comparison.parts) {
+      for (const Piece& piece : part.b.pieces) location.pieces.push_back(piece.event);
+    }
+    narrow_to_tokens(location.pieces, location.tokens);
+    location.certain = !comparison.b->has_terms();
+    return location;
+  }
   const Parts parts = wrong_parts(comparison, judgement);
   for (const Part* part : parts) {
     for (const Piece& piece : part->b.pieces) {

@@ -16,6 +16,12 @@ namespace {
 constexpr double sigmas = 10;
 constexpr double sigmas_after_flips = 40;
 
+// A row of other values differs by about 1.4 typical projections. To count as one, a token must be
+// off by this much of that unit, and by this many times the median token.
+constexpr double token_error = 0.2;
+constexpr double exposed_token_error = 1.5;
+constexpr double medians = 30;
+
 struct Margins {
   std::map<int64_t, double> a;
   std::map<int64_t, double> b;
@@ -34,14 +40,35 @@ Margins margins_of(const Comparison* comparison) {
 
 }  // namespace
 
-bool Routing::is_set_aside(int64_t key) const {
-  Token token = Token::from_key(key);
-  token.copy = 0;
-  return flipped_.contains(token.key());
+std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) const {
+  const trace::Placement& placement = comparison.b->sample().placement();
+  if (!any_flip() || whole_columns(placement) < 16) return {};
+  const std::map<int64_t, double> errors = token_errors(comparison);
+  std::vector<double> sizes;
+  for (const auto& [key, error] : errors) sizes.push_back(error);
+  if (sizes.empty()) return {};
+  const auto middle = sizes.begin() + std::ssize(sizes) / 2;
+  std::ranges::nth_element(sizes, middle);
+  // Until the next router runs, nothing says which flips attention has passed on; so all count.
+  const bool in_last_layer =
+      comparison.b->key.site.starts_with(last_site_.substr(0, last_site_.rfind('.') + 1));
+  const std::set<int64_t>& spread = in_last_layer ? spread_ : flipped_;
+  std::vector<int64_t> tokens;
+  for (const auto& [key, error] : errors) {
+    Token token = Token::from_key(key);
+    token.copy = 0;
+    const auto first = spread.lower_bound(Token{.sample = token.sample}.key());
+    const bool exposed = first != spread.end() && *first < token.key();
+    const double limit = std::max(exposed ? exposed_token_error : token_error, medians * *middle);
+    if (error > limit && !flipped_.contains(token.key())) tokens.push_back(key);
+  }
+  return tokens;
 }
 
 std::optional<Flips> Routing::examine(const StepView& view, const Comparison& choices,
-                                      const Comparison* margin_comparison) {
+                                      const Comparison* margin_comparison, double score_error) {
+  spread_ = flipped_;
+  last_site_ = choices.b->key.site;
   Flips flips;
   std::map<int64_t, const Part*> flipped;
   for (const Part& part : choices.parts) {
@@ -65,10 +92,12 @@ std::optional<Flips> Routing::examine(const StepView& view, const Comparison& ch
     size += margin * margin;
     ++steady;
   }
+  // Tokens that did not flip measure the noise, unless all are so alike that they flip together.
   // The last term is fp32's rounding, for margins that agree in every bit elsewhere.
+  const double measured =
+      (any_flip() ? sigmas_after_flips : sigmas) * std::sqrt(noise / std::max(steady, 1.0));
   const double allowed =
-      (any_flip() ? sigmas_after_flips : sigmas) * std::sqrt(noise / std::max(steady, 1.0)) +
-      1e-5 * std::sqrt(size / std::max(steady, 1.0));
+      std::max(measured, 2 * score_error) + 1e-5 * std::sqrt(size / std::max(steady, 1.0));
 
   std::vector<int64_t> misrouted;
   std::vector<Event> holders;

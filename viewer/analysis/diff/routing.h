@@ -20,17 +20,23 @@ struct Flips {
 // Follows one step's flips through the layers.
 class Routing {
  public:
-  // `margins` compares the same site's `margin`, if both runs have it. Nothing if the choices
-  // themselves are not in the traces.
+  // `margins` compares the same site's `margin`, if both runs have it. `score_error` bounds what
+  // the router's input errors can do to a score. Nothing if choices or margins are not in the
+  // traces.
   std::optional<Flips> examine(const StepView& view, const Comparison& choices,
-                               const Comparison* margins);
+                               const Comparison* margins, double score_error);
 
-  // The token has been through other experts in the two runs, so its values rightly differ.
-  [[nodiscard]] bool is_set_aside(int64_t key) const;
+  // Flips can hide a few wrong tokens from the sketch, but not from row projections. These are the
+  // tokens that are far off although they did not flip.
+  [[nodiscard]] std::vector<int64_t> unexplained_tokens(const Comparison& comparison) const;
+
   [[nodiscard]] bool any_flip() const { return !flipped_.empty(); }
 
  private:
   std::set<int64_t> flipped_;
+  // The flips of earlier layers, which attention has passed on to the tokens after them.
+  std::set<int64_t> spread_;
+  std::string last_site_;
 };
 
 }  // namespace rankscope::analysis

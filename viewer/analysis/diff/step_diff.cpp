@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
 #include "viewer/analysis/words.h"
 
@@ -117,7 +118,13 @@ class Pass {
     note_agreement(tensor, judgement);
     if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
-    if (inherited || result_.divergences.size() == most_divergences) return;
+    const auto same_operation = [&](const Clue& clue) {
+      return clue.finding.place.site == tensor.key.site &&
+             clue.finding.place.phase == tensor.key.phase;
+    };
+    if (inherited || result_.divergences.size() == most_divergences ||
+        std::ranges::any_of(result_.divergences, same_operation))
+      return;
     result_.divergences.push_back(
         bug ? std::move(*bug)
             : describe_divergence(b_, *comparison, judgement, descendants(index)));
@@ -133,7 +140,10 @@ class Pass {
       TensorKey margin_key = tensor.key;
       margin_key.name = "margin";
       const auto margins = compare_with_reference(b_.assembly.find(margin_key));
-      if (auto flips = routing_.examine(b_, comparison, margins ? &*margins : nullptr)) {
+      const double score_error =
+          judge_.worst_input(tensor).error * largest_possible_score(*comparison.a, a_.assembly);
+      if (auto flips =
+              routing_.examine(b_, comparison, margins ? &*margins : nullptr, score_error)) {
         bug = std::move(flips->bug);
         if (tensor.key.recompute_pass == 0) result_.flipped_tokens += flips->flipped;
         // A flipped token's rows are replaced by unrelated ones.
@@ -143,6 +153,8 @@ class Pass {
         return judge_.excuse(tensor.key, error);
       }
     }
+    // A margin is a small difference of two scores, recorded only to judge the choices by.
+    if (plain_difference && tensor.key.name == "margin") return judge_.excuse(tensor.key, 0);
     if (plain_difference && routing_.any_flip() && follows_from_flips(tensor)) {
       return judge_.excuse(tensor.key, comparison.error);
     }
@@ -151,14 +163,17 @@ class Pass {
                         {.limit = limit,
                          .noise = noise_of(*comparison.a),
                          .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
+                         .conditioning = conditioning_of(comparison, a_.assembly),
                          .routing = &routing_});
   }
 
-  // One flip can be all of the gradient of an expert that got few tokens.
+  // One flip can be most of the gradient of a router, or of an expert that got few tokens.
   [[nodiscard]] bool follows_from_flips(const WholeTensor& tensor) const {
     return tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
            std::ranges::any_of(tensor.inputs, [&](const TensorKey& key) {
-             return has_copies_of_tokens(*b_.assembly.find(key));
+             const WholeTensor& input = *b_.assembly.find(key);
+             return input.sample().role() == trace::TENSOR_ROLE_CHOICE ||
+                    has_copies_of_tokens(input);
            });
   }
 

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from bench.accuracy import harness
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def public_dataset():
+    """Finds a public indexed dataset beside the checkout, or skips the test."""
+
+    def find(name):
+        prefix = SHARED / "data" / "indexed" / name
+        if not prefix.with_suffix(".idx").exists():
+            pytest.skip(f"needs the public dataset ../shared/data/indexed/{name}")
+        return prefix
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def trace_of(tmp_path_factory):
+    """Trains a small model with extra flags, once a session. Copy a trace before changing it."""
+    known = {}
+
+    def record(flags=""):
+        if flags not in known:
+            known[flags] = tmp_path_factory.mktemp("trace")
+            small = {"--steps": 2, "--seq-length": 48, "--global-batch-size": 4}
+            sizes = [f"{flag}={size}" for flag, size in small.items() if flag not in flags]
+            harness.train(known[flags], *sizes, *flags.split())
+        return known[flags]
+
+    return record

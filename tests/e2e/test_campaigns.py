@@ -1,0 +1,27 @@
+"""A slice of each seeded campaign in bench/accuracy."""
+
+import pytest
+
+from bench.accuracy import faults, healthy, layouts
+from bench.accuracy.harness import headline
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_layout_is_equivalent_to_one_rank(tmp_path, seed):
+    settings, layout = layouts.random_case(seed, most_ranks=4 if seed % 3 else 8)
+    result = layouts.against_one_rank(tmp_path, settings, layout)
+    assert result["verdict"] == "ok", f"{settings} {layout}: {headline(result)}"
+
+
+# Whether a delay stands out depends on the machine's load, so it is left to the benchmark.
+@pytest.mark.parametrize("seed", [i for i, kind in enumerate(faults.KINDS) if kind[1] != "delay"])
+def test_a_random_fault_is_put_first(tmp_path, seed):
+    case, result = faults.run_case(seed, tmp_path, most_ranks=4)
+    assert faults.is_right(case, result), f"{case}: {headline(result)}"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_healthy_pair_gives_no_alarm(tmp_path, seed):
+    _, flags, reports = healthy.run_case(seed, tmp_path, most_ranks=4)
+    for result in reports:
+        assert result["verdict"] == "ok", f"{flags}: {headline(result)}"

@@ -1,0 +1,189 @@
+"""`rankscope diff` on real runs of the trainer."""
+
+import shutil
+
+import pytest
+
+from bench.accuracy.harness import headline, rankscope, report
+
+
+@pytest.fixture
+def diff(trace_of):
+    def run(a, b, *options):
+        return report("diff", trace_of(a), trace_of(b), *options)
+
+    return run
+
+
+def cause_of(result):
+    assert result["verdict"] == "diverged", headline(result)
+    return result["findings"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout"),
+    [
+        ("", "--tp 2 --cp 2"),
+        ("", "--dp 2 --micro-batch-size 2"),
+        ("--vocab-size 257", "--tp 4"),
+        ("--vocab-size 257", "--tp 2 --cp 3"),
+        ("--bf16", "--tp 2 --cp 2"),
+        ("--bf16 --model tiny-moe", "--tp 2 --sp --ep 2"),
+    ],
+)
+def test_layouts_are_equivalent(diff, settings, layout):
+    result = diff(settings, f"{settings} {layout}".strip())
+    assert (result["verdict"], result["unmatched"]) == ("ok", 0), headline(result)
+    assert [step["step"] for step in result["steps"]] == [0, 1]
+
+
+def test_the_reference_may_be_the_parallel_run(diff):
+    assert diff("--tp 2 --cp 2", "")["verdict"] == "ok"
+    assert diff("--tp 2 --cp 2", "--dp 2 --micro-batch-size 2")["verdict"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("site", "phase", "rank"),
+    [
+        ("layers.2.attn.rope", "forward", 1),  # a shard
+        ("layers.1.attn.proj", "forward", 3),  # a term of a sum
+        ("layers.0.mlp_norm", "forward", 2),  # a replica
+        ("layers.3.mlp.act", "backward", 0),
+        ("optimizer", "optimizer", 3),
+    ],
+)
+def test_a_scale_of_a_thousandth_is_found_on_its_rank(diff, site, phase, rank):
+    fault = f"scale@{site},rank={rank},step=1,phase={phase},value=1.001"
+    cause = cause_of(diff("", f"--tp 2 --cp 2 --inject {fault}"))
+    assert (cause["site"], cause["phase"], cause["step"]) == (site, phase, 1)
+    assert cause["ranks"] == [rank]
+    assert cause["evidence"]["factor"] == pytest.approx(1.001, abs=5e-5)
+
+
+def test_a_factor_is_found_below_the_noise_of_bf16(diff):
+    fault = "scale@layers.3.mlp.act,rank=2,value=1.02"
+    cause = cause_of(diff("--bf16", f"--bf16 --tp 2 --cp 2 --inject {fault}"))
+    assert (cause["site"], cause["ranks"]) == ("layers.3.mlp.act", [2])
+    assert cause["evidence"]["relative_error"] < cause["evidence"]["allowed_error"]
+
+
+def test_a_factor_is_related_to_the_layout(diff):
+    cause = cause_of(diff("", "--cp 2 --inject scale@loss,phase=backward,value=2"))
+    assert (cause["site"], cause["ranks"]) == ("loss", [0, 1])
+    assert "2.000 times the reference (= CP size)" in cause["message"]
+
+
+def test_a_nan_is_named_as_such(diff):
+    cause = cause_of(diff("", "--tp 2 --cp 2 --inject nan@layers.1.mlp.fc1,rank=2,step=1"))
+    assert (cause["kind"], cause["site"], cause["ranks"]) == ("non-finite", "layers.1.mlp.fc1", [2])
+
+
+def test_other_settings_come_before_the_tensors(diff):
+    findings = diff("", "--seed 7")["findings"]
+    assert (findings[0]["kind"], findings[0]["evidence"]["settings"]) == ("config", ["seed"])
+    assert "initial weights differ" in findings[1]["message"]
+
+
+def test_equal_layouts_are_compared_bit_for_bit(diff):
+    assert diff("--tp 2", "--tp=2")["exact"]
+    assert diff("--tp 2", "--tp=2")["verdict"] == "ok"
+    assert diff("", "--tp 2", "--exact")["verdict"] == "diverged"
+
+
+def test_full_traces_show_the_worst_elements(diff):
+    fault = "swap-rows@layers.1.attn.core,rank=1,step=0"
+    cause = cause_of(diff("--level full --steps 1", f"--level full --steps 1 --cp 2 --inject {fault}"))
+    assert (cause["site"], cause["ranks"]) == ("layers.1.attn.core", [1])
+    assert "another order" in cause["message"]
+    assert len(cause["evidence"]["worst_elements"]) == 3
+
+
+def test_a_nudged_run_calibrates_the_noise(diff, trace_of):
+    noise = ("--noise", trace_of("--bf16 --nudge"))
+    assert diff("--bf16", "--bf16 --tp 2 --cp 2", *noise)["verdict"] == "ok"
+    faulty = "--bf16 --tp 2 --cp 2 --inject scale@layers.3.mlp.act,rank=2,value=1.02"
+    assert cause_of(diff("--bf16", faulty, *noise))["ranks"] == [2]
+
+
+def test_tolerances_from_a_file(diff, tmp_path):
+    faulty = "--tp 2 --inject scale@layers.2.attn.rope,value=1.001"
+    file = tmp_path / "tolerances.txt"
+    file.write_bytes("# known\r\n\r\nlayers.*.attn.rope\t0.5%\r\nnowhere ignore".encode("utf-16"))
+    result = diff("", faulty, "--tolerances", file)
+    assert result["verdict"] == "ok", headline(result)
+    assert result["findings"][-1]["details"] == ["line 4: nowhere *"]
+    file.write_text("layers.*.attn.rope 1e-4\n")
+    assert cause_of(diff("", faulty, "--tolerances", file))["site"] == "layers.2.attn.rope"
+
+
+def test_a_bad_tolerance_names_its_line(trace_of, tmp_path):
+    (tmp_path / "file").write_text("loss 1e-3\nloss 0,5\n")
+    result = rankscope("diff", trace_of(), trace_of(), "--tolerances", tmp_path / "file")
+    assert result.returncode == 2
+    assert "line 2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    ["--steps 1", "--level events", "--trace-sites layers.1.*", "--trace-steps 1", "--tp 2 --trace-ranks 0"],
+)
+def test_missing_evidence_is_inconclusive(diff, lacking):
+    for pair in (("", lacking), (lacking, "")):
+        result = diff(*pair)
+        assert result["verdict"] == "inconclusive", headline(result)
+
+
+@pytest.mark.parametrize("limit", ["--trace-sites layers.*.attn.rope", "--trace-steps 1"])
+def test_equal_filters_still_compare(diff, limit):
+    assert diff(limit, f"{limit} --tp 2")["verdict"] == "ok"
+    fault = "scale@layers.2.attn.rope,rank=1,step=1,value=1.01"
+    cause = cause_of(diff(limit, f"{limit} --tp 2 --inject {fault}"))
+    assert (cause["site"], cause["ranks"]) == ("layers.2.attn.rope", [1])
+
+
+def without_rank(trace, rank, tmp_path):
+    return shutil.copytree(trace, tmp_path / "copy", ignore=shutil.ignore_patterns(f"rank{rank}.*"))
+
+
+@pytest.mark.parametrize("layout", ["--tp 2 --cp 2", "--dp 2 --micro-batch-size 2"])
+def test_a_missing_rank_is_inconclusive(trace_of, tmp_path, layout):
+    partial = without_rank(trace_of(layout), 1, tmp_path)
+    for result in (report("diff", trace_of(), partial), report("explain", partial)):
+        assert result["verdict"] == "inconclusive", headline(result)
+        assert result["findings"][0]["evidence"]["affected_ranks"] == [1]
+
+
+def test_a_proven_error_outranks_a_missing_rank(trace_of, tmp_path):
+    faulty = trace_of("--dp 2 --inject scale@layers.2.attn.rope,rank=0,value=1.01")
+    cause = cause_of(report("diff", trace_of(), without_rank(faulty, 1, tmp_path)))
+    assert (cause["site"], cause["ranks"]) == ("layers.2.attn.rope", [0])
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip"])
+def test_a_damaged_trace_is_inconclusive(trace_of, tmp_path, damage):
+    copy = shutil.copytree(trace_of("--tp 2 --cp 2"), tmp_path / "copy")
+    (segment,) = copy.glob("rank2.*")
+    data = bytearray(segment.read_bytes())
+    data[len(data) // 3] ^= 1
+    segment.write_bytes(data[: len(data) // 4] if damage == "cut" else data)
+    for result in (report("diff", trace_of(), copy), report("explain", copy)):
+        assert result["verdict"] == "inconclusive", headline(result)
+        assert result["findings"][0]["kind"] == "damaged-trace"
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [("--dp 2", "0,1"), ("--tp 2 --cp 2", "0,1"), ("--tp 2 --cp 2", "1,3")],
+)
+def test_healthy_ranks_agree(trace_of, layout, ranks):
+    result = report("diff", trace_of(layout), "--ranks", ranks)
+    assert result["verdict"] == "ok", headline(result)
+    assert result["compared"] > 0
+
+
+def test_a_drifted_replica_is_found_between_two_ranks(trace_of):
+    trace = trace_of("--dp 4 --inject bitflip@optimizer,rank=2,step=1")
+    cause = cause_of(report("diff", trace, "--ranks", "0,2"))
+    assert (cause["kind"], cause["site"], cause["step"]) == ("replica-mismatch", "optimizer", 1)
+    assert cause["ranks"] == [2]
+    assert report("diff", trace, "--ranks", "0,3")["verdict"] == "ok"
