@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "viewer/analysis/words.h"
 
@@ -114,6 +115,23 @@ void Stragglers::add(int64_t step, const StepCalls& calls) {
         add_calls(step, operation, all, rank, *peer);
     }
   }
+  for (auto& [number, rank] : ranks_) {
+    if (!rank.parts.empty()) rank.paces.push_back(median_of(std::exchange(rank.parts, {})));
+  }
+}
+
+// Weighted by expected time. A sum would follow the few calls that lost their core for a while.
+Stragglers::StepPace Stragglers::median_of(std::vector<StepPace> parts) {
+  std::ranges::sort(parts, {}, &StepPace::factor);
+  StepPace whole{parts.front().step};
+  for (const StepPace& part : parts) whole.expected_seconds += part.expected_seconds;
+  double passed = 0;
+  for (const StepPace& part : parts) {
+    whole.factor = part.factor;
+    passed += part.expected_seconds;
+    if (2 * passed >= whole.expected_seconds) break;
+  }
+  return whole;
 }
 
 void Stragglers::add_calls(int64_t step, const Operation& operation, const OperationCalls& all,
@@ -149,9 +167,7 @@ void Stragglers::add_calls(int64_t step, const Operation& operation, const Opera
   history.calls += episode.calls;
   history.typical_seconds += count * middle.seconds;
   history.expected_seconds += expected;
-  if (own.paces.empty() || own.paces.back().step != step) own.paces.push_back({step});
-  own.paces.back().typical_seconds += count * middle.seconds;
-  own.paces.back().expected_seconds += expected;
+  own.parts.push_back({step, expected > 0 ? count * middle.seconds / expected : 1, expected});
 }
 
 // A busy machine stalls calls at random. The stalls elsewhere in the run give the odds of that, and
@@ -246,32 +262,31 @@ std::optional<Stragglers::Suspect> Stragglers::slow_device(const Rank& rank, con
   };
   const auto& [operation, history] = *std::ranges::max_element(rank.operations, {}, lost_at);
   const double limit = shares_cores || !history.sized ? slow_shared_factor : slow_device_factor;
-  // One slow site is another matter, so the rest must be slow too.
-  double rest = -history.typical_seconds;
-  double expected_rest = -history.expected_seconds;
 
-  StepPace sum;
+  double lost = 0;
+  double expected = 0;
   std::vector<int64_t> steps;
   int64_t streak = 0;
   int64_t longest_streak = 0;
   for (const StepPace& pace : rank.paces) {
-    rest += pace.typical_seconds;
-    expected_rest += pace.expected_seconds;
-    streak = pace.typical_seconds > limit * pace.expected_seconds ? streak + 1 : 0;
+    streak = pace.factor > limit ? streak + 1 : 0;
     longest_streak = std::max(longest_streak, streak);
     if (streak == 0) continue;
     steps.push_back(pace.step);
-    sum.typical_seconds += pace.typical_seconds;
-    sum.expected_seconds += pace.expected_seconds;
+    lost += (pace.factor - 1) * pace.expected_seconds;
+    expected += pace.expected_seconds;
   }
-  const double lost = sum.typical_seconds - sum.expected_seconds;
   if (longest_streak <
-          std::clamp<int64_t>(std::ssize(rank.paces) - 1, fewest_slow_steps, enough_slow_steps) ||
-      rest - expected_rest < lost / 4) {
+      std::clamp<int64_t>(std::ssize(rank.paces) - 1, fewest_slow_steps, enough_slow_steps)) {
     return std::nullopt;
   }
+  // One large slow site is another matter.
+  double lost_anywhere = 0;
+  for (const auto& entry : rank.operations) lost_anywhere += std::max(lost_at(entry), 0.0);
+  if (history.typical_seconds - history.expected_seconds > 0.75 * lost_anywhere)
+    return std::nullopt;
 
-  const double factor = sum.typical_seconds / sum.expected_seconds;
+  const double factor = 1 + lost / expected;
   Finding finding = straggler_at(operation, steps.front(), lost, facts, "slow-device");
   finding.message = fmt::format("{} takes {:.2f} times as long as its peers for the same work",
                                 facts.name, factor);

@@ -53,7 +53,7 @@ class Stragglers {
 
   struct StepPace {
     int64_t step = 0;
-    double typical_seconds = 0;
+    double factor = 1;  // half of the step's work was slowed by at least this
     double expected_seconds = 0;
   };
 
@@ -62,6 +62,7 @@ class Stragglers {
     std::map<Operation, Stalls> families;
     std::map<Operation, History> operations;
     std::vector<StepPace> paces;
+    std::vector<StepPace> parts;  // of the step being added, one for each operation
   };
 
   struct Suspect {
@@ -69,6 +70,7 @@ class Stragglers {
     analysis::Finding finding;
   };
 
+  static StepPace median_of(std::vector<StepPace> parts);
   void add_calls(int64_t step, const Operation& operation, const OperationCalls& all, int64_t rank,
                  const Call& peer);
   [[nodiscard]] std::vector<Episode> beyond_chance(const Rank& rank, const History& history) const;

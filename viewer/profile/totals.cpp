@@ -46,7 +46,7 @@ void Totals::add_spans(const RankTiming& timing, const Cluster& cluster, double 
     const Record& record = *span.record;
     microbatches_ = std::max<int64_t>(microbatches_, int64_t{record.microbatch()} + 1);
     const std::string_view phase = name_of(phase_of(record));
-    count(phases_[std::string(phase.empty() ? "none" : phase)], span.times, weight);
+    count(phases_[std::string(phase.empty() ? "(no phase)" : phase)], span.times, weight);
     count(sites_[record.site().empty() ? "(no site)" : record.site()], span.times, weight);
     if (!record.has_collective()) continue;
     const trace::Collective& call = record.collective();

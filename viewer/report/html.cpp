@@ -59,13 +59,13 @@ std::string agreement_html(const Report& report) {
   }
   if (agreement.exact) by_step.pop_back();
   const Place* cause = has_error(report.findings) ? &report.findings.front().place : nullptr;
-  std::string drawn = error_plot(agreement.tensors, cause);
-  if (agreement.steps.size() > 1) {
-    drawn += line_plot(by_step, {.title = "Relative error by step",
-                                 .logarithmic = true,
-                                 .marked_step = step_of_cause(report)});
-  }
-  return fmt::format("<p>{}.</p>{}{}", facts, plots(drawn), tensor_table(agreement.tensors));
+  std::string html =
+      fmt::format("<p>{}.</p>{}{}", facts, plots(error_plot(agreement.tensors, cause)),
+                  tensor_table(agreement.tensors));
+  if (agreement.steps.size() < 2) return html;
+  return html + plots(line_plot(by_step, {.title = "Relative error by step",
+                                          .logarithmic = true,
+                                          .marked_step = step_of_cause(report)}));
 }
 
 }  // namespace

@@ -40,15 +40,15 @@ details{margin:8px 0 0}summary{cursor:pointer}
 .scroll{overflow-x:auto;margin:8px 0}
 table{border-collapse:collapse;width:100%;font-size:14px;font-variant-numeric:tabular-nums}
 th,td{padding:3px 8px;text-align:right;white-space:nowrap;border-bottom:1px solid var(--rule)}
-th{font-weight:500}
-th:first-child,td:first-child{text-align:left;white-space:normal;padding-left:0;min-width:150px}
+th{font-weight:500}td:has(svg){text-align:left;width:240px}
+th:first-child,td:first-child{text-align:left;white-space:normal;padding-left:0;min-width:150px;width:26%}
 article td{white-space:normal;text-align:left}td b{color:var(--bad)}
-.plots{display:flex;flex-wrap:wrap;gap:16px 24px}
+.plots{margin-top:14px;display:flex;flex-wrap:wrap;gap:16px 24px}
 figure{margin:0}figcaption{font-weight:600;margin-bottom:6px}
 .narrow{flex:1 1 380px;max-width:470px}.wide{flex:1 1 100%;overflow-x:auto}
 .plot{width:100%;display:block}.wide .plot{min-width:700px}
 .plot text{fill:var(--soft);font-size:12px}
-.legend{font-size:13px;display:flex;flex-wrap:wrap;gap:2px 16px;margin:4px 0}
+.legend{font-size:13px;display:flex;flex-wrap:wrap;gap:2px 16px;margin:10px 0 4px}
 .legend svg{vertical-align:-1px}
 .c0{color:var(--c0)}.c1{color:var(--c1)}.c2{color:var(--c2)}.c3{color:var(--c3)}
 .c4{color:var(--c4)}.c5{color:var(--c5)}
@@ -145,7 +145,7 @@ std::string rank_map(const Report& report, const std::vector<MappedRank>& ranks)
         "<div class=\"ranks\">{}{}</div>\n",
         stages.size() > 1 ? fmt::format(R"(<span class="stage">{}</span>)", name) : "", cells);
   }
-  html += R"(<div class="legend" style="margin-top:12px">)";
+  html += R"(<div class="legend">)";
   for (const auto& [role, count] : counts) {
     html += fmt::format(R"(<span><span class="rank {}">&#160;</span> {} ({}{})</span>)",
                         roles[role].style, roles[role].words, counted(count, "rank"),

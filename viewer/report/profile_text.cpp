@@ -38,12 +38,15 @@ std::string pipeline_fact(const profile::Pipeline& pipeline) {
 
 std::string balance_fact(const Profile& run) {
   std::vector<std::string> parts;
-  if (run.token_imbalance) parts.push_back(fmt::format("tokens {:.2f}", *run.token_imbalance));
+  if (run.token_imbalance)
+    parts.push_back(
+        fmt::format("the fullest rank has {:.2f} times the mean tokens", *run.token_imbalance));
   if (!run.experts.empty()) {
     const auto& worst = *std::ranges::max_element(run.experts, {}, &profile::ExpertLoad::imbalance);
-    parts.push_back(fmt::format("experts {:.2f} at {}", worst.imbalance, worst.site));
+    parts.push_back(fmt::format("the busiest expert has {:.2f} times the mean, at {}",
+                                worst.imbalance, worst.site));
   }
-  return parts.empty() ? "" : fmt::format("fullest over mean: {}", fmt::join(parts, ", "));
+  return fmt::to_string(fmt::join(parts, "; "));
 }
 
 std::string memory_fact(const Profile& run) {
