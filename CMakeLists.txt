@@ -30,7 +30,7 @@ endif()
 
 # What a user runs, without the tests.
 add_custom_target(programs)
-foreach(program rankscope rankscope-cli rankscope-train)
+foreach(program rankscope rankscope-cli rankscope-train rankscope-replay)
   if(TARGET ${program})
     add_dependencies(programs ${program})
   endif()
@@ -42,3 +42,7 @@ add_dependencies(generated_headers rankscope_schema)
 if(TARGET rankscope_field_numbers)
   add_dependencies(generated_headers rankscope_field_numbers)
 endif()
+
+set(CPACK_GENERATOR TGZ)
+set(CPACK_PACKAGE_FILE_NAME rankscope-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+include(CPack)

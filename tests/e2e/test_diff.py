@@ -92,7 +92,9 @@ def test_equal_layouts_are_compared_bit_for_bit(diff):
 
 def test_full_traces_show_the_worst_elements(diff):
     fault = "swap-rows@layers.1.attn.core,rank=1,step=0"
-    cause = cause_of(diff("--level full --steps 1", f"--level full --steps 1 --cp 2 --inject {fault}"))
+    cause = cause_of(
+        diff("--level full --steps 1", f"--level full --steps 1 --cp 2 --inject {fault}")
+    )
     assert (cause["site"], cause["ranks"]) == ("layers.1.attn.core", [1])
     assert "another order" in cause["message"]
     assert len(cause["evidence"]["worst_elements"]) == 3
@@ -125,7 +127,13 @@ def test_a_bad_tolerance_names_its_line(trace_of, tmp_path):
 
 @pytest.mark.parametrize(
     "lacking",
-    ["--steps 1", "--level events", "--trace-sites layers.1.*", "--trace-steps 1", "--tp 2 --trace-ranks 0"],
+    [
+        "--steps 1",
+        "--level events",
+        "--trace-sites layers.1.*",
+        "--trace-steps 1",
+        "--tp 2 --trace-ranks 0",
+    ],
 )
 def test_missing_evidence_is_inconclusive(diff, lacking):
     for pair in (("", lacking), (lacking, "")):
