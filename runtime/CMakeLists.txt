@@ -5,7 +5,9 @@ add_library(rankscope_runtime STATIC
   comm/mpi_transport.cpp
   comm/world.cpp
   inject/corrupt.cpp
+  inject/faults.cpp
   inject/injection.cpp
+  inject/wrong_data.cpp
   launch/launcher.cpp
   launch/private_network.cpp
   launch/stop_request.cpp

@@ -208,8 +208,12 @@ void declare_device(Flags& flags, Options& options, bool& bf16, bool& fp16) {
   flags.text("--target", "sm_NN", options.target, "Plan and check each kernel's launch for a GPU");
   flags.choice("--attention-backend", options.attention_backend, {"auto", "flash", "unfused"},
                "The attention kernel");
-  flags.toggle("--poison-memory", options.poison,
-               "Fill new tensors with NaN, so that unwritten values show");
+  flags.toggle("--attention-fallback", options.attention_fallback,
+               "Take another back end if the requested one cannot run");
+  flags.toggle("--poison", options.poison,
+               "Mark new memory, and fail if an operation leaves an output unwritten");
+  flags.toggle("--nudge", options.nudge,
+               "Perturb weights and embeddings by a rounding error, for diff --noise");
   flags.number("--threads", options.threads, 1, 1024,
                "Threads for each rank [the cores, shared among a host's ranks]");
   flags.number("--timeout", options.timeout_seconds, 0.001, 1e9,
@@ -271,6 +275,8 @@ void require_companions(const CLI::App& app, const Options& options) {
   };
   require({"--level", "--trace-steps", "--trace-sites", "--trace-ranks", "--row-projections"},
           !options.trace.folder.empty(), "--trace DIR");
+  require({"--attention-fallback"}, options.attention_backend != "auto",
+          "--attention-backend flash or unfused");
   require({"--save-interval"}, !options.checkpoint.save.empty(), "--save DIR");
   require({"--loss-scale", "--initial-loss-scale", "--min-loss-scale", "--loss-scale-window"},
           options.dtype == kernels::DType::f16, "--fp16");

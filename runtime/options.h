@@ -104,7 +104,9 @@ struct Options {
   std::string target;
   std::string attention_backend = "auto";
   bool recompute = false;
+  bool attention_fallback = false;
   bool poison = false;
+  bool nudge = false;
   std::optional<int> threads;
   double timeout_seconds = 600;
 

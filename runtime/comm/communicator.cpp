@@ -81,8 +81,10 @@ std::vector<Scope> Communicator::run(std::span<const Call> calls) {
   if (failed == results.end()) return scopes;
 
   const bool timed_out = *failed == TransferResult::timed_out;
-  const std::string reason = timed_out ? fmt::format("timed out after {:g} s", timeout_seconds_)
-                                       : std::string("was given up because another rank failed");
+  std::string reason = "was given up because another rank failed";
+  if (timed_out) reason = fmt::format("timed out after {:g} s", timeout_seconds_);
+  if (*failed == TransferResult::refused)
+    reason = "failed in MPI, as when the ranks' sizes disagree";
   for (size_t i = 0; i < calls.size(); ++i) {
     if (results[i] == TransferResult::done) {
       scopes[i].end(RANKSCOPE_OUTCOME_DONE);

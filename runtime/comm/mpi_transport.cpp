@@ -89,6 +89,7 @@ struct Splits {
 
 struct Pending {
   MPI_Request request = MPI_REQUEST_NULL;
+  bool done = false;
   Splits sent;
   Splits received;
 };
@@ -112,6 +113,7 @@ class MpiTransport final : public Transport {
       // Every rank must decide alike, and rank 0 is in a group of every kind.
       if (layout.members(group, 0).size() == 1) continue;
       MPI_Comm_split(MPI_COMM_WORLD, layout.members(group, rank).front(), rank, &comms_[index]);
+      MPI_Comm_set_errhandler(comms_[index], MPI_ERRORS_RETURN);
     }
     MPI_Op_create(sum_bf16, 1, &sum_bf16_);
     MPI_Op_create(sum_f16, 1, &sum_f16_);
@@ -128,11 +130,11 @@ class MpiTransport final : public Transport {
 
   void run(std::span<const Transfer> transfers, double timeout_seconds,
            std::span<TransferResult> results) override {
-    pending_.resize(transfers.size());
+    pending_.assign(transfers.size(), {});
     for (size_t i = 0; i < transfers.size(); ++i) start(transfers[i], pending_[i]);
     const TransferResult unfinished = wait(timeout_seconds);
     for (size_t i = 0; i < transfers.size(); ++i) {
-      results[i] = pending_[i].request == MPI_REQUEST_NULL ? TransferResult::done : unfinished;
+      results[i] = pending_[i].done ? TransferResult::done : unfinished;
     }
   }
 
@@ -176,20 +178,28 @@ class MpiTransport final : public Transport {
     }
   }
 
-  bool all_finished() {
+  // Absent while a transfer is still under way.
+  std::optional<TransferResult> poll() {
     bool all = true;
     for (Pending& pending : pending_) {
+      if (pending.done) continue;
       int finished = 0;
-      MPI_Test(&pending.request, &finished, MPI_STATUS_IGNORE);
-      all &= finished != 0;
+      // A request that is null before it has finished was never started.
+      if (pending.request == MPI_REQUEST_NULL ||
+          MPI_Test(&pending.request, &finished, MPI_STATUS_IGNORE) != MPI_SUCCESS) {
+        return TransferResult::refused;
+      }
+      pending.done = finished != 0;
+      all &= pending.done;
     }
-    return all;
+    return all ? std::optional(TransferResult::done) : std::nullopt;
   }
 
   TransferResult wait(double timeout_seconds) {
     const auto start = Clock::now();
     std::optional<Clock::time_point> failure_seen;
-    for (int polls = 0; !all_finished(); polls = std::min(polls + 1, INT_MAX - 1)) {
+    for (int polls = 0;; polls = std::min(polls + 1, INT_MAX - 1)) {
+      if (const std::optional<TransferResult> result = poll()) return *result;
       const auto now = Clock::now();
       if (std::chrono::duration<double>(now - start).count() > timeout_seconds) {
         return TransferResult::timed_out;
@@ -198,7 +208,6 @@ class MpiTransport final : public Transport {
       if (failure_seen && now - *failure_seen > grace_period) return TransferResult::peer_failed;
       back_off(polls);
     }
-    return TransferResult::done;
   }
 
   std::function<bool()> peer_has_failed_;

@@ -37,7 +37,8 @@ struct Transfer {
   std::span<const uint64_t> receive_splits;
 };
 
-enum class TransferResult : uint8_t { done, timed_out, peer_failed };
+// `refused`: the library reported an error, as it does when the members' sizes disagree.
+enum class TransferResult : uint8_t { done, timed_out, peer_failed, refused };
 
 class Transport {
  public:

@@ -12,7 +12,7 @@
 namespace rankscope::runtime {
 
 // Why a rank gave up. Of all ranks' reasons, the lowest is the one worth telling.
-enum class Blame : uint8_t { own_failure, timed_out, peer_failed };
+enum class Blame : uint8_t { own_failure, waited, peer_failed };
 
 class World {
  public:

@@ -1,4 +1,8 @@
+// Changes to a tensor's values, in place. Apart from nan-padding, they spare padding, so they leave
+// a tensor without real elements as it is.
 #pragma once
+
+#include <span>
 
 #include "kernels/tensor.h"
 #include "runtime/inject/injection.h"
@@ -6,8 +10,13 @@
 
 namespace rankscope::runtime {
 
-// Applies a fault to a float tensor in place. A fault in one element never lands on padding, so it
-// leaves a tensor without real elements as it is.
-void corrupt(const Injection& injection, const kernels::Tensor& tensor, const Placement& placement);
+// Does nothing for a fault that is not in the values. Only swap-rows takes integers. `fresh` is the
+// byte that newly allocated memory holds.
+void corrupt(const Injection& injection, const kernels::Tensor& tensor, const Placement& placement,
+             std::byte fresh);
+
+// Moves each value by about half of the dtype's epsilon, in a way that depends only on the key and
+// its global coordinates.
+void nudge(std::span<float> values, const Placement& placement, kernels::DType dtype, uint64_t key);
 
 }  // namespace rankscope::runtime

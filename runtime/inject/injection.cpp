@@ -18,18 +18,43 @@ namespace {
 struct Kind {
   std::string_view name;
   Fault fault;
-  bool takes_value;
+  // What value=V means, if it takes one, and its default, if it has one.
+  std::string_view value;
+  std::optional<double> default_value;
+  // If it makes sense at one site or in one phase only: how the site's name ends, and the phase.
+  std::string_view site;
+  std::optional<Phase> phase;
 };
 
 constexpr std::array kinds = {
-    Kind{"nan", Fault::nan, false},
-    Kind{"inf", Fault::inf, false},
-    Kind{"scale", Fault::scale, true},
+    Kind{"nan", Fault::nan},
+    Kind{"inf", Fault::inf},
+    Kind{"scale", Fault::scale, "a factor"},
+    Kind{"bitflip", Fault::bitflip, "a bit number", 0},
+    Kind{"swap-rows", Fault::swap_rows},
+    Kind{"garbage", Fault::garbage},
+    Kind{"nan-padding", Fault::nan_padding},
+    Kind{"unwritten", Fault::unwritten},
+    Kind{"bad-grid", Fault::bad_grid},
+    Kind{"segv", Fault::segv},
+    Kind{"kill", Fault::kill},
+    Kind{"hang", Fault::hang},
+    Kind{"delay", Fault::delay, "milliseconds", 100},
+    Kind{"oom", Fault::oom},
+    Kind{"leak", Fault::leak, "MiB", 1},
+    Kind{"skip-collective", Fault::skip_collective},
+    Kind{"double-collective", Fault::double_collective},
+    Kind{"short-collective", Fault::short_collective},
+    Kind{.name = "local-boundaries", .fault = Fault::local_boundaries, .site = "batch"},
+    Kind{.name = "same-data", .fault = Fault::same_data, .site = "batch"},
+    Kind{.name = "other-data", .fault = Fault::other_data, .site = "batch"},
+    Kind{.name = "shift-labels", .fault = Fault::shift_labels, .site = "batch"},
+    Kind{"merge-sequences", Fault::merge_sequences, {}, {}, "attn.core", Phase::forward},
+    Kind{"local-positions", Fault::local_positions, {}, {}, "attn.rope", Phase::forward},
+    Kind{"local-mean", Fault::local_mean, {}, {}, "loss", Phase::forward},
+    Kind{.name = "wipe-accumulation", .fault = Fault::wipe_accumulation, .phase = Phase::backward},
+    Kind{.name = "omit-from-norm", .fault = Fault::omit_from_norm, .phase = Phase::optimizer},
 };
-
-constexpr std::array<std::string_view, 12> reserved_kinds = {
-    "bitflip", "swap-rows", "garbage", "skip-collective", "double-collective", "bad-grid",
-    "segv",    "kill",      "hang",    "delay",           "local-boundaries",  "local-mean"};
 
 using Settings = std::map<std::string_view, std::string_view>;
 
@@ -38,9 +63,8 @@ const Kind& find_kind(std::string_view name) {
   if (kind != kinds.end()) return *kind;
   std::vector<std::string_view> names(kinds.size());
   std::ranges::transform(kinds, names.begin(), &Kind::name);
-  const bool reserved = std::ranges::find(reserved_kinds, name) != reserved_kinds.end();
-  throw InputError(fmt::format("the fault '{}' is {}; the faults are {}", name,
-                               reserved ? "not implemented" : "unknown", fmt::join(names, ", ")));
+  throw InputError(
+      fmt::format("the fault '{}' is unknown; the faults are {}", name, fmt::join(names, ", ")));
 }
 
 // `text` is empty or starts with a comma.
@@ -53,8 +77,9 @@ Settings split_settings(std::string_view text) {
     const size_t equals = setting.find('=');
     const std::string_view key = setting.substr(0, equals);
     if (equals == std::string_view::npos ||
-        (key != "rank" && key != "step" && key != "phase" && key != "value")) {
-      throw InputError(fmt::format("'{}' is not one of rank=R, step=S, phase=P, value=V", setting));
+        (key != "rank" && key != "step" && key != "phase" && key != "pass" && key != "value")) {
+      throw InputError(
+          fmt::format("'{}' is not one of rank=R, step=S, phase=P, pass=N, value=V", setting));
     }
     if (!settings.emplace(key, setting.substr(equals + 1)).second) {
       throw InputError(fmt::format("{} is given twice; repeat --inject for a second fault", key));
@@ -78,22 +103,24 @@ std::optional<Number> find_number(const Settings& settings, std::string_view key
 }
 
 // The first is the default.
-std::vector<Phase> phases_of(std::string_view site) {
+std::vector<Phase> phases_of(const Kind& kind, std::string_view site) {
+  if (kind.phase) return {*kind.phase};
   if (site == "batch") return {Phase::data};
   if (site == "optimizer") return {Phase::optimizer};
   return {Phase::forward, Phase::backward};
 }
 
-Phase find_phase(const Settings& settings, std::string_view site) {
-  const std::vector<Phase> phases = phases_of(site);
+Phase find_phase(const Settings& settings, const Kind& kind, std::string_view site) {
+  const std::vector<Phase> phases = phases_of(kind, site);
   const auto found = settings.find("phase");
   if (found == settings.end()) return phases.front();
   std::vector<std::string_view> names;
   for (const Phase phase : phases) {
     if (found->second == names.emplace_back(name_of(phase))) return phase;
   }
-  throw InputError(fmt::format("{} runs only in phase {}, not in '{}'", site,
-                               fmt::join(names, " or "), found->second));
+  throw InputError(fmt::format("{} runs only in phase {}, not in '{}'",
+                               kind.phase ? kind.name : site, fmt::join(names, " or "),
+                               found->second));
 }
 
 const Site& find_site(std::string_view name, std::span<const Site> sites) {
@@ -136,27 +163,92 @@ void check_reach(const Injection& injection, const Site& site, const InjectionTa
   }
 }
 
+// What the fault needs in order to have any effect, if the run lacks it.
+const char* unmet_need(const Injection& injection, const Site& site,
+                       const InjectionTargets& targets) {
+  const Layout& layout = targets.layout;
+  const auto unless = [](bool met, const char* need) { return met ? nullptr : need; };
+  const double value = injection.value;
+  switch (injection.fault) {
+    case Fault::bitflip:
+      return unless(value >= 0 && value < targets.element_bits && value == std::floor(value),
+                    "a bit that the run's dtype has, counted from 0");
+    case Fault::delay:
+    case Fault::leak:
+      return unless(value > 0 && value <= 1e9, "a value above 0 and up to 1e9");
+    case Fault::nan_padding:
+      return unless(site.name != "optimizer" && !site.name.ends_with("moe.experts"),
+                    "a site whose rows include padding");
+    case Fault::bad_grid:
+      return unless(site.name != "batch", "a site that launches a kernel");
+    case Fault::skip_collective:
+    case Fault::double_collective:
+    case Fault::short_collective:
+      return unless(
+          injection.phase == Phase::backward ? site.backward_collective : site.forward_collective,
+          "a site that makes a collective in this phase and layout");
+    case Fault::local_boundaries:
+    case Fault::shift_labels:
+      return unless(layout.cp > 1, "--cp above 1");
+    case Fault::local_positions:
+      return unless(injection.rank ? layout.coordinates(static_cast<int>(*injection.rank)).cp > 0
+                                   : layout.cp > 1,
+                    "a rank that is not the first of its CP group");
+    case Fault::same_data:
+      // The ranks of one replica must agree on the microbatch's shape.
+      return unless(layout.dp > 1 && (!injection.rank || layout.dp == layout.world_size()),
+                    "--dp above 1, and no rank=R unless DP is the only parallelism");
+    case Fault::wipe_accumulation:
+      return unless(site.has_parameters && targets.microbatches > 1,
+                    "a site with parameters, and more than one microbatch on each rank");
+    case Fault::omit_from_norm:
+      return unless(site.has_parameters, "a site with parameters");
+    default:
+      return nullptr;
+  }
+}
+
+void check_sense(const Kind& kind, const Injection& injection, const Site& site,
+                 const InjectionTargets& targets) {
+  if (!site.name.ends_with(kind.site)) {
+    throw InputError(fmt::format("{} acts only at {}", kind.name, kind.site));
+  }
+  if (const char* need = unmet_need(injection, site, targets)) {
+    throw InputError(fmt::format("{} needs {}", kind.name, need));
+  }
+  const bool recomputed =
+      targets.recompute && injection.phase == Phase::forward && site.name.starts_with("layers.");
+  if (injection.pass.value_or(0) != 0 && !(injection.pass == 1 && recomputed)) {
+    throw InputError(
+        "pass is 0, or 1 for a layer's forward pass under --recompute-granularity full");
+  }
+}
+
 Injection parse(std::string_view text, const InjectionTargets& targets) {
   const size_t at = text.find('@');
   if (at == std::string_view::npos) {
-    throw InputError("the form is KIND@SITE[,rank=R][,step=S][,phase=P][,value=V]");
+    throw InputError("the form is KIND@SITE[,rank=R][,step=S][,phase=P][,pass=N][,value=V]");
   }
   const Kind& kind = find_kind(text.substr(0, at));
   text.remove_prefix(at + 1);
   const Site& site = find_site(text.substr(0, text.find(',')), targets.sites);
   const Settings settings = split_settings(text.substr(site.name.size()));
 
-  const std::optional<double> value = find_number<double>(settings, "value");
-  if (value.has_value() != kind.takes_value) {
-    throw InputError(fmt::format("{} {} value=V", kind.name, value ? "takes no" : "needs"));
+  std::optional<double> value = find_number<double>(settings, "value");
+  if (value && kind.value.empty()) throw InputError(fmt::format("{} takes no value", kind.name));
+  if (!value) value = kind.default_value;
+  if (!value && !kind.value.empty()) {
+    throw InputError(fmt::format("{} needs value=V, {}", kind.name, kind.value));
   }
   Injection injection{.fault = kind.fault,
                       .site = site.name,
-                      .phase = find_phase(settings, site.name),
+                      .phase = find_phase(settings, kind, site.name),
                       .rank = find_number<int64_t>(settings, "rank"),
                       .step = find_number<int64_t>(settings, "step"),
+                      .pass = find_number<int64_t>(settings, "pass"),
                       .value = value.value_or(0)};
   check_reach(injection, site, targets);
+  check_sense(kind, injection, site, targets);
   return injection;
 }
 
@@ -167,10 +259,10 @@ const char* name_of(Phase phase) {
   return names.at(static_cast<size_t>(phase));
 }
 
-bool Injection::fires(int at_rank, int64_t at_step, Phase at_phase,
-                      std::string_view at_site) const {
+bool Injection::fires(int at_rank, int64_t at_step, Phase at_phase, std::string_view at_site,
+                      int64_t at_pass) const {
   return phase == at_phase && rank.value_or(at_rank) == at_rank &&
-         step.value_or(at_step) == at_step && site == at_site;
+         step.value_or(at_step) == at_step && pass.value_or(at_pass) == at_pass && site == at_site;
 }
 
 Injection parse_injection(std::string_view text, const InjectionTargets& targets) {

@@ -21,8 +21,9 @@ int64_t longest_sequence(const Microbatch& batch) {
   return longest;
 }
 
-kernels::RopeLayout rope_layout(const Batch& batch, int64_t head_size) {
-  return {batch.host.cu_seqlens_padded, batch.host.split.cp, batch.host.split.cp_rank, head_size};
+kernels::RopeLayout rope_layout(const Boundaries& boundaries, const TokenSplit& split,
+                                int64_t head_size) {
+  return {boundaries.padded, split.cp, split.cp_rank, head_size};
 }
 
 }  // namespace
@@ -36,7 +37,7 @@ Tensor RopeTable::first_rows(int64_t positions) {
 }
 
 Attention::Attention(Context& context, const std::string& site, const ModelConfig& config,
-                     Parameters& parameters, RopeTable& rope, std::string backend)
+                     Parameters& parameters, RopeTable& rope, Preference backend)
     : context_(context),
       rope_site_(site + ".rope"),
       core_site_(site + ".core"),
@@ -91,12 +92,13 @@ kernels::AttentionBackend Attention::choose_backend(const Operation& op, const B
 
 Attention::QueryAndKey Attention::rotate(const Batch& batch, const QueryAndKey& x) const {
   Operation op(context_, rope_site_.c_str(), "rope", {x.query, x.key, batch.cu_seqlens_padded});
-  op.witness(batch.cu_seqlens);
-  op.witness(batch.cu_seqlens_padded);
+  const Boundaries boundaries = read_boundaries(context_, op, batch);
+  TokenSplit split = batch.host.split;
+  if (context_.planted(Fault::local_positions)) split.cp_rank = 0;
   const Tensor table = rope_.first_rows(batch.host.max_seqlen_padded);
   const auto turn = [&](const char* name, const Value& heads) {
     const Tensor y = context_.allocate_like(heads.data);
-    kernels::rope(heads.data, table, rope_layout(batch, head_size_), y);
+    kernels::rope(heads.data, table, rope_layout(boundaries, split, head_size_), y);
     return op.output(name, y, heads.placement);
   };
   return {turn("query", x.query), turn("key", x.key)};
@@ -109,7 +111,8 @@ Attention::QueryAndKey Attention::rotate_back(const Batch& batch, const QueryAnd
                {grad.query, grad.key, batch.cu_seqlens_padded});
   const Tensor table = rope_.first_rows(batch.host.max_seqlen_padded);
   const auto turn = [&](const Value& heads, const Tensor& into) {
-    kernels::rope_backward(heads.data, table, rope_layout(batch, head_size_), into);
+    kernels::rope_backward(heads.data, table,
+                           rope_layout(batch.boundaries, batch.host.split, head_size_), into);
     return op.output(heads.name, into, heads.placement);
   };
   return {turn(grad.query, query_into), turn(grad.key, key_into)};
@@ -131,11 +134,11 @@ Value Attention::forward(const Batch& batch, const Value& x, Saved& saved) const
     Operation op(context_, core_site_.c_str(), "attention",
                  {saved.query, saved.key, saved.value, batch.cu_seqlens, batch.cu_seqlens_padded},
                  std::max(longest_sequence(batch.host), head_size_));
-    op.witness(batch.cu_seqlens);
-    op.witness(batch.cu_seqlens_padded);
+    saved.boundaries = read_boundaries(context_, op, batch);
     saved.backend = choose_backend(op, batch);
-    const Tensor out = core_forward(context_, {batch.host, head_size_, saved.backend},
-                                    saved.query.data, saved.key.data, saved.value.data, saved.core);
+    const Tensor out =
+        core_forward(context_, {batch.host, saved.boundaries, head_size_, saved.backend},
+                     saved.query.data, saved.key.data, saved.value.data, saved.core);
     saved.mixed = op.output("output", out, saved.query.placement);
   }
   return leave_tp_region(context_, batch, proj_.forward(saved.mixed));
@@ -161,8 +164,8 @@ Value Attention::backward(const Batch& batch, const Saved& saved, const Value& g
     const kernels::AttentionGradients gradients{context_.allocate_like(query_part),
                                                 context_.allocate_like(key_part),
                                                 grad_qkv.slice_columns(queries + keys, keys)};
-    core_backward(context_, {batch.host, head_size_, saved.backend}, saved.core, grad_mixed.data,
-                  gradients);
+    core_backward(context_, {batch.host, saved.boundaries, head_size_, saved.backend}, saved.core,
+                  grad_mixed.data, gradients);
     heads = {op.output("grad_query", gradients.q, saved.query.placement),
              op.output("grad_key", gradients.k, saved.key.placement)};
     grad_value = op.output("grad_value", gradients.v, saved.value.placement);

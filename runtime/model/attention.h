@@ -34,13 +34,13 @@ class Attention {
     Value key;
     Value value;
     Value mixed;
+    Boundaries boundaries;
     CoreState core;
     kernels::AttentionBackend backend{};
   };
 
-  // `backend` is the one that the user asked for, or empty.
   Attention(Context& context, const std::string& site, const ModelConfig& config,
-            Parameters& parameters, RopeTable& rope, std::string backend);
+            Parameters& parameters, RopeTable& rope, Preference backend);
 
   Value forward(const Batch& batch, const Value& x, Saved& saved) const;
   [[nodiscard]] Value backward(const Batch& batch, const Saved& saved, const Value& grad) const;
@@ -65,7 +65,7 @@ class Attention {
   std::optional<RmsNorm> query_norm_;
   std::optional<RmsNorm> key_norm_;
   RopeTable& rope_;
-  std::string requested_backend_;
+  Preference requested_backend_;
   int64_t head_size_;
   AxisRef query_columns_;
   AxisRef key_columns_;

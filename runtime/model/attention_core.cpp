@@ -27,7 +27,7 @@ Tensor allocate_lse(const Context& context, const CoreProblem& problem, const Te
 
 void whole_forward(Context& context, const CoreProblem& problem, CoreState& state) {
   const auto segments =
-      kernels::packed_segments(problem.batch.cu_seqlens, problem.batch.cu_seqlens_padded);
+      kernels::packed_segments(problem.boundaries.real, problem.boundaries.padded);
   state.out = context.allocate_like(state.q);
   state.lse = allocate_lse(context, problem, state.q);
   kernels::attention(state.q, state.k, state.v, options_of(problem, segments), state.out,
@@ -37,7 +37,7 @@ void whole_forward(Context& context, const CoreProblem& problem, CoreState& stat
 void whole_backward(const CoreProblem& problem, const CoreState& state, const Tensor& grad_out,
                     const AttentionGradients& gradients) {
   const auto segments =
-      kernels::packed_segments(problem.batch.cu_seqlens, problem.batch.cu_seqlens_padded);
+      kernels::packed_segments(problem.boundaries.real, problem.boundaries.padded);
   kernels::attention_backward(state.q, state.k, state.v, state.out, state.lse, grad_out,
                               options_of(problem, segments), gradients, Write::overwrite);
 }
@@ -61,11 +61,11 @@ KeysAndValues join(const Context& context, const CoreState& state) {
   return joined;
 }
 
-std::vector<AttentionSegment> segments_of_hop(const Context& context, const Microbatch& batch,
+std::vector<AttentionSegment> segments_of_hop(const Context& context, const Boundaries& boundaries,
                                               int hop) {
   const int size = context.size(Group::cp);
   const int rank = context.index(Group::cp);
-  return kernels::ring_segments(batch.cu_seqlens, batch.cu_seqlens_padded, size, rank,
+  return kernels::ring_segments(boundaries.real, boundaries.padded, size, rank,
                                 (rank + size - hop) % size);
 }
 
@@ -78,7 +78,7 @@ void ring_forward(Context& context, const CoreProblem& problem, CoreState& state
   KeysAndValues visiting = join(context, state);
   for (int hop = 0; hop < context.size(Group::cp); ++hop) {
     if (hop > 0) visiting.both = pass_around_ring(context, visiting.both, Group::cp);
-    const auto segments = segments_of_hop(context, problem.batch, hop);
+    const auto segments = segments_of_hop(context, problem.boundaries, hop);
     kernels::attention(state.q, visiting.keys(), visiting.values(), options_of(problem, segments),
                        hop == 0 ? merged : hop_out, hop == 0 ? state.lse : hop_lse);
     if (hop > 0) kernels::attention_merge(hop_out, hop_lse, merged, state.lse);
@@ -99,7 +99,7 @@ void ring_backward(Context& context, const CoreProblem& problem, const CoreState
   KeysAndValues sums{device.allocate(DType::f32, visiting.both.rows(), visiting.both.columns())};
   for (int hop = 0; hop < context.size(Group::cp); ++hop) {
     if (hop > 0) visiting.both = pass_around_ring(context, visiting.both, Group::cp);
-    const auto segments = segments_of_hop(context, problem.batch, hop);
+    const auto segments = segments_of_hop(context, problem.boundaries, hop);
     kernels::attention_backward(state.q, visiting.keys(), visiting.values(), state.out, state.lse,
                                 grad_out, options_of(problem, segments),
                                 {grad_q, sums.keys(), sums.values()},

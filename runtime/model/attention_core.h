@@ -10,6 +10,7 @@ namespace rankscope::runtime {
 
 struct CoreProblem {
   const Microbatch& batch;
+  const Boundaries& boundaries;
   int64_t head_size = 0;
   kernels::AttentionBackend backend = kernels::AttentionBackend::flash;
 };

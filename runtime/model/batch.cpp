@@ -1,9 +1,20 @@
 #include "runtime/model/batch.h"
 
 #include "runtime/op/collectives.h"
-#include "runtime/op/operation.h"
 
 namespace rankscope::runtime {
+
+namespace {
+
+Value offsets_value(const Context& context, const char* name, const std::vector<int32_t>& offsets) {
+  return {
+      .data = upload(context.device(), DType::i32, offsets, std::ssize(offsets)),
+      .placement = {nullptr, whole_axis(RANKSCOPE_AXIS_COLUMN, std::ssize(offsets)), Group::tp_cp},
+      .name = name,
+      .role = RANKSCOPE_ROLE_LOCAL};
+}
+
+}  // namespace
 
 Batch::Batch(Microbatch loaded, const dataset::Dataset& from, int64_t seq_length,
              const Context& context)
@@ -31,14 +42,14 @@ void Batch::publish(Context& context) {
   loss_mask = by_token("loss_mask", DType::f32, host.loss_mask);
   positions = by_token("positions", DType::i32, host.positions);
 
-  const auto boundaries = [&](const char* name, const std::vector<int32_t>& offsets) {
-    return op.output(
-        name, upload(device, DType::i32, offsets, std::ssize(offsets)),
-        {nullptr, whole_axis(RANKSCOPE_AXIS_COLUMN, std::ssize(offsets)), Group::tp_cp},
-        {.role = RANKSCOPE_ROLE_LOCAL});
+  boundaries = {host.cu_seqlens, host.cu_seqlens_padded};
+  context.faults().on_boundaries(context.where(), host, boundaries);
+  const auto by_sequence = [&](const char* name, const std::vector<int32_t>& offsets) {
+    const Value value = offsets_value(context, name, offsets);
+    return op.output(name, value.data, value.placement, {.role = value.role});
   };
-  cu_seqlens = boundaries("cu_seqlens", host.cu_seqlens);
-  cu_seqlens_padded = boundaries("cu_seqlens_padded", host.cu_seqlens_padded);
+  cu_seqlens = by_sequence("cu_seqlens", boundaries.real);
+  cu_seqlens_padded = by_sequence("cu_seqlens_padded", boundaries.padded);
 
   constexpr int64_t fields = sizeof(DocumentRow) / sizeof(int64_t);
   const Tensor documents = device.allocate(DType::i64, std::ssize(host.documents), fields);
@@ -47,6 +58,15 @@ void Batch::publish(Context& context) {
             {whole_axis(RANKSCOPE_AXIS_ROW, documents.rows()),
              whole_axis(RANKSCOPE_AXIS_COLUMN, fields), Group::tp_cp},
             {.role = RANKSCOPE_ROLE_LOCAL});
+}
+
+Boundaries read_boundaries(const Context& context, const Operation& op, const Batch& batch) {
+  Boundaries boundaries = batch.boundaries;
+  if (!context.observed()) return boundaries;
+  context.faults().on_boundaries(context.where(), batch.host, boundaries);
+  op.witness(offsets_value(context, "cu_seqlens", boundaries.real));
+  op.witness(offsets_value(context, "cu_seqlens_padded", boundaries.padded));
+  return boundaries;
 }
 
 Placement stream_placement(const Context& context, const Batch& batch, AxisRef columns) {

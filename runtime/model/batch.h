@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/data/microbatch.h"
-#include "runtime/op/context.h"
+#include "runtime/op/operation.h"
 
 namespace rankscope::runtime {
 
@@ -25,7 +25,11 @@ struct Batch {
   Value positions;
   Value cu_seqlens;
   Value cu_seqlens_padded;
+  Boundaries boundaries;  // those two, on the host
 };
+
+// The boundaries for an operation's kernels, recorded as it gets them.
+Boundaries read_boundaries(const Context& context, const Operation& op, const Batch& batch);
 
 Placement stream_placement(const Context& context, const Batch& batch, AxisRef columns);
 

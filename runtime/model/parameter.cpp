@@ -51,7 +51,8 @@ std::vector<float> random_piece(const ParameterSpec& spec, uint64_t seed) {
   });
 }
 
-Parameter::Parameter(ParameterSpec spec, Context& context) : spec_(std::move(spec)) {
+Parameter::Parameter(ParameterSpec spec, Context& context)
+    : context_(context), spec_(std::move(spec)) {
   const int64_t rows = spec_.placement.row_count();
   const int64_t columns = spec_.placement.column_count();
   weight_ = {context.allocate(rows, columns), spec_.placement, spec_.site.c_str(),
@@ -60,7 +61,7 @@ Parameter::Parameter(ParameterSpec spec, Context& context) : spec_(std::move(spe
 }
 
 kernels::Write Parameter::add_term(const Values& sources, int64_t rows) {
-  const bool first = terms_.sources.empty();
+  const bool first = terms_.sources.empty() || context_.planted(Fault::wipe_accumulation);
   for (const Value& source : sources) terms_.sources.push_back(source.reference());
   terms_.rows += rows;
   return first ? kernels::Write::overwrite : kernels::Write::accumulate;

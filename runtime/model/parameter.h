@@ -47,6 +47,7 @@ class Parameter {
   Terms take_terms();
 
  private:
+  const Context& context_;
   ParameterSpec spec_;
   Value weight_;
   Tensor gradient_;

@@ -13,7 +13,7 @@
 namespace rankscope::runtime {
 
 struct StageOptions {
-  std::string attention_backend;  // empty to choose the best
+  Preference attention_backend;
   bool recompute = false;
   RoutingOptions routing;
 };

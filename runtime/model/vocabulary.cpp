@@ -130,12 +130,13 @@ Value CrossEntropy::forward(const Batch& batch, const Value& logits, double toke
 
 Value CrossEntropy::backward(const Batch& batch, const Saved& saved) const {
   const Value& logits = saved.logits;
+  const auto factor = static_cast<float>(saved.token_weight * context_.loss_scale());
+  const std::array attributes = {attribute("factor", factor)};
   Operation op(context_, "loss", "cross_entropy_backward", {logits, batch.labels, batch.loss_mask},
-               logits.data.columns());
+               logits.data.columns(), attributes);
   const Tensor grad = context_.allocate_like(logits.data);
-  kernels::cross_entropy_backward(
-      logits.data, saved.labels, batch.loss_mask.data, vocabulary_.shard, saved.max, saved.sums,
-      static_cast<float>(saved.token_weight * context_.loss_scale()), grad);
+  kernels::cross_entropy_backward(logits.data, saved.labels, batch.loss_mask.data,
+                                  vocabulary_.shard, saved.max, saved.sums, factor, grad);
   return op.output("grad_input", grad, logits.placement);
 }
 

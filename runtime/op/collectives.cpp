@@ -1,5 +1,6 @@
 #include "runtime/op/collectives.h"
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -48,9 +49,39 @@ Call call_of(const Context& context, const Transfer& transfer, const Value* inpu
   return call;
 }
 
-Scope run(Context& context, const Transfer& transfer, const Value* input = nullptr) {
-  const Call call = call_of(context, transfer, input);
+Scope run_once(Context& context, const Call& call) {
   return std::move(context.communicator().run({&call, 1}).front());
+}
+
+// Faults spare the counts and keys, which decide the sizes of later buffers.
+bool planted(const Context& context, Fault fault, const Call& call) {
+  return !kernels::is_integer(call.transfer.dtype) && context.faults().planted(fault, call.where);
+}
+
+// `splits` keeps what the transfer then points to.
+void drop_last_element(Transfer& transfer, std::vector<uint64_t>& splits) {
+  if (transfer.send_count == 0) return;
+  --transfer.send_count;
+  if (transfer.kind == TransferKind::all_reduce) --transfer.receive_count;
+  if (transfer.send_splits.empty()) return;
+  splits.assign(transfer.send_splits.begin(), transfer.send_splits.end());
+  --*std::find_if(splits.rbegin(), splits.rend(), [](uint64_t count) { return count > 0; });
+  transfer.send_splits = splits;
+}
+
+// Absent if a fault skipped the call. `result` is then zero, unless the call works in place.
+using Outcome = std::optional<Scope>;
+
+Outcome run(Context& context, const Transfer& transfer, const Tensor& result, const Value* input) {
+  Call call = call_of(context, transfer, input);
+  if (planted(context, Fault::skip_collective, call)) {
+    if (transfer.kind != TransferKind::all_reduce) context.device().fill(result, 0);
+    return std::nullopt;
+  }
+  if (planted(context, Fault::double_collective, call)) run_once(context, call);
+  std::vector<uint64_t> splits;
+  if (planted(context, Fault::short_collective, call)) drop_last_element(call.transfer, splits);
+  return run_once(context, call);
 }
 
 std::vector<uint64_t> shares_of(const Tensor& whole, int members) {
@@ -69,29 +100,29 @@ std::vector<uint64_t> elements_of(const std::vector<int64_t>& rows, int64_t colu
   return counts;
 }
 
-Scope run_all_reduce(Context& context, const Tensor& tensor, Group group, ReduceOp op,
-                     const Value* input) {
+Outcome run_all_reduce(Context& context, const Tensor& tensor, Group group, ReduceOp op,
+                       const Value* input) {
   Transfer transfer = transfer_of(TransferKind::all_reduce, group, tensor, tensor);
   transfer.reduce_op = op;
-  return run(context, transfer, input);
+  return run(context, transfer, tensor, input);
 }
 
-Scope run_all_gather(Context& context, const Tensor& share, Group group, const Tensor& whole,
-                     const Value* input) {
+Outcome run_all_gather(Context& context, const Tensor& share, Group group, const Tensor& whole,
+                       const Value* input) {
   const std::vector<uint64_t> counts = shares_of(whole, context.size(group));
   Transfer transfer = transfer_of(TransferKind::all_gather, group, share, whole);
   transfer.receive_splits = counts;
-  return run(context, transfer, input);
+  return run(context, transfer, whole, input);
 }
 
-Scope run_all_to_all(Context& context, const Tensor& tensor, Group group, const RowRoutes& routes,
-                     const Tensor& result, const Value* input) {
+Outcome run_all_to_all(Context& context, const Tensor& tensor, Group group, const RowRoutes& routes,
+                       const Tensor& result, const Value* input) {
   const std::vector<uint64_t> sent = elements_of(routes.sent, tensor.columns());
   const std::vector<uint64_t> received = elements_of(routes.received, tensor.columns());
   Transfer transfer = transfer_of(TransferKind::all_to_all, group, tensor, result);
   transfer.send_splits = sent;
   transfer.receive_splits = received;
-  return run(context, transfer, input);
+  return run(context, transfer, result, input);
 }
 
 Value record_sum(Context& context, const Scope& scope, Value value) {
@@ -121,8 +152,8 @@ Value all_reduce(Context& context, const Value& partial, Group replicas) {
   sum.placement.partial_over = Group::self;
   sum.placement.replicated_over = replicas;
   if (context.size(group) == 1) return sum;
-  const Scope scope = run_all_reduce(context, partial.data, group, ReduceOp::sum, &partial);
-  return record_sum(context, scope, std::move(sum));
+  const Outcome scope = run_all_reduce(context, partial.data, group, ReduceOp::sum, &partial);
+  return scope ? record_sum(context, *scope, sum) : sum;
 }
 
 Value reduce_scatter(Context& context, const Value& partial, Placement placement) {
@@ -136,8 +167,14 @@ Value reduce_scatter(Context& context, const Value& partial, Placement placement
   Transfer transfer = transfer_of(TransferKind::reduce_scatter, group, partial.data, sum.data);
   transfer.reduce_op = ReduceOp::sum;
   transfer.send_splits = counts;
-  const Scope scope = run(context, transfer, &partial);
-  return record_sum(context, scope, std::move(sum));
+  const Outcome scope = run(context, transfer, sum.data, &partial);
+  if (!scope) {
+    const int64_t first = std::reduce(counts.begin(), counts.begin() + context.index(group), 0LL);
+    sum.data = partial.data.reshape(1, partial.data.size())
+                   .slice_columns(first, sum.data.size())
+                   .reshape(sum.data.rows(), sum.data.columns());
+  }
+  return scope ? record_sum(context, *scope, sum) : sum;
 }
 
 Value all_gather(Context& context, const Value& share, Group group, AxisRef rows) {
@@ -146,8 +183,8 @@ Value all_gather(Context& context, const Value& share, Group group, AxisRef rows
   whole.data = context.device().allocate(share.data.dtype(), rows->size, share.data.columns());
   whole.placement.rows = std::move(rows);
   whole.placement.replicated_over = group;
-  const Scope scope = run_all_gather(context, share.data, group, whole.data, &share);
-  return record_moved(context, scope, std::move(whole), ":gathered");
+  const Outcome scope = run_all_gather(context, share.data, group, whole.data, &share);
+  return scope ? record_moved(context, *scope, whole, ":gathered") : whole;
 }
 
 Value all_to_all(Context& context, const Value& value, Group group, const RowRoutes& routes,
@@ -156,8 +193,8 @@ Value all_to_all(Context& context, const Value& value, Group group, const RowRou
   Value moved = value;
   moved.data = context.device().allocate(value.data.dtype(), rows->size, value.data.columns());
   moved.placement.rows = std::move(rows);
-  const Scope scope = run_all_to_all(context, value.data, group, routes, moved.data, &value);
-  return record_moved(context, scope, std::move(moved), ":received");
+  const Outcome scope = run_all_to_all(context, value.data, group, routes, moved.data, &value);
+  return scope ? record_moved(context, *scope, moved, ":received") : moved;
 }
 
 Value swap_with_stages(Context& context, const std::optional<Parcel>& outgoing,
@@ -206,18 +243,21 @@ Tensor pass_around_ring(Context& context, const Tensor& tensor, Group group) {
   if (size == 1) return tensor;
   const int index = context.index(group);
   Tensor result = context.allocate_like(tensor);
-  const std::array calls = {call_of(context, sending(tensor, group, (index + 1) % size)),
-                            call_of(context, receiving(result, group, (index + size - 1) % size))};
+  std::array calls = {call_of(context, sending(tensor, group, (index + 1) % size)),
+                      call_of(context, receiving(result, group, (index + size - 1) % size))};
+  if (planted(context, Fault::skip_collective, calls[0])) return tensor;
+  if (planted(context, Fault::double_collective, calls[0])) context.communicator().run(calls);
+  if (planted(context, Fault::short_collective, calls[0])) --calls[0].transfer.send_count;
   context.communicator().run(calls);
   return result;
 }
 
 void send(Context& context, const Tensor& tensor, int rank) {
-  run(context, sending(tensor, Group::world, rank));
+  run_once(context, call_of(context, sending(tensor, Group::world, rank)));
 }
 
 void receive(Context& context, const Tensor& tensor, int rank) {
-  run(context, receiving(tensor, Group::world, rank));
+  run_once(context, call_of(context, receiving(tensor, Group::world, rank)));
 }
 
 }  // namespace rankscope::runtime

@@ -37,6 +37,7 @@ std::string describe_place(int rank, const RankscopeWhere& where) {
 Context::Context(ContextOptions options, kernels::Device& device, Communicator& communicator,
                  const Recorder& recorder)
     : options_(std::move(options)),
+      faults_(options_.injections, options_.rank, options_.poison),
       device_(device),
       communicator_(communicator),
       recorder_(recorder) {
@@ -95,21 +96,38 @@ Context::Recorded Context::record(const RankscopeWhere& where, const Value& valu
   return {id, non_finite && !std::exchange(seen_non_finite_, true)};
 }
 
-void Context::inject(const Value& value) {
-  if (kernels::is_integer(value.data.dtype())) return;
-  for (const Injection& injection : options_.injections) {
-    if (!injection.fires(rank(), where_.step, static_cast<Phase>(where_.phase), where_.site)) {
-      continue;
-    }
-    // The fault's own kernels must leave no launch in the trace.
-    device_.observe_launches(nullptr);
-    corrupt(injection, value.data, value.placement);
-    device_.observe_launches(this, options_.target);
-  }
+// A fault's own kernels must leave no launch in the trace.
+template <typename Action>
+void Context::unobserved(const Action& action) {
+  device_.observe_launches(nullptr);
+  action();
+  device_.observe_launches(this, options_.target);
 }
 
-void Context::on_launch(const kernels::LaunchPlan& plan, const kernels::Target& target,
+void Context::disturb_input(const Value& value) {
+  if (!faults_.any()) return;
+  unobserved([&] { faults_.on_input(where_, value.name, value.data, value.placement); });
+}
+
+void Context::disturb_output(const Value& value) {
+  if (options_.nudge && where_.phase == RANKSCOPE_PHASE_FORWARD &&
+      std::string_view(where_.site) == "embedding") {
+    unobserved([&] {
+      std::vector<float> values = kernels::to_floats(value.data);
+      nudge(values, value.placement, dtype(), where_.step);
+      device_.copy(
+          kernels::from_floats(device_, dtype(), value.data.rows(), value.data.columns(), values),
+          value.data);
+    });
+  }
+  if (!faults_.any()) return;
+  unobserved([&] { faults_.on_output(where_, value.name, value.data, value.placement); });
+}
+
+void Context::on_launch(const kernels::LaunchPlan& intended, const kernels::Target& target,
                         bool planned) {
+  kernels::LaunchPlan plan = intended;
+  if (planted(Fault::bad_grid)) plan.grid[1] = 0;
   const std::string error = kernels::launch_error(plan, target);
   if (recorder_) {
     const std::string kernel(plan.kernel);

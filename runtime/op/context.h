@@ -10,7 +10,7 @@
 #include "kernels/device.h"
 #include "rankscope/rankscope.hpp"
 #include "runtime/comm/communicator.h"
-#include "runtime/inject/injection.h"
+#include "runtime/inject/faults.h"
 #include "runtime/op/value.h"
 
 namespace rankscope::runtime {
@@ -30,6 +30,8 @@ struct ContextOptions {
   DType dtype = DType::f32;  // of activations and of the weights that operations read
   std::optional<kernels::Target> target;
   std::vector<Injection> injections;
+  bool poison = false;  // new memory holds bytes of 0xff
+  bool nudge = false;
 };
 
 class Context final : private kernels::LaunchObserver {
@@ -66,7 +68,11 @@ class Context final : private kernels::LaunchObserver {
   void set_loss_scale(double scale) { loss_scale_ = scale; }
 
   // Whether anything looks at the tensors between kernels. If not, they need not exist.
-  [[nodiscard]] bool observed() const { return recorder_ || !options_.injections.empty(); }
+  [[nodiscard]] bool observed() const { return recorder_ || faults_.any() || options_.poison; }
+
+  [[nodiscard]] const Faults& faults() const { return faults_; }
+  // Whether the fault is planted at the current place.
+  [[nodiscard]] bool planted(Fault fault) const { return faults_.planted(fault, where_); }
 
   void metric(const char* name, double value) const;
 
@@ -81,15 +87,21 @@ class Context final : private kernels::LaunchObserver {
   };
   Recorded record(const RankscopeWhere& where, const Value& value, const char* name,
                   int32_t reduction, uint32_t flags = 0);
-  void inject(const Value& value);
+  [[nodiscard]] bool poisoned() const { return options_.poison; }
+  void disturb_operation() { faults_.on_operation(where_, device_); }
+  void disturb_input(const Value& value);
+  void disturb_output(const Value& value);
 
  private:
   friend class Place;
 
-  void on_launch(const kernels::LaunchPlan& plan, const kernels::Target& target,
+  template <typename Action>
+  void unobserved(const Action& action);
+  void on_launch(const kernels::LaunchPlan& intended, const kernels::Target& target,
                  bool planned) override;
 
   ContextOptions options_;
+  Faults faults_;
   kernels::Device& device_;
   Communicator& communicator_;
   const Recorder& recorder_;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 namespace rankscope::runtime {
 
@@ -18,9 +19,15 @@ Operation::Operation(Context& context, const char* site, const char* name, Value
   scope.inputs = ids.data();
   scope.input_count = ids.size();
   scope.reduction_length = static_cast<uint64_t>(reduction_length);
-  scope.attributes = attributes.data();
-  scope.attribute_count = attributes.size();
+  // Without this, a replay could not tell which inputs a filter had left out.
+  std::vector<RankscopeAttribute> described(attributes.begin(), attributes.end());
+  const auto unrecorded = std::ranges::count_if(
+      inputs_, [](const Value& each) { return each.defined() && each.id == 0; });
+  if (unrecorded > 0) described.push_back(attribute("unrecorded_inputs", unrecorded));
+  scope.attributes = described.data();
+  scope.attribute_count = described.size();
   place_.site(site).enter(scope);
+  context_.disturb_operation();
 }
 
 Operation::~Operation() {
@@ -41,17 +48,43 @@ Value Operation::output(const char* name, Tensor data, Placement placement,
                                  : RANKSCOPE_ROLE_ACTIVATION;
   Value value{std::move(data), std::move(placement), where.site, name,
               traits.role.value_or(usual_role)};
-  if (!traits.by_product) context_.inject(value);
+  if (!traits.by_product) context_.disturb_output(value);
   const bool partial = context_.size(value.placement.partial_over) > 1;
   const Context::Recorded recorded = context_.record(
       where, value, name, partial ? RANKSCOPE_REDUCTION_BEFORE : RANKSCOPE_REDUCTION_NONE,
       traits.row_projections ? RANKSCOPE_TENSOR_ROW_PROJECTIONS : 0);
   value.id = recorded.id;
+  if (context_.poisoned()) require_written(value);
   if (recorded.first_non_finite) capture_inputs();
   return value;
 }
 
+// No arithmetic makes the NaN whose bits are all set, so it marks memory that nothing wrote.
+void Operation::require_written(const Value& output) const {
+  const Tensor& data = output.data;
+  if (kernels::is_integer(data.dtype())) return;
+  std::vector<std::byte> bytes(data.bytes());
+  context_.device().download(data, bytes);
+  const size_t width = size_of(data.dtype());
+  std::vector<int64_t> rows;
+  for (int64_t i = 0; i < data.size(); ++i) {
+    const bool marked = std::ranges::all_of(std::span(bytes).subspan(i * width, width),
+                                            [](std::byte each) { return each == std::byte{0xff}; });
+    const int64_t row = i / data.columns();
+    if (marked && (rows.empty() || rows.back() != row)) rows.push_back(row);
+  }
+  if (rows.empty()) return;
+  const std::array evidence = {attribute("unwritten_rows", rows.size()),
+                               attribute("rows", data.rows()),
+                               attribute("first_row", rows.front())};
+  fail_check("unwritten", output.name,
+             fmt::format("{} of the {} rows of {} were not written, from local row {} on",
+                         rows.size(), data.rows(), output.name, rows.front()),
+             evidence);
+}
+
 void Operation::witness(const Value& input) const {
+  context_.disturb_input(input);
   context_.record(context_.where(), input, input.name, RANKSCOPE_REDUCTION_NONE);
 }
 
@@ -63,15 +96,19 @@ void Operation::capture_inputs() {
   }
 }
 
-size_t Operation::choose(const char* subject, const std::string& requested,
+size_t Operation::choose(const char* subject, const Preference& preference,
                          std::span<const Candidate> candidates,
                          std::span<const RankscopeAttribute> facts) const {
+  const std::string& requested = preference.requested;
   const auto eligible = [&](const Candidate& candidate) {
-    return requested.empty() || candidate.name == requested;
+    return requested.empty() || preference.may_fall_back || candidate.name == requested;
   };
-  const auto chosen = std::ranges::find_if(candidates, [&](const Candidate& candidate) {
-    return eligible(candidate) && candidate.refusals.empty();
-  });
+  auto chosen = std::ranges::find(candidates, requested, &Candidate::name);
+  if (chosen == candidates.end() || !chosen->refusals.empty()) {
+    chosen = std::ranges::find_if(candidates, [&](const Candidate& candidate) {
+      return eligible(candidate) && candidate.refusals.empty();
+    });
+  }
 
   std::vector<std::vector<const char*>> refusals(candidates.size());
   std::vector<RankscopeCandidate> described(candidates.size(), sized<RankscopeCandidate>());

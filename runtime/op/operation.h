@@ -26,6 +26,11 @@ struct Candidate {
   std::vector<std::string> refusals;
 };
 
+struct Preference {
+  std::string requested;  // empty to leave the choice open
+  bool may_fall_back = false;
+};
+
 class Operation {
  public:
   // `inputs` is all that it reads; undefined values without a record are skipped.
@@ -42,9 +47,9 @@ class Operation {
   // Records an input again as this operation reads it, which shows where it was last intact.
   void witness(const Value& input) const;
 
-  // Returns the index of the requested candidate, or if `requested` is empty, of the first usable
+  // Returns the index of the requested candidate, or if the preference allows, of the first usable
   // one. Throws TrainingFailure if there is none.
-  size_t choose(const char* subject, const std::string& requested,
+  size_t choose(const char* subject, const Preference& preference,
                 std::span<const Candidate> candidates,
                 std::span<const RankscopeAttribute> facts) const;
 
@@ -54,6 +59,7 @@ class Operation {
 
  private:
   void capture_inputs();
+  void require_written(const Value& output) const;
 
   Context& context_;
   Values inputs_;

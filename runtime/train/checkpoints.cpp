@@ -5,6 +5,7 @@
 #include <map>
 
 #include "formats/input_error.h"
+#include "runtime/inject/corrupt.h"
 #include "runtime/op/collectives.h"
 
 namespace rankscope::runtime {
@@ -92,12 +93,21 @@ void check_optimizer_state(const checkpoint::SafetensorsReader& file, const Mode
   }
 }
 
+std::vector<float> nudged_if_asked(const Plan& plan, const ParameterSpec& spec,
+                                   std::vector<float> piece) {
+  if (plan.options.nudge) {
+    nudge(piece, spec.placement, plan.options.dtype, std::hash<std::string>()(spec.full_name()));
+  }
+  return piece;
+}
+
 void load_state(const Plan& plan, Optimizer& optimizer) {
   optimizer.load(Held::weight, [&](const ParameterSpec& spec) {
-    if (!plan.weights) return random_piece(spec, plan.options.seed);
-    return read_piece(spec, [&](const ParameterPart& part, std::span<float> out) {
+    const auto read = [&](const ParameterPart& part, std::span<float> out) {
       plan.weights->read(part.tensor, slice_of(part), out);
-    });
+    };
+    return nudged_if_asked(
+        plan, spec, plan.weights ? read_piece(spec, read) : random_piece(spec, plan.options.seed));
   });
   if (!plan.resumed) return;
   optimizer.set_updates(plan.resumed->optimizer_steps);

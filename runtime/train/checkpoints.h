@@ -10,6 +10,10 @@ namespace rankscope::runtime {
 // Throws InputError unless the file has both moments of every parameter.
 void check_optimizer_state(const checkpoint::SafetensorsReader& file, const ModelConfig& config);
 
+// Applies --nudge to a piece of a weight.
+std::vector<float> nudged_if_asked(const Plan& plan, const ParameterSpec& spec,
+                                   std::vector<float> piece);
+
 // Each rank reads only its own pieces. Without a model folder, the weights are random.
 void load_state(const Plan& plan, Optimizer& optimizer);
 

@@ -85,10 +85,11 @@ class Job {
         plan.layout, plan.rank, world_.connect(plan.layout), recorder_,
         plan.options.timeout_seconds,
         [this](TransferResult result, const RankscopeWhere& where, const std::string& message) {
-          die(result == TransferResult::timed_out ? Blame::timed_out : Blame::peer_failed,
+          die(result == TransferResult::peer_failed ? Blame::peer_failed : Blame::waited,
               RANKSCOPE_DEATH_PEER_FAILURE, where, message);
         });
-    Context context({plan.layout, plan.rank, plan.options.dtype, plan.target, plan.injections},
+    Context context({plan.layout, plan.rank, plan.options.dtype, plan.target, plan.injections,
+                     plan.options.poison, plan.options.nudge},
                     *device_, communicator, recorder_);
     Ending ending;
     try {

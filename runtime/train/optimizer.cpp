@@ -139,6 +139,11 @@ double Optimizer::gradient_norm() {
   const std::vector<double> sums = download<double>(squares);
   double own = 0;
   for (size_t i = 0; i < slots_.size(); ++i) {
+    const char* owner = slots_[i].parameter->spec().site.c_str();
+    if (context_.faults().planted(Fault::omit_from_norm, context_.where().step, Phase::optimizer,
+                                  owner)) {
+      continue;
+    }
     own += sums[i] / context_.size(slots_[i].placement.replicated_over);
   }
   const Tensor total = upload(device, DType::f64, std::vector{own});

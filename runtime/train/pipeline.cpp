@@ -17,7 +17,7 @@ class Pipeline {
       : context_(context), stage_(stage), data_(data), index_(context.index(Group::pp)) {}
 
   Values run() && {
-    const int64_t count = data_.loader.microbatch_count();
+    const int64_t count = data_.sources.own.microbatch_count();
     const int64_t ahead = std::min<int64_t>(context_.layout().pp - index_ - 1, count);
     for (int64_t i = 0; i < ahead; ++i) exchange(forward(exchange({}, admit())), {});
 
@@ -47,8 +47,9 @@ class Pipeline {
   // Loads the next microbatch, whose size says how much to receive.
   Mail admit() {
     const int64_t number = admitted_++;
-    queue_.push_back({number, Batch(data_.loader.microbatch(data_.step, number),
-                                    data_.loader.data(), data_.seq_length, context_)});
+    queue_.push_back(
+        {number, Batch(load_microbatch(context_.faults(), data_.sources, data_.step, number),
+                       data_.sources.own.data(), data_.seq_length, context_)});
     if (stage_.first()) return {};
     return Parcel{stage_.expect_input(queue_.back().batch), index_ - 1, number, Phase::forward};
   }
@@ -59,13 +60,22 @@ class Pipeline {
     return Parcel{stage_.expect_gradient(oldest.batch), index_ + 1, oldest.number, Phase::backward};
   }
 
+  [[nodiscard]] double token_weight(const Batch& batch) const {
+    if (!context_.faults().planted(Fault::local_mean, data_.step, Phase::forward, "loss")) {
+      return data_.token_weight;
+    }
+    const int64_t means = data_.sources.own.microbatch_count() * context_.size(Group::dp_cp);
+    return 1 / static_cast<double>(batch.host.counted_tokens * means);
+  }
+
   Mail forward(Value input) {
     InFlight& newest = queue_.back();
     Place place(context_);
     place.microbatch(newest.number).phase(Phase::forward);
     place.enter("forward", RANKSCOPE_SCOPE_MICROBATCH);
     newest.batch.publish(context_);
-    Value output = stage_.forward(newest.batch, std::move(input), data_.token_weight, newest.saved);
+    Value output =
+        stage_.forward(newest.batch, std::move(input), token_weight(newest.batch), newest.saved);
     if (!stage_.last()) return Parcel{std::move(output), index_ + 1, newest.number, Phase::forward};
     losses_.push_back(std::move(output));
     return {};

@@ -1,13 +1,13 @@
 // Runs one step's microbatches in the 1F1B order. With one stage, that is gradient accumulation.
 #pragma once
 
-#include "runtime/data/loader.h"
+#include "runtime/inject/wrong_data.h"
 #include "runtime/model/stage.h"
 
 namespace rankscope::runtime {
 
 struct StepData {
-  DataLoader& loader;
+  DataSources sources;
   int64_t seq_length = 0;
   int64_t step = 0;
   double token_weight = 0;  // in the step's loss

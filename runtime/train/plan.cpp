@@ -87,17 +87,33 @@ void open_model(Plan& plan) {
   if (!plan.options.checkpoint.save.empty()) checkpoint::to_json(plan.model.config);
 }
 
-void open_data(Plan& plan) {
+DataLoader open_data(const Plan& plan, int dp_rank) {
   const Layout& layout = plan.layout;
-  const Coordinates at = layout.coordinates(plan.rank);
-  plan.data.emplace(
-      open_training_data(plan.options.data_path),
-      BatchPlan{.seq_length = plan.options.seq_length,
-                .global_batch_size = plan.options.global_batch_size,
-                .micro_batch_size = plan.options.micro_batch_size,
-                .dp = layout.dp,
-                .dp_rank = at.dp,
-                .split = {layout.cp, at.cp, layout.sequence_parallel ? layout.tp : 1}});
+  return {open_training_data(plan.options.data_path),
+          {.seq_length = plan.options.seq_length,
+           .global_batch_size = plan.options.global_batch_size,
+           .micro_batch_size = plan.options.micro_batch_size,
+           .dp = layout.dp,
+           .dp_rank = dp_rank,
+           .split = {layout.cp, layout.coordinates(plan.rank).cp,
+                     layout.sequence_parallel ? layout.tp : 1}}};
+}
+
+void plan_faults(Plan& plan) {
+  const Options& options = plan.options;
+  const std::vector<Site> sites = list_sites(plan.model.config, plan.layout);
+  const InjectionTargets targets{.sites = sites,
+                                 .layout = plan.layout,
+                                 .first_step = plan.first_step(),
+                                 .end_step = options.steps,
+                                 .microbatches = plan.data->microbatch_count(),
+                                 .element_bits = static_cast<int>(8 * size_of(options.dtype)),
+                                 .recompute = options.recompute};
+  for (const std::string& text : options.injections) {
+    if (plan.injections.emplace_back(parse_injection(text, targets)).fault == Fault::same_data) {
+      plan.first_replica_data.emplace(open_data(plan, 0));
+    }
+  }
 }
 
 void open_references(Plan& plan) {
@@ -164,13 +180,9 @@ Plan make_plan(Options options, std::optional<int> world_size, int rank) {
   plan.layout = Layout::resolve(plan.options.layout, world_size);
   check_filters(plan.options.trace);
   open_model(plan);
-  open_data(plan);
+  plan.data.emplace(open_data(plan, plan.layout.coordinates(rank).dp));
   open_references(plan);
-  const std::vector<Site> sites = list_sites(plan.model.config, plan.layout);
-  for (const std::string& text : plan.options.injections) {
-    plan.injections.push_back(
-        parse_injection(text, {sites, plan.layout, plan.first_step(), plan.options.steps}));
-  }
+  plan_faults(plan);
   if (!plan.options.checkpoint.save_gradients.empty() && plan.first_step() == plan.options.steps) {
     throw InputError("--save-gradients needs at least one step");
   }

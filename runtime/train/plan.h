@@ -29,6 +29,7 @@ struct Plan {
   std::optional<checkpoint::TrainerState> resumed;
   std::optional<checkpoint::SafetensorsReader> optimizer_state;
   std::optional<DataLoader> data;
+  std::optional<DataLoader> first_replica_data;  // for the fault same-data
   std::optional<kernels::Target> target;
   std::vector<Injection> injections;
   std::optional<Reference> route_like;

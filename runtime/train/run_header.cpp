@@ -27,6 +27,12 @@ void describe_model(const Recorder& recorder, const Plan& plan) {
        attribute("init_method_std", model.init_std), attribute("norm_epsilon", model.norm_epsilon),
        attribute("rotary_base", model.rope_theta),
        attribute("rope_scaling_factor", model.rope_scaling.factor)});
+  if (const auto& rope = model.rope_scaling; rope.kind == checkpoint::RopeScaling::Kind::llama3) {
+    recorder.describe(section,
+                      {attribute("rope_low_freq_factor", rope.low_freq_factor),
+                       attribute("rope_high_freq_factor", rope.high_freq_factor),
+                       attribute("rope_original_max_positions", rope.original_max_positions)});
+  }
   if (!has_experts(model)) return;
   recorder.describe(section, {attribute("moe_router_pre_softmax", !model.norm_topk_prob),
                               attribute("moe_aux_loss_coeff",
@@ -82,6 +88,9 @@ void describe_layout(const Recorder& recorder, const Plan& plan) {
                      attribute("device", options.device.c_str()),
                      attribute("target", options.target.empty() ? "none" : options.target.c_str()),
                      attribute("deterministic", 1)});
+  for (const auto& [key, set] : {std::pair{"nudge", options.nudge}, {"poison", options.poison}}) {
+    if (set) recorder.describe(RANKSCOPE_SECTION_LAYOUT, {attribute(key, 1)});
+  }
   for (const auto& [key, folder] :
        {std::pair{"route_like", &options.route_like}, {"weights_like", &options.weights_like}}) {
     if (folder->empty()) continue;

@@ -19,7 +19,9 @@ using Clock = std::chrono::steady_clock;
 StageOptions stage_options(Plan& plan, const Context& context) {
   const Options& options = plan.options;
   StageOptions stage{.recompute = options.recompute};
-  if (options.attention_backend != "auto") stage.attention_backend = options.attention_backend;
+  if (options.attention_backend != "auto") {
+    stage.attention_backend = {options.attention_backend, options.attention_fallback};
+  }
   stage.routing.aux_loss_weight = options.model.aux_loss_coefficient.value_or(0) *
                                   options.micro_batch_size / options.global_batch_size;
   if (plan.route_like) {
@@ -89,14 +91,17 @@ class Trainer {
     context_.set_loss_scale(result.loss_scale);
     if (plan_.weights_like) {
       optimizer_.load(Held::weight, [&](const ParameterSpec& spec) {
-        return plan_.weights_like->weight(step, spec);
+        return nudged_if_asked(plan_, spec, plan_.weights_like->weight(step, spec));
       });
     }
     optimizer_.publish_weights();
 
+    const DataSources sources{*plan_.data,
+                              plan_.first_replica_data ? &*plan_.first_replica_data : nullptr,
+                              int64_t{context_.index(Group::dp)} * options_.micro_batch_size};
     const double token_weight = result.tokens > 0 ? 1 / static_cast<double>(result.tokens) : 0;
     result.loss = total_loss(
-        run_microbatches(context_, stage_, {*plan_.data, options_.seq_length, step, token_weight}));
+        run_microbatches(context_, stage_, {sources, options_.seq_length, step, token_weight}));
     optimizer_.reduce_gradients();
     result.grad_norm = optimizer_.gradient_norm();
     if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {

@@ -62,7 +62,7 @@ def earlier_run(tmp_path_factory):
         ("--target sm_1", "--target sm_1 is unknown"),
         ("--trace-steps 3-1", "--trace-steps"),
         ("--tp 2 --inject nan@layers.9.mlp.act", "no site 'layers.9.mlp.act'"),
-        ("--inject bitflip@loss", "'bitflip' is not implemented"),
+        ("--inject skip-collective@loss", "needs a site that makes a collective"),
         ("--metrics nowhere/metrics.jsonl", "nowhere/metrics.jsonl cannot be written"),
         ("--data-path text.txt --metrics text.txt", "would overwrite the training data"),
         ("--save fresh --trace fresh/trace", "fresh/trace cannot be in it"),

@@ -52,7 +52,7 @@ def test_recording_threads_and_recomputation_change_no_bit(tmp_path):
     flags = f"{MOE} --bf16 --cp 2 --ep 2 --steps 3 --save model"
     plain = train(tmp_path / "plain", flags)
     for name, extra in {
-        "recorded": "--trace trace --level full --target sm_90 --poison-memory",
+        "recorded": "--trace trace --level full --target sm_90 --poison",
         "recomputed": "--recompute-granularity full --threads 2 --trace trace --level events",
     }.items():
         assert train(tmp_path / name, flags, extra) == plain

@@ -1,0 +1,53 @@
+// One rank's planted faults. The operation path asks at each point where a real bug could strike.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "kernels/device.h"
+#include "runtime/data/microbatch.h"
+#include "runtime/inject/injection.h"
+#include "runtime/parallel/placement.h"
+
+namespace rankscope::runtime {
+
+// Where sequences begin, as the kernels are told: cu_seqlens and cu_seqlens_padded.
+struct Boundaries {
+  std::vector<int32_t> real;
+  std::vector<int32_t> padded;
+};
+
+class Faults {
+ public:
+  Faults(std::vector<Injection> injections, int rank, bool poison);
+
+  [[nodiscard]] bool any() const { return !injections_.empty(); }
+  [[nodiscard]] bool planted(Fault fault, const RankscopeWhere& where) const;
+  // For a fault that acts on a site's work from somewhere else.
+  [[nodiscard]] bool planted(Fault fault, int64_t step, Phase phase, const char* site) const;
+
+  // May throw, sleep, or never return. Each fault fires once in a microbatch's pass.
+  void on_operation(const RankscopeWhere& where, kernels::Device& device);
+
+  void on_input(const RankscopeWhere& where, std::string_view name, const kernels::Tensor& tensor,
+                const Placement& placement) const;
+  void on_output(const RankscopeWhere& where, std::string_view name, const kernels::Tensor& tensor,
+                 const Placement& placement) const;
+  void on_boundaries(const RankscopeWhere& where, const Microbatch& batch,
+                     Boundaries& boundaries) const;
+
+ private:
+  [[nodiscard]] bool fires(const Injection& injection, const RankscopeWhere& where) const;
+
+  std::vector<Injection> injections_;
+  // For each injection: step, microbatch and pass.
+  std::vector<std::optional<std::tuple<int64_t, int32_t, uint32_t>>> last_fired_;
+  std::vector<kernels::Tensor> leaked_;
+  int rank_;
+  std::byte fresh_;
+};
+
+}  // namespace rankscope::runtime
