@@ -21,8 +21,13 @@ constexpr double unsized_overrun_factor = 4;
 constexpr double least_overrun = 0.5e-3;
 // Accepted odds that the machine's own stalls explain a finding, over the whole run.
 constexpr double most_chance = 1e-3;
+// Stalls of this share of an overrun count as its like.
+constexpr double similar_share = 0.8;
+constexpr double buckets_per_doubling = 4;
+// Any machine can lose a core for this long.
+constexpr double time_slice = 5e-3;
 // Of the rank's compute in the steps concerned.
-constexpr double least_share = 0.05;
+constexpr double least_share = 0.02;
 // For a rank that is slow at everything. Ranks on one host's CPUs take cores from each other.
 constexpr double slow_device_factor = 1.15;
 constexpr double slow_shared_factor = 2.5;
@@ -59,7 +64,7 @@ double expected_seconds(const Call& call, const Call& peer) {
 
 size_t bucket_of(double overrun, size_t buckets) {
   const double doublings = std::log2(std::max(overrun / least_overrun, 1.0));
-  return std::min(static_cast<size_t>(doublings), buckets - 1);
+  return std::min(static_cast<size_t>(buckets_per_doubling * doublings), buckets - 1);
 }
 
 std::string label_of(const Operation& operation) {
@@ -177,18 +182,27 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
   const Stalls& own_family = rank.families.at(history.family);
   const Stalls& whole_family = families_.at(history.family);
   const auto stall_odds = [&](double overrun) {
-    const auto rate_outside = [&](const Stalls& all, int64_t doubt) {
-      const int64_t stalls = all.at_least(overrun / 2) - own_family.at_least(overrun / 2);
-      return static_cast<double>(stalls + doubt) /
-             static_cast<double>(all.calls - own_family.calls + 1);
+    const auto stalls_outside = [&](const Stalls& all, double size) {
+      return static_cast<double>(all.at_least(size) - own_family.at_least(size));
     };
+    const auto calls_outside = [&](const Stalls& all) {
+      return static_cast<double>(all.calls - own_family.calls + 1);
+    };
+    // One more stall than was seen; less where the overrun dwarfs all that were.
+    double unseen = 1;
+    for (double size = overrun / 2; size > time_slice && stalls_outside(rank.stalls, size) == 0;
+         size /= 2)
+      unseen /= 4;
+    const double similar = overrun * similar_share;
+    const double of_peers = stalls_outside(whole_family, similar) / calls_outside(whole_family);
+    const double of_own =
+        (stalls_outside(rank.stalls, similar) + unseen) / calls_outside(rank.stalls);
     // A long call is open to more interruptions.
     const double length = history.expected_seconds / static_cast<double>(history.calls);
     const double mean_length =
         rank.stalls.expected_seconds / static_cast<double>(rank.stalls.calls);
     const double exposure = length > mean_length ? length / mean_length : 1;
-    return std::min(
-        1.0, std::max(rate_outside(whole_family, 0), rate_outside(rank.stalls, 1) * exposure));
+    return std::min(1.0, std::max(of_peers, of_own * exposure));
   };
 
   std::vector<Episode> episodes = history.episodes;
@@ -201,7 +215,7 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
     log_choices += std::log(static_cast<double>(history.steps - i) / static_cast<double>(i + 1));
     calls += static_cast<double>(episodes[i].calls);
     const double log_odds = log_choices + calls * std::log(stall_odds(episodes[i].least_overrun));
-    if (log_odds < best) {
+    if (calls > 1 && log_odds < best) {
       best = log_odds;
       kept = i + 1;
     }

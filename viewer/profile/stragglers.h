@@ -21,11 +21,11 @@ class Stragglers {
   [[nodiscard]] bool compared() const { return !ranks_.empty(); }
 
  private:
-  // How many calls there were, and how many of them ran over by each power of two.
+  // How many calls there were, and how many of them ran over by each amount, on a log scale.
   struct Stalls {
     int64_t calls = 0;
     double expected_seconds = 0;
-    std::array<int64_t, 20> counts{};
+    std::array<int32_t, 64> counts{};
 
     void add(double expected, double overrun);
     [[nodiscard]] int64_t at_least(double overrun) const;

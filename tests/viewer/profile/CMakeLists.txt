@@ -1,0 +1,1 @@
+rankscope_add_test(profile_test SOURCES profile_test.cpp LIBRARIES rankscope_profile)

@@ -1,0 +1,1 @@
+rankscope_add_test(report_test SOURCES report_test.cpp LIBRARIES rankscope_report)
