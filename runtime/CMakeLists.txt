@@ -1,4 +1,5 @@
 add_subdirectory(data)
+add_subdirectory(replay)
 
 add_library(rankscope_runtime STATIC
   comm/communicator.cpp

@@ -135,10 +135,9 @@ Value Attention::forward(const Batch& batch, const Value& x, Saved& saved) const
                  {saved.query, saved.key, saved.value, batch.cu_seqlens, batch.cu_seqlens_padded},
                  std::max(longest_sequence(batch.host), head_size_));
     saved.boundaries = read_boundaries(context_, op, batch);
-    saved.backend = choose_backend(op, batch);
-    const Tensor out =
-        core_forward(context_, {batch.host, saved.boundaries, head_size_, saved.backend},
-                     saved.query.data, saved.key.data, saved.value.data, saved.core);
+    const kernels::AttentionBackend backend = choose_backend(op, batch);
+    const Tensor out = core_forward(context_, {batch.host, saved.boundaries, head_size_, backend},
+                                    saved.query.data, saved.key.data, saved.value.data, saved.core);
     saved.mixed = op.output("output", out, saved.query.placement);
   }
   return leave_tp_region(context_, batch, proj_.forward(saved.mixed));
@@ -161,10 +160,12 @@ Value Attention::backward(const Batch& batch, const Saved& saved, const Value& g
                  {saved.query, saved.key, saved.value, saved.mixed, grad_mixed, batch.cu_seqlens,
                   batch.cu_seqlens_padded},
                  std::max(longest_sequence(batch.host) * queries / keys, head_size_));
+    // The same choice as in the forward pass, recorded where its kernel runs.
+    const kernels::AttentionBackend backend = choose_backend(op, batch);
     const kernels::AttentionGradients gradients{context_.allocate_like(query_part),
                                                 context_.allocate_like(key_part),
                                                 grad_qkv.slice_columns(queries + keys, keys)};
-    core_backward(context_, {batch.host, saved.boundaries, head_size_, saved.backend}, saved.core,
+    core_backward(context_, {batch.host, saved.boundaries, head_size_, backend}, saved.core,
                   grad_mixed.data, gradients);
     heads = {op.output("grad_query", gradients.q, saved.query.placement),
              op.output("grad_key", gradients.k, saved.key.placement)};

@@ -36,7 +36,6 @@ class Attention {
     Value mixed;
     Boundaries boundaries;
     CoreState core;
-    kernels::AttentionBackend backend{};
   };
 
   Attention(Context& context, const std::string& site, const ModelConfig& config,

@@ -1,0 +1,87 @@
+// What the reruns of all operations share.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "runtime/replay/rerun.h"
+
+namespace rankscope::replay {
+
+using kernels::DType;
+using kernels::Tensor;
+using Reruns = std::vector<Rerun>;
+
+// An input, for the kernel and for the reference.
+struct Operand {
+  Tensor tensor;
+  Matrix matrix;
+};
+
+inline std::vector<int32_t> integers(const Matrix& matrix) {
+  return {matrix.values.begin(), matrix.values.end()};
+}
+
+inline double norm_of(const Matrix& matrix) {
+  return std::sqrt(
+      std::inner_product(matrix.values.begin(), matrix.values.end(), matrix.values.begin(), 0.0));
+}
+
+inline Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
+  if (first < 0 || count < 0 || first + count > matrix.columns) {
+    throw kernels::KernelError("an input has fewer columns than the model's sizes imply");
+  }
+  Matrix part(matrix.rows, count);
+  for (int64_t row = 0; row < part.rows; ++row) {
+    for (int64_t column = 0; column < count; ++column)
+      part(row, column) = matrix(row, first + column);
+  }
+  return part;
+}
+
+// Each rerun calls the kernel before the reference, because only the kernel checks shapes.
+struct Call {
+  kernels::Device& device;
+  const RecordedOperation& op;
+
+  [[nodiscard]] size_t count() const { return op.inputs->size(); }
+  [[nodiscard]] const RecordedTensor& recorded(size_t index) const { return op.inputs->at(index); }
+
+  [[nodiscard]] Operand operand(DType dtype, Matrix matrix) const {
+    if (kernels::is_integer(dtype)) {
+      return {kernels::from_ints(device, integers(matrix)).reshape(matrix.rows, matrix.columns),
+              std::move(matrix)};
+    }
+    const std::vector<float> values(matrix.values.begin(), matrix.values.end());
+    return {kernels::from_floats(device, dtype, matrix.rows, matrix.columns, values),
+            std::move(matrix)};
+  }
+
+  [[nodiscard]] Operand input(size_t index) const {
+    return operand(recorded(index).dtype, *recorded(index).values);
+  }
+
+  // An input as the operation read it, if it recorded that.
+  [[nodiscard]] Operand witnessed(size_t index, const std::string& name) const {
+    const auto found = op.inside.find(name);
+    if (found == op.inside.end() || !found->second.values) return input(index);
+    return operand(found->second.dtype, *found->second.values);
+  }
+
+  [[nodiscard]] Tensor like(const Tensor& other) const {
+    return device.allocate(other.dtype(), other.rows(), other.columns());
+  }
+  [[nodiscard]] Tensor floats(int64_t rows, int64_t columns) const {
+    return device.allocate(DType::f32, rows, columns);
+  }
+};
+
+// The operations of an MoE layer. Each takes its inputs in the order that runtime/model lists them.
+Reruns rerun_router(const Call& call);
+Reruns rerun_permutation(const Call& call);
+Reruns rerun_combination(const Call& call);
+Reruns rerun_experts(const Call& call);
+
+}  // namespace rankscope::replay

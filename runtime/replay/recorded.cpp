@@ -1,0 +1,216 @@
+#include "runtime/replay/recorded.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "formats/input_error.h"
+#include "formats/trace/reader.h"
+#include "formats/trace/values.h"
+
+namespace rankscope::replay {
+namespace {
+
+using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
+
+constexpr std::string_view capture_prefix = "captured.";
+// Far above any real axis, and a bound on what a damaged record can make us allocate.
+constexpr uint64_t max_axis_size = uint64_t{1} << 28;
+
+const char* name_of(trace::Phase phase) {
+  constexpr std::array names = {"none", "data", "forward", "backward", "optimizer"};
+  return static_cast<size_t>(phase) < names.size() ? names.at(phase) : "none";
+}
+
+void add_numbers(std::map<std::string, double>& numbers, const Attributes& attributes,
+                 const char* suffix = "") {
+  for (const trace::Attribute& each : attributes) {
+    if (each.has_text()) continue;
+    numbers[each.key() + suffix] =
+        each.has_real() ? each.real() : static_cast<double>(each.integer());
+  }
+}
+
+std::vector<int64_t> global_indices(const trace::Axis& axis) {
+  const size_t size = std::min(axis.size(), max_axis_size);
+  std::vector<int64_t> indices(axis.indices().begin(), axis.indices().end());
+  for (int i = 0; i + 1 < axis.ranges_size(); i += 2) {
+    for (int64_t j = 0; j < axis.ranges(i + 1) && indices.size() < size; ++j) {
+      indices.push_back(axis.ranges(i) < 0 ? -1 : axis.ranges(i) + j);
+    }
+  }
+  while (indices.size() < size) indices.push_back(std::ssize(indices));
+  return indices;
+}
+
+struct StoredTensor {
+  trace::Record record;
+  trace::TensorValues values;
+
+  [[nodiscard]] RecordedTensor decode() const {
+    const trace::Tensor& tensor = record.tensor();
+    RecordedTensor result{record.site(), tensor.name(),
+                          static_cast<kernels::DType>(tensor.dtype())};
+    for (const trace::Axis& axis : tensor.placement().axes()) {
+      (axis.role() == trace::AXIS_ROLE_COLUMN ? result.columns : result.rows) =
+          global_indices(axis);
+    }
+    if (values.size() == result.rows.size() * result.columns.size()) {
+      Matrix& matrix = result.values.emplace();
+      matrix.rows = std::ssize(result.rows);
+      matrix.columns = std::ssize(result.columns);
+      matrix.values = values.as_doubles();
+    }
+    if (tensor.has_fingerprint()) {
+      const trace::Fingerprint& print = tensor.fingerprint();
+      result.summary = {print.nan_count() + print.positive_inf_count() + print.negative_inf_count(),
+                        std::sqrt(print.sum_of_squares())};
+    }
+    return result;
+  }
+};
+
+// One rank's records, in order.
+class Walk {
+ public:
+  Walk(const trace::Header& header, const Selection& selection,
+       const std::function<bool(const RecordedOperation&)>& visit)
+      : header_(header), selection_(selection), visit_(visit) {}
+
+  [[nodiscard]] bool stopped() const { return stopped_; }
+
+  void take(trace::Record& record) {
+    if (stopped_) return;
+    if (record.has_scope_begin()) {
+      begin(record);
+    } else if (record.has_tensor()) {
+      trace::TensorValues values(record.tensor().dtype(), record.tensor().value_bytes());
+      const uint64_t id = record.id();
+      tensors_.try_emplace(id, StoredTensor{std::move(record), std::move(values)});
+    } else if (record.has_values() && tensors_.contains(record.id())) {
+      tensors_.at(record.id()).values.add(record.values());
+    } else if (record.has_decision()) {
+      backend_ = record.decision().chosen();
+    } else if (record.has_scope_end() && open_ && open_->id() == record.id()) {
+      finish(/*unfinished=*/false);
+    }
+  }
+
+  void finish(bool unfinished) {
+    if (!open_ || stopped_) return;
+    const trace::Record& scope = *open_;
+    RecordedOperation op{
+        .name = scope.scope_begin().name(),
+        .site = scope.site(),
+        .phase = name_of(scope.phase()),
+        .rank = header_.rank(),
+        .step = scope.step(),
+        .microbatch = scope.microbatch(),
+        .unix_ns = header_.start_unix_ns() + scope.time_ns() - header_.start_time_ns(),
+        .backend = backend_,
+        .unfinished = unfinished};
+    add_numbers(op.numbers, header_.config());
+    add_numbers(op.numbers, header_.layout());
+    add_numbers(op.numbers, header_.coordinates(), "_rank");
+    add_numbers(op.numbers, scope.scope_begin().attributes());
+
+    std::vector<RecordedTensor> inputs;
+    for (auto each = tensors_.upper_bound(scope.id()); each != tensors_.end(); ++each) {
+      if (each->second.record.scope() != scope.id()) continue;
+      RecordedTensor tensor = each->second.decode();
+      if (tensor.name.starts_with(capture_prefix)) {
+        op.captured = true;
+        inputs.push_back(std::move(tensor));
+      } else {
+        op.inside[tensor.name] = std::move(tensor);
+      }
+    }
+    if (!op.captured || !have_values(inputs)) inputs = recorded_inputs(op);
+    if (have_values(inputs)) op.inputs = std::move(inputs);
+    open_.reset();
+    stopped_ = !visit_(op);
+  }
+
+ private:
+  static bool have_values(const std::vector<RecordedTensor>& tensors) {
+    return !tensors.empty() && std::ranges::all_of(tensors, [](const RecordedTensor& each) {
+      return each.values.has_value();
+    });
+  }
+
+  [[nodiscard]] std::vector<RecordedTensor> recorded_inputs(const RecordedOperation& op) const {
+    if (op.integer("unrecorded_inputs") > 0) return {};
+    std::vector<RecordedTensor> inputs;
+    for (const uint64_t id : open_->scope_begin().inputs()) {
+      const auto found = tensors_.find(id);
+      if (found == tensors_.end()) return {};
+      if (!inputs.emplace_back(found->second.decode()).values) return {};
+    }
+    return inputs;
+  }
+
+  void begin(trace::Record& record) {
+    const trace::ScopeKind kind = record.scope_begin().kind();
+    if (kind == trace::SCOPE_KIND_STEP) tensors_.clear();
+    const bool selected =
+        (selection_.site.empty() || record.site() == selection_.site) &&
+        (selection_.phase.empty() || selection_.phase == name_of(record.phase())) &&
+        selection_.step.value_or(record.step()) == record.step();
+    if (kind != trace::SCOPE_KIND_OPERATION || !selected) return;
+    open_ = std::move(record);
+    backend_.clear();
+  }
+
+  const trace::Header& header_;
+  const Selection& selection_;
+  const std::function<bool(const RecordedOperation&)>& visit_;
+  std::map<uint64_t, StoredTensor> tensors_;
+  std::optional<trace::Record> open_;
+  std::string backend_;
+  bool stopped_ = false;
+};
+
+bool recorded_by_trainer(const trace::Process& process) {
+  return std::ranges::any_of(process.header.libraries(), [](const trace::Attribute& each) {
+    return each.key() == "rankscope-train";
+  });
+}
+
+}  // namespace
+
+double RecordedOperation::real(const std::string& key) const {
+  const auto found = numbers.find(key);
+  return found == numbers.end() ? 0 : found->second;
+}
+
+int64_t RecordedOperation::integer(const std::string& key) const { return std::llround(real(key)); }
+
+std::vector<std::string> visit_operations(
+    const std::filesystem::path& folder, const Selection& selection,
+    const std::function<bool(const RecordedOperation&)>& visit) {
+  const trace::Reader reader(folder);
+  const auto processes = reader.processes();
+  if (std::ranges::none_of(processes, recorded_by_trainer)) {
+    throw InputError(folder.string() +
+                     " was not recorded by `rankscope train`, whose operations are the only ones "
+                     "that can be replayed");
+  }
+  for (size_t index = 0; index < processes.size(); ++index) {
+    const trace::Header& header = processes[index].header;
+    if (!recorded_by_trainer(processes[index])) continue;
+    if (selection.rank.value_or(header.rank()) != header.rank()) continue;
+    Walk walk(header, selection, visit);
+    const auto needed = [&](const trace::ChunkSummary& chunk) {
+      const auto step = selection.step;
+      return !walk.stopped() &&
+             (!step || (chunk.first_step() <= *step && *step <= chunk.last_step()));
+    };
+    reader.read(index, needed, [&](trace::Record& record, uint32_t) { walk.take(record); });
+    walk.finish(/*unfinished=*/true);
+  }
+  std::vector<std::string> damage;
+  for (const trace::Damage& each : reader.damage()) damage.push_back(each.message);
+  return damage;
+}
+
+}  // namespace rankscope::replay
