@@ -182,17 +182,19 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
   const Stalls& own_family = rank.families.at(history.family);
   const Stalls& whole_family = families_.at(history.family);
   const auto stall_odds = [&](double overrun) {
-    const auto stalls_outside = [&](const Stalls& all, double size) {
-      return static_cast<double>(all.at_least(size) - own_family.at_least(size));
+    const auto stalls_outside = [&](const Stalls& all, double least) {
+      return static_cast<double>(all.at_least(least) - own_family.at_least(least));
     };
     const auto calls_outside = [&](const Stalls& all) {
       return static_cast<double>(all.calls - own_family.calls + 1);
     };
     // One more stall than was seen; less where the overrun dwarfs all that were.
     double unseen = 1;
-    for (double size = overrun / 2; size > time_slice && stalls_outside(rank.stalls, size) == 0;
-         size /= 2)
+    double size = overrun / 2;
+    while (size > time_slice && stalls_outside(rank.stalls, size) == 0) {
       unseen /= 4;
+      size /= 2;
+    }
     const double similar = overrun * similar_share;
     const double of_peers = stalls_outside(whole_family, similar) / calls_outside(whole_family);
     const double of_own =
@@ -202,7 +204,9 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
     const double mean_length =
         rank.stalls.expected_seconds / static_cast<double>(rank.stalls.calls);
     const double exposure = length > mean_length ? length / mean_length : 1;
-    return std::min(1.0, std::max(of_peers, of_own * exposure));
+    const double odds = std::max(of_peers, of_own * exposure);
+    // Common stalls are not independent: the scheduler falls into step with the microbatches.
+    return std::min(1.0, odds * (1 + 4 * odds));
   };
 
   std::vector<Episode> episodes = history.episodes;
