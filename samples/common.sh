@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-# Shared by the samples. Moves into the folder given as the first argument, or into a new one.
+# Shared by the samples. They work in $RANKSCOPE_SAMPLE_FOLDER, or in a new temporary folder.
 
-samples=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-export samples
-folder=${1:-$(mktemp -d -t rankscope-sample-XXXXXX)}
+fixed=false
+if [[ ${*: -1} == --fixed ]]; then fixed=true; fi
+
+folder=${RANKSCOPE_SAMPLE_FOLDER:-$(mktemp -d -t rankscope-sample-XXXXXX)}
 mkdir -p "$folder"
 cd "$folder" || exit 2
 
@@ -21,4 +22,14 @@ show() {
     echo "The command exited with $code, and the sample expects $expected." >&2
     exit 3
   fi
+}
+
+# train_and_explain TRAIN_CODE EXPLAIN_CODE FLAGS...: with --fixed, both codes must be 0.
+train_and_explain() {
+  local train_code=$1 explain_code=$2
+  shift 2
+  if $fixed; then train_code=0 explain_code=0; fi
+  show "$train_code" rankscope train "$@" --trace trace --overwrite
+  show "$explain_code" rankscope explain trace
+  say "The trace is in $PWD/trace."
 }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains one model in two layouts, shows them equivalent, then plants a bug and finds it.
-# usage: samples/demo.sh FOLDER   (with rankscope on PATH; ./dev demo sees to that)
+# usage: ./dev demo
 set -euo pipefail
 # shellcheck source=samples/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -14,7 +14,7 @@ ALLOWED = {
     "formats": [],
     "kernels": [],
     "recorder": ["formats", "kernels", "rankscope"],
-    "runtime": ["formats", "kernels", "rankscope"],
+    "runtime": ["formats", "kernels", "recorder", "rankscope"],
     "viewer/analysis": ["formats"],
     "viewer/profile": ["formats", "viewer/analysis"],
     "viewer/report": ["formats", "viewer/analysis", "viewer/profile"],

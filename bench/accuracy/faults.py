@@ -118,7 +118,9 @@ def investigate(case: Case, folder: Path) -> Report | None:
 def is_right(case: Case, result: Report) -> bool:
     first = result["findings"][0] if result["findings"] else {}
     found = (first.get("site"), first.get("ranks"), first.get("step"))
-    return result["verdict"] != "ok" and found == (case.site, [case.rank], case.step)
+    # A straggler is a warning, which leaves the verdict alone.
+    reported = result["verdict"] != "ok" or first.get("kind") == "straggler"
+    return reported and found == (case.site, [case.rank], case.step)
 
 
 def run_case(seed: int, folder: Path, most_ranks: int) -> tuple[Case, Report]:

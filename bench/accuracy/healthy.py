@@ -18,7 +18,7 @@ def run_case(seed: int, folder: Path, most_ranks: int) -> tuple[str, str, list[R
     dtype = ("bf16", "fp32", "bf16", "fp16")[seed % 4]
     layout = random_layout(rng, most_ranks, GLOBAL_BATCH, moe=seed // 4 % 2 == 0)
     settings = [
-        f"--steps={rng.choice([2, 3, 3, 8])}",
+        f"--steps={rng.choice([2, 3, 3, 3, 8, 8, 30])}",
         f"--global-batch-size={GLOBAL_BATCH}",
         f"--seq-length={rng.choice([24, 48, 100])}",
         f"--lr={rng.choice([1e-4, 1e-3, 3e-3])}",

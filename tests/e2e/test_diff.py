@@ -195,3 +195,49 @@ def test_a_drifted_replica_is_found_between_two_ranks(trace_of):
     assert (cause["kind"], cause["site"], cause["step"]) == ("replica-mismatch", "optimizer", 1)
     assert cause["ranks"] == [2]
     assert report("diff", trace, "--ranks", "0,3")["verdict"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout"),
+    [
+        ("--steps 30 --lr 3e-3 --model tiny-moe", "--tp 2 --sp --ep 2"),
+        ("--steps 30 --lr 3e-3 --bf16", "--cp 2"),
+        ("--steps 10 --fp16 --initial-loss-scale 1e7", "--dp 2"),
+        ("--seq-length 2", "--tp 2"),
+    ],
+)
+def test_drift_overflow_and_cancellation_raise_no_alarm(diff, settings, layout):
+    result = diff(settings, f"{settings} {layout}")
+    assert result["verdict"] == "ok", headline(result)
+
+
+def test_a_large_factor_shows_through_drift_and_flips(diff):
+    settings = "--bf16 --model tiny-moe"
+    fault = "scale@layers.2.attn.rope,rank=2,step=1,value=1.5"
+    cause = cause_of(diff(settings, f"{settings} --tp 4 --sp --ep 4 --inject {fault}"))
+    assert (cause["site"], cause["ranks"]) == ("layers.2.attn.rope", [2])
+
+
+def test_the_auxiliary_loss_is_given_as_the_reason(diff):
+    settings = "--model tiny-moe --moe-aux-loss-coeff 0.01"
+    cause = cause_of(diff(settings, f"{settings} --micro-batch-size 2"))
+    assert (cause["kind"], cause["evidence"]["settings"]) == ("config", ["micro_batch_size"])
+
+
+def test_losses_that_differ_outside_the_recorded_steps_are_no_all_clear(diff):
+    result = diff("--trace-steps 0", "--trace-steps 0 --inject scale@loss,value=2,step=1")
+    assert result["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("rerun", ["--steps 2", "--seed 7"])
+def test_a_useless_noise_trace_is_refused(trace_of, rerun):
+    result = rankscope("diff", trace_of(), trace_of("--tp 2"), "--noise", trace_of(rerun))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--noise" in result.stderr
+
+
+def test_a_run_resumed_in_another_layout_is_equivalent(diff, trace_of, tmp_path):
+    trace_of(f"--save {tmp_path / 'checkpoint'}")
+    result = diff("--steps 4", f"--steps 4 --tp 2 --load {tmp_path / 'checkpoint'}")
+    assert result["verdict"] == "ok", headline(result)
+    assert [step["step"] for step in result["steps"]] == [2, 3]

@@ -6,5 +6,5 @@ add_library(rankscope_analysis STATIC
   diff/settings.cpp diff/step_diff.cpp
   explain/batch.cpp explain/checks.cpp explain/clues.cpp explain/collectives.cpp explain/ending.cpp
   explain/examiner.cpp explain/explain.cpp explain/fates.cpp explain/non_finite.cpp
-  explain/replicas.cpp explain/sums.cpp)
+  explain/replicas.cpp explain/seams.cpp explain/sums.cpp)
 target_link_libraries(rankscope_analysis PUBLIC rankscope_trace_reader rankscope_text fmt::fmt)

@@ -22,12 +22,14 @@ struct Action {
 std::optional<Action> action_of(const Record& record, const ActionRules& rules) {
   if (record.has_launch()) {
     const trace::Launch& launch = record.launch();
-    return Action{&record, Kind::launch_config,
-                  fmt::format("launches {} with block ({}) and {} of shared memory",
-                              launch.kernel(), fmt::join(launch.block(), ", "),
-                              bytes_text(static_cast<double>(launch.static_shared_bytes() +
-                                                             launch.dynamic_shared_bytes()))),
-                  fmt::format(" on grid ({})", fmt::join(launch.grid(), ", "))};
+    const auto shared =
+        static_cast<double>(launch.static_shared_bytes() + launch.dynamic_shared_bytes());
+    return Action{
+        &record, Kind::launch_config,
+        fmt::format("launches {}{} with block ({})", launch.kernel(),
+                    launch.error().empty() ? "" : " illegally", fmt::join(launch.block(), ", ")),
+        fmt::format(", grid ({}) and {} of shared memory", fmt::join(launch.grid(), ", "),
+                    bytes_text(shared))};
   }
   if (record.has_decision()) {
     return Action{

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
+#include "formats/input_error.h"
 #include "viewer/analysis/diff/actions.h"
 #include "viewer/analysis/diff/settings.h"
 #include "viewer/analysis/diff/step_diff.h"
@@ -75,6 +77,29 @@ std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> o
   return merged;
 }
 
+void check_noise(const Run& reference, const Run& noise) {
+  const SettingsComparison settings = compare_settings(reference, noise);
+  const std::string folder = noise.reader().folder().string();
+  if (settings.config) {
+    throw InputError(fmt::format("--noise {} is no rerun of the reference. {}", folder,
+                                 settings.config->message));
+  }
+  if (settings.repeatable) {
+    throw InputError(fmt::format(
+        "--noise {} repeats the reference exactly, so it shows no noise; train it with --nudge",
+        folder));
+  }
+}
+
+// The steps of `other` that `run` should have too. A resumed run rightly lacks those before its
+// first.
+std::vector<int64_t> steps_lacking(const Run& run, const Run& other) {
+  std::vector<int64_t> steps = without(other.steps(), run.steps());
+  const int64_t first = find_integer(run.header().config(), "first_step").value_or(0);
+  std::erase_if(steps, [&](int64_t step) { return step < first; });
+  return steps;
+}
+
 class RunDiff {
  public:
   RunDiff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options)
@@ -85,7 +110,8 @@ class RunDiff {
         examiner_a_(a_),
         examiner_b_(b_),
         steps_(settings_.same_layout, options.overrides) {
-    if (options.noise != nullptr) noise_.emplace(Run::attempts(*options.noise).back());
+    if (options.noise != nullptr)
+      check_noise(a_, noise_.emplace(Run::attempts(*options.noise).back()));
     agreement_.exact = options.exact || (settings_.repeatable && options.overrides.empty());
   }
 
@@ -98,8 +124,9 @@ class RunDiff {
     std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
     for (const int64_t number : common) {
       compare_step(number);
-      if (has_error(report_.findings) || !reference_errors_.empty()) break;
+      if (has_error(report_.findings) || !reference_errors_.empty() || parting_) break;
     }
+    std::erase_if(common, [&](int64_t number) { return number > last_b_->step.number; });
     if (!has_error(report_.findings) && reference_errors_.empty()) {
       examine_the_rest(a_, examiner_a_, common, reference_errors_);
       examine_the_rest(b_, examiner_b_, common, report_.findings);
@@ -143,6 +170,7 @@ class RunDiff {
     const Circumstances circumstances{
         .exact = agreement_.exact,
         .first_step = number == a_.steps().front() && number == b_.steps().front(),
+        .resumed = number == a_.steps().front() || number == b_.steps().front(),
         .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty()};
     StepResult result = steps_.compare_step(a, b, noise, circumstances, whole_);
     agreement_.compared += result.compared;
@@ -151,6 +179,8 @@ class RunDiff {
       if (first_unmatched_.size() < 3) first_unmatched_.push_back(describe(place));
     }
     flipped_tokens_ += result.flipped_tokens;
+    if (a.step.finished() && b.step.finished())
+      parting_ = find_parting(a.step, b.step, result.compared > 0);
     if (result.compared == 0) return {};
     if (!agreement_.blind_from_step && result.divergences.empty() &&
         result.agreement.detectable_error > blinding_error) {
@@ -159,6 +189,24 @@ class RunDiff {
     agreement_.steps.push_back(std::move(result.agreement));
     agreement_.tensors = std::move(result.tensors);
     return std::move(result.divergences);
+  }
+
+  // The runs went separate ways where no tensor can say whether that is a bug.
+  static std::optional<Finding> find_parting(const Step& a, const Step& b, bool has_tensors) {
+    if (a.metric("skipped").value_or(0) != b.metric("skipped").value_or(0)) {
+      return lack_of_evidence(fmt::format("Only one run's loss scaler skipped step {}, on a near "
+                                          "overflow, so later steps cannot be compared",
+                                          a.number),
+                              "Run both with a lower, fixed loss scale.");
+    }
+    const double loss_a = a.metric("loss").value_or(0);
+    const double loss_b = b.metric("loss").value_or(0);
+    if (has_tensors || std::abs(loss_b - loss_a) <= 0.01 * std::abs(loss_a)) return std::nullopt;
+    return lack_of_evidence(
+        fmt::format(
+            "In step {} the loss is {:.6g} in A and {:.6g} in B, and no tensor was recorded there",
+            a.number, loss_a, loss_b),
+        "Record both runs at the fingerprint level up to that step.");
   }
 
   static void add_action_difference(const StepView& a, const StepView& b,
@@ -197,10 +245,11 @@ class RunDiff {
     append(lacks, find_gaps(a_), "A: ");
     append(lacks, find_gaps(b_), "B: ");
     if (has_error(report_.findings) || !reference_errors_.empty()) return lacks;
+    if (parting_) lacks.push_back(*parting_);
     append(lacks, examiner_a_.doubts(), "A: ");
     append(lacks, examiner_b_.doubts(), "B: ");
     for (const auto& [own, other, name] : {std::tuple{&a_, &b_, "B"}, {&b_, &a_, "A"}}) {
-      const std::vector<int64_t> missing = without(own->steps(), other->steps());
+      const std::vector<int64_t> missing = steps_lacking(*other, *own);
       if (missing.empty()) continue;
       lacks.push_back(lack_of_evidence(fmt::format("{} lacks {}", name, numbered("step", missing)),
                                        "Run both for the same number of steps."));
@@ -226,6 +275,7 @@ class RunDiff {
   void add_notes() {
     std::vector<Finding>& findings = report_.findings;
     if (settings_.versions) findings.push_back(*settings_.versions);
+    if (auto filters = note_filters(b_)) findings.push_back(std::move(*filters));
     if (flipped_tokens_ > 0) {
       findings.push_back(note(fmt::format("Routers chose other experts {} between scores that tie "
                                           "within the noise; that is harmless",
@@ -279,7 +329,12 @@ class RunDiff {
     } else {
       report_.verdict = Verdict::ok;
       report_.summary =
-          runs + (agreement_.exact ? " are identical in every bit." : " are equivalent.");
+          runs + (agreement_.exact ? " are identical in every bit" : " are equivalent");
+      if (agreement_.blind_from_step) {
+        report_.summary += fmt::format(" as far as can be seen: from step {} on, drift hides bugs",
+                                       *agreement_.blind_from_step);
+      }
+      report_.summary += '.';
     }
     report_.agreement = std::move(agreement_);
   }
@@ -294,6 +349,7 @@ class RunDiff {
   StepDiff steps_;
   std::unique_ptr<StepView> last_a_;
   std::unique_ptr<StepView> last_b_;
+  std::optional<Finding> parting_;
   bool whole_ = false;
   bool diverged_ = false;
   int64_t flipped_tokens_ = 0;

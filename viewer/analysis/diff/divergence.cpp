@@ -214,6 +214,11 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   if (finding.advice.empty()) finding.advice = std::move(advice);
 }
 
+bool is_near_the_limit(const Judgement& judgement) {
+  return (judgement.symptom == Symptom::distance || judgement.symptom == Symptom::factor) &&
+         judgement.error < 3 * judgement.allowed && judgement.factor < 3 * judgement.allowed_factor;
+}
+
 // Replicas are compared with each other, so the finding needs no search.
 Location locate_strays(const Comparison& comparison) {
   Location location{.pieces = comparison.strays, .certain = !comparison.strays_unsure};
@@ -296,7 +301,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
         name_ranks(suspects)));
   }
   if ((tensor.inputs_guessed && judgement.symptom != Symptom::replicas) ||
-      judgement.symptom == Symptom::spot)
+      judgement.symptom == Symptom::spot || (judgement.drifted && is_near_the_limit(judgement)))
     finding.confidence = Confidence::likely;
   return clue;
 }

@@ -23,6 +23,7 @@ constexpr double drift_gain = 4;
 constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
+constexpr double resumed_drift = 0.1;
 // Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
 constexpr double arithmetic_roundings = 64;
 // A rerun with nudged inputs comes within about 2.3 times of the true noise.
@@ -44,7 +45,8 @@ void take_worst(Judgement& worst, const Judgement& other) {
 void Judge::begin_step(const Circumstances& circumstances) {
   circumstances_ = circumstances;
   previous_ = std::exchange(current_, {});
-  weight_error_ = 0;
+  previous_worst_errors_ = std::exchange(worst_errors_, {});
+  drifted_ = false;
 }
 
 Judgement Judge::worst_input(const WholeTensor& tensor) const {
@@ -65,14 +67,33 @@ Judgement Judge::worst_input(const WholeTensor& tensor) const {
   return worst;
 }
 
-double Judge::allowance(const Comparison& comparison, const Judgement& inputs,
-                        double conditioning) {
+// Once the weights have drifted, an error as large as one that the last step had anywhere proves
+// nothing.
+double Judge::drift_seen(const WholeTensor& tensor) const {
+  return drifted_ ? previous_worst_errors_[tensor.key.phase >= Phase::backward ? 1 : 0] : 0;
+}
+
+double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
+                               const Hints& hints) const {
+  // Flips and drift fall on a few tokens, and one token can dominate a weight's gradient. The noise
+  // of one token is a factor.
+  double share = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0.5;
+  if (hints.routing->any_flip() || drifted_) share = 3;
+  const double from_noise =
+      inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
+  return std::max({inputs.epsilon, from_noise, 2 * drift_seen(tensor)}) +
+         FLT_EPSILON * arithmetic_roundings + gain * inputs.factor;
+}
+
+double Judge::allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
   if (role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty() &&
       tensor.earlier_inputs.empty()) {
-    // Without the step before, nothing says how far the weights may have drifted.
-    return circumstances_.first_step ? inputs.epsilon : std::numeric_limits<double>::infinity();
+    if (circumstances_.first_step) return inputs.epsilon;
+    // Without the step before, nothing says how far the weights may have drifted. A checkpoint that
+    // was loaded wrongly is still much further off.
+    return circumstances_.resumed ? resumed_drift : std::numeric_limits<double>::infinity();
   }
   const auto terms =
       static_cast<double>(std::max(tensor.reduction_length, comparison.a->reduction_length));
@@ -92,27 +113,29 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs,
   const double usual =
       comparison.cancellation *
       (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
+  if (hints.noise) return std::max(usual, noise_margin * *hints.noise);
   // A few huge rows can dominate an input's norm, and hide the error that its other rows have
   // already shown upstream.
-  double magnified = std::max(usual * conditioning, upstream_gain * inputs.upstream_error);
-  if (weight_error_ > 0) magnified = std::max(magnified, usual * drift_gain);
+  double magnified = std::max(usual * hints.conditioning, upstream_gain * inputs.upstream_error);
+  if (drifted_) magnified = std::max(magnified, usual * drift_gain);
   // Conditioning changes gradually as a model trains, whereas a bug sets in at once.
   if (const auto before = previous_.find(tensor.key); before != previous_.end()) {
     const double magnification = before->second.error / (before->second.input_error + rounding);
     magnified = std::max(magnified, growth * magnification * (inputs.error + rounding));
   }
   // The last is for a result that cancels to nothing but rounding.
-  return std::max({usual, std::min(magnified, most_magnified), conditioning * rounding});
+  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor),
+                   hints.conditioning * rounding});
 }
 
 const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) {
-  const auto& [limit, noise, flip_error, conditioning, routing] = hints;
+  const std::optional<double>& limit = hints.limit;
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
   const double own_epsilon =
       std::max(epsilon_of(tensor.sample().dtype()), epsilon_of(comparison.a->sample().dtype()));
   Judgement inputs = worst_input(tensor);
-  inputs.error = std::max(inputs.error, flip_error);
+  inputs.error = std::max(inputs.error, hints.flip_error);
   // Weights and updates are as precise as their own dtype, whatever made the gradients.
   const bool state = role == trace::TENSOR_ROLE_PARAMETER || role == trace::TENSOR_ROLE_UPDATE;
   inputs.epsilon = state ? own_epsilon : std::max(inputs.epsilon, own_epsilon);
@@ -123,22 +146,12 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .upstream_error = std::max(inputs.upstream_error,
                                  role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
       .factor = comparison.certain_factor(),
-      .epsilon = inputs.epsilon};
+      .epsilon = inputs.epsilon,
+      .drifted = drifted_};
   const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
   if (!must_be_identical) {
-    result.allowed = allowance(comparison, inputs, conditioning);
-    if (noise && !state) {
-      result.allowed = noise_margin * *noise + inputs.epsilon + FLT_EPSILON * arithmetic_roundings;
-    }
-    // Flips and drift fall on a few tokens, and one token can dominate a weight's gradient. The
-    // noise of one token is a factor.
-    const bool few_tokens = routing->any_flip() || weight_error_ > 0;
-    const double own_share = few_tokens ? 3 : role == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0;
-    const double from_noise = inputs.error * std::max(own_share, conditioning / 2);
-    result.allowed_factor = std::max(inputs.epsilon, from_noise) +
-                            FLT_EPSILON * arithmetic_roundings +
-                            gain * (inputs.factor + weight_error_);
-    if (limit) result.allowed = result.allowed_factor = *limit;
+    result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
+    result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
   }
   // The hashes of a sum's terms say nothing about the sum.
   const bool hashed = comparison.by_shard || !(tensor.has_terms() || comparison.a->has_terms());
@@ -157,13 +170,18 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
   } else if (result.factor > result.allowed_factor && std::isfinite(result.allowed)) {
     result.symptom = Symptom::factor;
   } else if (!limit && tensor.key.phase == Phase::forward && tensor.key.recompute_pass == 0) {
-    result.tokens = routing->unexplained_tokens(comparison);
+    result.tokens = hints.routing->unexplained_tokens(comparison);
     if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
 
   // Each step's activations start afresh.
   if (state) result.upstream_error = 0;
-  if (role == trace::TENSOR_ROLE_PARAMETER) weight_error_ = std::max(weight_error_, result.error);
+  if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0) drifted_ = true;
+  if (role == trace::TENSOR_ROLE_ACTIVATION || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
+    double& worst = worst_errors_[role == trace::TENSOR_ROLE_ACTIVATION ? 0 : 1];
+    worst = std::max(worst, result.error);
+    worst_errors_[1] = std::max(worst_errors_[0], worst_errors_[1]);
+  }
   if (role != trace::TENSOR_ROLE_UPDATE) take_worst(worst_so_far_, result);
   return current_[tensor.key] = result;
 }

@@ -2,6 +2,7 @@
 // docs/diff.md gives the model and the measurements behind its constants.
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 
@@ -34,12 +35,16 @@ struct Judgement {
   std::vector<int64_t> tokens;
   // Of the coarsest dtype that went into it.
   double epsilon = 0;
+  // The runs' weights no longer agree in every bit.
+  bool drifted = false;
 };
 
 struct Circumstances {
   bool exact = false;
   // Both runs start here, so their weights must agree.
   bool first_step = false;
+  // One run starts here, from a checkpoint, and the other has come through the steps before.
+  bool resumed = false;
   // A filter hides tensors, so the recorded inputs of an operation are not all of them.
   bool sparse = false;
 };
@@ -72,7 +77,10 @@ class Judge {
 
  private:
   [[nodiscard]] double allowance(const Comparison& comparison, const Judgement& inputs,
-                                 double conditioning);
+                                 const Hints& hints);
+  [[nodiscard]] double factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
+                                        const Hints& hints) const;
+  [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
 
   Circumstances circumstances_;
   std::map<TensorKey, Judgement> current_;
@@ -80,7 +88,10 @@ class Judge {
   // The worst gradient error that has gone into each update's moments.
   std::map<TensorKey, double> moment_errors_;
   Judgement worst_so_far_;
-  double weight_error_ = 0;
+  bool drifted_ = false;
+  // The worst error of a forward and of a backward tensor, in this step and in the one before.
+  std::array<double, 2> worst_errors_{};
+  std::array<double, 2> previous_worst_errors_{};
 };
 
 }  // namespace rankscope::analysis

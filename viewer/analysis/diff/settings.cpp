@@ -95,6 +95,17 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
     result.config->advice = "Give both runs the same settings; only the layout may differ.";
   }
 
+  const std::vector<Difference> layout = differences(a.layout(), b.layout());
+  const auto microbatch = std::ranges::find(layout, "micro_batch_size", &Difference::key);
+  if (config.empty() && microbatch != layout.end() &&
+      find_value(a.config(), "moe_aux_loss_coeff").value_or(0.0) != Value(0.0)) {
+    result.config = finding_of(
+        "The auxiliary loss balances experts within each microbatch, so it depends on their size",
+        {*microbatch});
+    result.config->advice =
+        "Compare at one microbatch size, or with the auxiliary loss turned off.";
+  }
+
   std::vector<Difference> versions = differences(a.libraries(), b.libraries());
   // Which libraries are loaded at all depends on the layout.
   std::erase_if(versions, [](const Difference& one) { return !one.a || !one.b; });
@@ -103,7 +114,6 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   }
   if (!versions.empty()) result.versions = finding_of("Versions or environment differ", versions);
 
-  const std::vector<Difference> layout = differences(a.layout(), b.layout());
   result.same_layout = run_a.world_size() == run_b.world_size() && same_groups(a, b) &&
                        std::ranges::none_of(layout, cuts_the_work);
   // Another host may have another processor, on which libraries choose other code.

@@ -62,7 +62,8 @@ class Pass {
     std::set<TensorKey> in_b;
     for (const WholeTensor* tensor : order_) in_b.insert(plain(tensor->key));
     for (const WholeTensor* tensor : a_.assembly.in_execution_order()) {
-      if (!in_b.contains(plain(tensor->key))) note_unmatched(*tensor);
+      const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
+      if (!in_b.contains(plain(tensor->key)) && !dropped) note_unmatched(*tensor);
     }
     if (!allowances_.empty()) {
       const auto middle = allowances_.begin() + std::ssize(allowances_) / 2;
@@ -99,12 +100,38 @@ class Pass {
     return comparison.error;
   }
 
+  // A loss scaler throws such gradients away, and their finite parts need not agree.
+  [[nodiscard]] bool has_overflowed(const WholeTensor& tensor) const {
+    if (!skipped_ || tensor.key.phase < Phase::backward) return false;
+    if (tensor.key.phase == Phase::optimizer ||
+        std::ranges::any_of(tensor.inputs,
+                            [&](const TensorKey& key) { return overflowed_.contains(key); })) {
+      return true;
+    }
+    const auto any_piece = [](const WholeTensor* whole, const auto& test) {
+      return whole != nullptr && std::ranges::any_of(whole->shards, [&](const Shard& shard) {
+               return std::ranges::any_of(shard.copies, test);
+             });
+    };
+    const auto is_over = [](const Event& piece) { return count_non_finite(piece.tensor()) > 0; };
+    const auto is_close = [&](const Event& piece) {
+      return is_over(piece) || peak_of(piece.fingerprint()) > largest_of(trace::DTYPE_F16) / 8;
+    };
+    const WholeTensor* reference = counterpart(a_.assembly, tensor.key);
+    return any_piece(reference, is_over) ||
+           (any_piece(&tensor, is_over) && any_piece(reference, is_close));
+  }
+
   void visit(size_t index) {
     const WholeTensor& tensor = *order_[index];
     const auto is_wrong = [&](const TensorKey& key) { return wrong_.contains(key); };
     const bool inherited = std::ranges::any_of(tensor.inputs, is_wrong);
     if (inherited) wrong_.insert(tensor.key);
 
+    if (!inherited && has_overflowed(tensor)) {
+      overflowed_.insert(tensor.key);
+      return;
+    }
     const std::optional<Comparison> comparison = compare_with_reference(&tensor);
     if (!comparison || comparison->partial) note_unmatched(tensor);
     if (!comparison || (comparison->partial && comparison->parts.empty())) {
@@ -118,16 +145,22 @@ class Pass {
     note_agreement(tensor, judgement);
     if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
-    const auto same_operation = [&](const Clue& clue) {
+    if (inherited) return;
+    const auto same = std::ranges::find_if(result_.divergences, [&](const Clue& clue) {
       return clue.finding.place.site == tensor.key.site &&
              clue.finding.place.phase == tensor.key.phase;
-    };
-    if (inherited || result_.divergences.size() == most_divergences ||
-        std::ranges::any_of(result_.divergences, same_operation))
+    });
+    const bool is_new = same == result_.divergences.end();
+    // One finding an operation, from the first of its results that shows the rank.
+    if (is_new ? result_.divergences.size() == most_divergences : !same->finding.ranks.empty())
       return;
-    result_.divergences.push_back(
-        bug ? std::move(*bug)
-            : describe_divergence(b_, *comparison, judgement, descendants(index)));
+    Clue clue =
+        bug ? std::move(*bug) : describe_divergence(b_, *comparison, judgement, descendants(index));
+    if (is_new) {
+      result_.divergences.push_back(std::move(clue));
+    } else if (!clue.finding.ranks.empty()) {
+      same->finding = std::move(clue.finding);
+    }
   }
 
   const Judgement& judge(const Comparison& comparison, std::optional<Clue>& bug) {
@@ -220,6 +253,8 @@ class Pass {
   std::vector<const WholeTensor*> order_;
   Routing routing_;
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
+  bool skipped_ = a_.step.metric("skipped") == 1 || b_.step.metric("skipped") == 1;
+  std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
   std::vector<double> allowances_;
   StepResult result_;

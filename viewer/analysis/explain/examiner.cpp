@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "viewer/analysis/explain/checks.h"
 #include "viewer/analysis/explain/collectives.h"
 #include "viewer/analysis/explain/ending.h"
 #include "viewer/analysis/explain/replicas.h"
+#include "viewer/analysis/explain/seams.h"
 #include "viewer/analysis/explain/sums.h"
 #include "viewer/analysis/words.h"
 
@@ -19,6 +21,19 @@ bool is_error(const Clue& clue) { return clue.finding.severity == Severity::erro
 
 void append(std::vector<Clue>& to, std::vector<Clue> clues) {
   std::ranges::move(clues, std::back_inserter(to));
+}
+
+// An overflow makes Inf. It turns to NaN within the same operation only where the inputs were
+// large.
+bool could_be_overflow(const Finding& finding) {
+  if (finding.place.phase < Phase::backward) return false;
+  const auto fact = [&](std::string_view key) {
+    const auto entry = std::ranges::find(finding.evidence, key, &Evidence::value_type::first);
+    return entry == finding.evidence.end() ? std::nullopt : std::optional(entry->second);
+  };
+  const auto largest = fact("largest_input");
+  return fact("inf_count") != Value(int64_t{0}) || !largest ||
+         std::pow(std::get<double>(*largest), 2) > largest_of(trace::DTYPE_F16);
 }
 
 // Several detectors see one fault. They run from the most telling to the least, so at each site the
@@ -50,8 +65,9 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   std::vector<Clue> clues = find_non_finite(view, trends_);
   excuse_skipped_step(view, clues);
   trends_.add(view);
+  std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
   for (const auto detect :
-       {find_failed_checks, find_backend_problems, find_bad_boundaries, find_bad_masks,
+       {find_backend_problems, find_bad_boundaries, find_bad_masks, find_broken_seams,
         find_illegal_launches, find_collective_mismatches, find_wrong_reductions,
         find_wrong_gradient_norm, find_recomputation_mismatches, find_replica_mismatches}) {
     append(clues, detect(view));
@@ -74,8 +90,9 @@ void Examiner::excuse_skipped_step(const StepView& view, std::vector<Clue>& clue
   if (view.step.metric("skipped") != 1) return;
   skipped_.push_back(view.step.number);
   std::erase_if(clues, [&](const Clue& clue) {
-    if (!is_error(clue) || clue.finding.place.phase < Phase::backward) return false;
+    if (!is_error(clue) || !could_be_overflow(clue.finding)) return false;
     if (!last_overflow_) last_overflow_ = clue.finding;
+    if (first_overflow_.empty()) first_overflow_ = describe(clue.finding.place);
     return true;
   });
 }
@@ -151,9 +168,10 @@ void Examiner::conclude(std::vector<Finding>& findings) {
   findings.push_back(
       {.kind = Kind::non_finite,
        .severity = Severity::note,
-       .message =
-           fmt::format("The loss scaler skipped {} because gradients overflowed, as it is meant to",
-                       numbered("step", skipped_)),
+       .message = fmt::format("The loss scaler skipped {} because gradients overflowed",
+                              numbered("step", skipped_)),
+       .details = {fmt::format("The first was in {}. That is how a dynamic scale is found.",
+                               first_overflow_)},
        .evidence = {{"skipped_steps", skipped_}}});
   if (all && last_overflow_) {
     doubts_.push_back(*last_overflow_);
@@ -161,6 +179,17 @@ void Examiner::conclude(std::vector<Finding>& findings) {
     doubts_.back().message.insert(
         0, "No step was applied, so this may be more than a loss scale that is too high: ");
   }
+}
+
+std::optional<Finding> note_filters(const Run& run) {
+  const trace::Filters& filters = run.header().filters();
+  std::string limits = filters.steps().empty() ? "" : "steps " + filters.steps();
+  if (!filters.sites().empty())
+    limits += (limits.empty() ? "sites " : " and sites ") + filters.sites();
+  if (limits.empty()) return std::nullopt;
+  return Finding{.kind = Kind::config,
+                 .severity = Severity::note,
+                 .message = "Tensors were recorded only for " + limits};
 }
 
 }  // namespace rankscope::analysis

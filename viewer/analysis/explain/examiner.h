@@ -37,10 +37,14 @@ class Examiner {
   // Steps that the loss scaler skipped, and what overflowed in the last step if it was one of them.
   std::vector<int64_t> skipped_;
   std::optional<Finding> last_overflow_;
+  std::string first_overflow_;
   int64_t tensors_ = 0;
   int64_t pending_ = 0;
   std::vector<Finding> doubts_;
   std::vector<Series> series_;
 };
+
+// Says which tensors the run's step and site filters left in, if it has any.
+std::optional<Finding> note_filters(const Run& run);
 
 }  // namespace rankscope::analysis

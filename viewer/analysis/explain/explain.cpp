@@ -1,24 +1,12 @@
 #include "viewer/analysis/explain/explain.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
 namespace {
-
-std::optional<Finding> note_filters(const trace::Filters& filters) {
-  std::vector<std::string> limits;
-  if (!filters.steps().empty()) limits.push_back("steps " + filters.steps());
-  if (!filters.sites().empty()) limits.push_back("sites " + filters.sites());
-  if (limits.empty()) return std::nullopt;
-  return Finding{
-      .kind = Kind::config,
-      .severity = Severity::note,
-      .message = fmt::format("Tensors were recorded only for {}", fmt::join(limits, " and "))};
-}
 
 Report explain_attempt(const Run& run) {
   Examiner examiner(run);
@@ -50,7 +38,7 @@ Report explain_attempt(const Run& run) {
                   extent);
   }
   report.findings.insert(report.findings.end(), lacks.begin(), lacks.end());
-  if (auto note = note_filters(run.header().filters())) report.findings.push_back(std::move(*note));
+  if (auto note = note_filters(run)) report.findings.push_back(std::move(*note));
   sort_by_severity(report.findings);
   return report;
 }

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <utility>
 
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/words.h"
@@ -61,16 +61,36 @@ bool made_locally(const Event& event) {
          });
 }
 
-// Where the bad padding among an operation's inputs began on its rank, if there is any.
-Event padding_source(const Event& event) {
-  Event source;
-  for (Event at = event;;) {
-    const auto inputs = inputs_of(at);
-    const auto bad = std::ranges::find_if(
-        inputs, [&](const Record* input) { return input < at.record && has_bad_padding(*input); });
-    if (bad == inputs.end()) return source;
-    source = at = {event.timeline, *bad};
+// An input with bad padding: of the event's operation, or of a peer that the operation heard from.
+Event bad_padding_before(const StepView& view, const Event& event) {
+  const Record* operation = event.timeline->operation_of(*event.record);
+  if (operation == nullptr) return {};
+  std::vector<Event> readers{{event.timeline, operation}};
+  for (const Record* call = operation; call < event.record; ++call) {
+    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of(*call) : nullptr;
+    for (size_t i = 0; exchange != nullptr && i < exchange->calls.size(); ++i) {
+      const Event& peer = exchange->calls[i];
+      readers.push_back({peer.timeline, call == operation
+                                            ? peer.record
+                                            : peer.timeline->operation_of(*peer.record)});
+    }
   }
+  for (const Event& reader : readers) {
+    if (!reader) continue;
+    for (const Record* record : reader.timeline->inputs(*reader.record)) {
+      const Event input{reader.timeline, record};
+      if (has_bad_padding(*record) && view.causality.time_of(input) < view.causality.time_of(event))
+        return input;
+    }
+  }
+  return {};
+}
+
+// Where the bad padding that led to an event began, on whatever rank, if there is any.
+Event padding_source(const StepView& view, const Event& event) {
+  Event source;
+  for (Event at = event; (at = bad_padding_before(view, at));) source = at;
+  return source;
 }
 
 std::string what_values(const trace::Tensor& tensor) {
@@ -192,7 +212,7 @@ bool divides_by_no_tokens(const Event& origin) {
 Clue describe_padding_leak(const StepView& view, const std::vector<Event>& origins) {
   std::vector<Event> sources;
   for (const Event& origin : origins) {
-    if (const Event source = padding_source(origin)) sources.push_back(source);
+    if (const Event source = padding_source(view, origin)) sources.push_back(source);
   }
   Clue clue = clue_at(view, group_events(view, sources, site_and_phase).front(), Kind::non_finite);
   Finding& finding = clue.finding;
@@ -212,10 +232,58 @@ Clue describe_padding_leak(const StepView& view, const std::vector<Event>& origi
   return clue;
 }
 
+// Members of this rank's earlier collectives whose own calls the trace does not hold.
+Ranks unseen_peers(const StepView& view, const Event& origin) {
+  const Record* operation = origin.timeline->operation_of(*origin.record);
+  const bool narrow = operation != nullptr && view.run.header().filters().sites().empty();
+  Ranks unseen;
+  for (const Record* call = narrow ? operation : origin.timeline->records().data();
+       call < origin.record; ++call) {
+    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of(*call) : nullptr;
+    if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
+    Ranks members{call->collective().peer()};
+    const trace::Group* group = find_group(origin.timeline->header(), call->collective().group());
+    if (call->collective().kind() != trace::COLLECTIVE_KIND_RECEIVE && group != nullptr)
+      members.assign(group->ranks().begin(), group->ranks().end());
+    const Ranks seen = ranks_of(exchange->calls);
+    for (const int64_t rank : members) {
+      if (!has_rank(seen, rank)) add_rank(unseen, rank);
+    }
+  }
+  return unseen;
+}
+
+// Where the trace has holes, the first bad value that it shows need not be the first there was.
+void weigh_unseen_sources(const StepView& view, const Event& origin, Finding& finding) {
+  const auto is_weight = [](const Record* input) {
+    return input->tensor().role() == trace::TENSOR_ROLE_PARAMETER;
+  };
+  const bool filtered = !view.run.header().filters().sites().empty();
+  if (made_locally(origin) && !(filtered && std::ranges::all_of(inputs_of(origin), is_weight)))
+    return;
+  const Ranks unseen = unseen_peers(view, origin);
+  if (unseen.empty() && !filtered && view.run.is_whole()) return;
+  const std::string seen =
+      fmt::format("{} is first seen in {} of {} on {}", what_values(origin.tensor()),
+                  finding.place.tensor, finding.place.site, who(view, finding.ranks));
+  finding.confidence = Confidence::unknown;
+  finding.advice = fmt::format("Record step {} again, with every rank and site.", view.step.number);
+  if (unseen.empty()) {
+    finding.message = seen + ", but the trace leaves out what came before";
+    if (view.run.world_size() > 1) leave_open(finding, Ranks(finding.ranks));
+    return;
+  }
+  finding.message = fmt::format("{}, after an exchange with {}, which the trace does not show",
+                                seen, name_ranks(unseen));
+  finding.victims = std::exchange(finding.ranks, unseen);
+  if (unseen.size() > 1 || filtered) leave_open(finding, unseen);
+  if (!finding.ranks.empty()) finding.confidence = Confidence::likely;
+}
+
 Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
                      const Trends& trends) {
   const Event& origin = origins.front();
-  if (padding_source(origin)) return describe_padding_leak(view, origins);
+  if (padding_source(view, origin)) return describe_padding_leak(view, origins);
   Clue clue = clue_at(view, origins, Kind::non_finite);
   Finding& finding = clue.finding;
   const Record* operation = origin.timeline->operation_of(*origin.record);
@@ -248,14 +316,9 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
         fmt::format("Look in {} for a division by zero, a fully masked row or unwritten memory.",
                     finding.place.site);
   }
-  const trace::Filters& filters = view.run.header().filters();
-  const bool hidden = !filters.sites().empty() || (!view.run.is_whole() && !made_locally(origin));
-  if (operation == nullptr || hidden || (origins.size() > 1 && communicates(origin))) {
+  if (operation == nullptr || (origins.size() > 1 && communicates(origin)))
     finding.confidence = Confidence::likely;
-  }
-  if (hidden)
-    finding.details.emplace_back(
-        "The trace leaves out some tensors, so it may have begun in one of those.");
+  weigh_unseen_sources(view, origin, finding);
   return clue;
 }
 
@@ -315,29 +378,25 @@ std::deque<Trends::Point> Trends::of(const TensorKey& key) const {
 std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
   const std::vector<Event> firsts = first_of_each(view, is_non_finite);
   std::vector<Clue> clues;
-  // Bad padding travels too, and turns real on the rank that it reaches.
-  std::vector<Event> sources = firsts;
-  for (const Event& first : firsts) {
-    if (const Event source = padding_source(first)) sources.push_back(source);
-  }
-  const auto contacts = view.causality.spread_from(sources);
+  const auto contacts = view.causality.spread_from(firsts);
   std::vector<Event> origins;
   for (const Event& first : firsts) {
     const auto& contact = contacts[view.step.index_of(*first.timeline)];
-    const Event padding = padding_source(first);
-    const Event& earliest = padding ? padding : first;
-    if (!contact || contact->index > earliest.index() || made_locally(earliest))
-      origins.push_back(first);
+    if (!contact || contact->index > first.index() || made_locally(first)) origins.push_back(first);
   }
-  const auto start = [](const Event& origin) {
-    const Event padding = padding_source(origin);
+  const auto start = [&](const Event& origin) {
+    const Event padding = padding_source(view, origin);
     return site_and_phase(padding ? padding : origin);
   };
+  Ranks blamed;
   for (const auto& group : group_events(view, origins, start)) {
-    clues.push_back(describe_origin(view, group, trends));
-    describe_spread(view, group, firsts, clues.back().finding);
-    clues.back().finding.victims = without(clues.back().finding.victims, ranks_of(origins));
+    Finding& finding = clues.emplace_back(describe_origin(view, group, trends)).finding;
+    if (padding_source(view, group.front()))
+      finding.victims = without(ranks_of(group), finding.ranks);
+    describe_spread(view, group, firsts, finding);
+    for (const int64_t rank : finding.ranks) add_rank(blamed, rank);
   }
+  for (Clue& clue : clues) clue.finding.victims = without(clue.finding.victims, blamed);
   if (clues.empty()) {
     if (auto clue = find_non_finite_metric(view)) clues.push_back(std::move(*clue));
   }
