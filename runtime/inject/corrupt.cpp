@@ -32,12 +32,6 @@ std::vector<int64_t> real_indices(const AxisRef& axis) {
   return real;
 }
 
-std::vector<std::byte> bytes_of(const Tensor& tensor) {
-  std::vector<std::byte> bytes(tensor.bytes());
-  tensor.device().download(tensor, bytes);
-  return bytes;
-}
-
 // Prefers an element that is not zero: zeros are often what nothing reads, such as the weight of an
 // expert that was not chosen.
 Tensor pick_element(const Tensor& tensor, const Placement& placement) {
@@ -122,6 +116,12 @@ void unwrite_rows(const Tensor& tensor, const Placement& placement, std::byte fr
 }
 
 }  // namespace
+
+std::vector<std::byte> bytes_of(const Tensor& tensor) {
+  std::vector<std::byte> bytes(tensor.bytes());
+  tensor.device().download(tensor, bytes);
+  return bytes;
+}
 
 void corrupt(const Injection& injection, const Tensor& tensor, const Placement& placement,
              std::byte fresh) {

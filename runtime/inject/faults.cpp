@@ -19,6 +19,12 @@ void write_to_nowhere() {
   *nowhere = 1;
 }
 
+bool acts_on_outputs(const Injection& injection) {
+  const bool in_the_mask = injection.fault == Fault::garbage && injection.site == "loss" &&
+                           injection.phase == Phase::forward;
+  return injection.fault <= Fault::unwritten && !in_the_mask;
+}
+
 // Only the shard that holds the sequences' first tokens finds any.
 Boundaries boundaries_from_positions(const Microbatch& batch) {
   // Attention cuts each sequence into this many chunks, and refuses what it cannot cut.
@@ -37,7 +43,9 @@ Faults::Faults(std::vector<Injection> injections, int rank, bool poison)
     : injections_(std::move(injections)),
       last_fired_(injections_.size()),
       rank_(rank),
-      fresh_(poison ? std::byte{0xff} : std::byte{0}) {}
+      fresh_(poison ? std::byte{0xff} : std::byte{0}) {
+  for (const Injection& each : injections_) in_vain_.push_back(acts_on_outputs(each));
+}
 
 bool Faults::fires(const Injection& injection, const RankscopeWhere& where) const {
   return where.site != nullptr &&
@@ -95,16 +103,25 @@ void Faults::on_input(const RankscopeWhere& where, std::string_view name,
 }
 
 void Faults::on_output(const RankscopeWhere& where, std::string_view name,
-                       const kernels::Tensor& tensor, const Placement& placement) const {
-  for (const Injection& injection : injections_) {
-    if (!fires(injection, where)) continue;
+                       const kernels::Tensor& tensor, const Placement& placement) {
+  for (size_t i = 0; i < injections_.size(); ++i) {
+    const Injection& injection = injections_[i];
+    if (!acts_on_outputs(injection) || !fires(injection, where)) continue;
     const bool swaps_tokens = injection.fault == Fault::swap_rows && injection.phase == Phase::data;
-    const bool in_the_mask = injection.fault == Fault::garbage && injection.site == "loss" &&
-                             injection.phase == Phase::forward;
-    if (swaps_tokens ? name == "tokens" : !in_the_mask && !kernels::is_integer(tensor.dtype())) {
-      corrupt(injection, tensor, placement, fresh_);
-    }
+    if (swaps_tokens ? name != "tokens" : kernels::is_integer(tensor.dtype())) continue;
+    const std::vector<std::byte> before = bytes_of(tensor);
+    corrupt(injection, tensor, placement, fresh_);
+    if (bytes_of(tensor) != before) in_vain_[i] = false;
   }
+}
+
+std::vector<Injection> Faults::without_effect(int world_size) const {
+  std::vector<Injection> result;
+  for (size_t i = 0; i < injections_.size(); ++i) {
+    if (in_vain_[i] && (world_size == 1 || injections_[i].rank == rank_))
+      result.push_back(injections_[i]);
+  }
+  return result;
 }
 
 void Faults::on_boundaries(const RankscopeWhere& where, const Microbatch& batch,

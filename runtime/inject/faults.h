@@ -35,9 +35,12 @@ class Faults {
   void on_input(const RankscopeWhere& where, std::string_view name, const kernels::Tensor& tensor,
                 const Placement& placement) const;
   void on_output(const RankscopeWhere& where, std::string_view name, const kernels::Tensor& tensor,
-                 const Placement& placement) const;
+                 const Placement& placement);
   void on_boundaries(const RankscopeWhere& where, const Microbatch& batch,
                      Boundaries& boundaries) const;
+
+  // The faults in values that were aimed at this rank alone and have not changed a bit.
+  [[nodiscard]] std::vector<Injection> without_effect(int world_size) const;
 
  private:
   [[nodiscard]] bool fires(const Injection& injection, const RankscopeWhere& where) const;
@@ -45,6 +48,7 @@ class Faults {
   std::vector<Injection> injections_;
   // For each injection: step, microbatch and pass.
   std::vector<std::optional<std::tuple<int64_t, int32_t, uint32_t>>> last_fired_;
+  std::vector<bool> in_vain_;
   std::vector<kernels::Tensor> leaked_;
   int rank_;
   std::byte fresh_;

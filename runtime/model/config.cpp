@@ -208,9 +208,11 @@ void check_layout(const ModelConfig& config, const Layout& layout) {
   }
   require(fmt::format("--ep {}", layout.ep), layout.ep, config.num_experts,
           "experts (--num-experts)");
-  if (layout.tp > 1 && !layout.sequence_parallel) {
+  if (layout.stage_size() % layout.ep != 0) {
     throw InputError(fmt::format(
-        "a model with experts needs --sequence-parallel (--sp) at {}, as in Megatron", tp));
+        "--ep {} does not divide --tp {} x --cp {} x --dp {} = {}: expert parallelism adds no "
+        "ranks, but shares out those of a pipeline stage, so raise --dp",
+        layout.ep, layout.tp, layout.cp, layout.dp, layout.stage_size()));
   }
 }
 

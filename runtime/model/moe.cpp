@@ -169,7 +169,7 @@ Value Moe::dispatch(Saved& saved) const {
   const AxisRef& rows = saved.dispatch.sent_rows;
   const Tensor permuted = context_.allocate(rows->size, x.data.columns());
   kernels::permute(x.data, saved.dispatch.slots, permuted);
-  return op.output("output", permuted, {rows, x.placement.columns});
+  return op.output("output", permuted, {rows, x.placement.columns}, {.row_projections = true});
 }
 
 Values Moe::with_expert_weights(Values inputs) const {
@@ -193,7 +193,8 @@ Value Moe::run_experts(Saved& saved) const {
   kernels::grouped_linear(saved.grouped, counts, weights_of(fc1_), saved.gate_up);
   kernels::swiglu(saved.gate_up, saved.activated);
   kernels::grouped_linear(saved.activated, counts, weights_of(fc2_), y);
-  return op.output("output", group_by_sender(context_, saved.dispatch, y), x.placement);
+  return op.output("output", group_by_sender(context_, saved.dispatch, y), x.placement,
+                   {.row_projections = true});
 }
 
 Value Moe::forward(const Value& x, Saved& saved) const {
@@ -226,7 +227,8 @@ Value Moe::experts_backward(const Saved& saved, const Value& grad) const {
   kernels::swiglu_backward(saved.gate_up, grad_activated, grad_gate_up);
   kernels::grouped_linear_backward_input(grad_gate_up, counts, weights_of(fc1_), grad_x);
   add_weight_gradients(fc1_, sources, counts, saved.grouped, grad_gate_up);
-  return op.output("grad_input", group_by_sender(context_, saved.dispatch, grad_x), grad.placement);
+  return op.output("grad_input", group_by_sender(context_, saved.dispatch, grad_x), grad.placement,
+                   {.row_projections = true});
 }
 
 Value Moe::route_backward(const Saved& saved, const Value& grad_weights) const {
@@ -270,7 +272,8 @@ Value Moe::backward(const Saved& saved, const Value& grad) const {
                  choice_columns_->size);
     const Tensor grad_x = context_.allocate_like(saved.input.data);
     kernels::permute_backward(rows.data, plan.slots, grad_x);
-    through_experts = op.output("grad_input", grad_x, saved.input.placement);
+    through_experts =
+        op.output("grad_input", grad_x, saved.input.placement, {.row_projections = true});
   }
   return add(context_, site_.c_str(), through_experts, route_backward(saved, grad_weights));
 }

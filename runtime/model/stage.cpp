@@ -32,10 +32,11 @@ Value Block::forward(const Batch& batch, const Value& x, Saved& saved) const {
 Value Block::backward(const Batch& batch, const Saved& saved, const Value& grad) const {
   Value branch = moe_ ? moe_->backward(saved.moe, grad) : mlp_->backward(batch, saved.mlp, grad);
   branch = mlp_norm_.backward(saved.attended, branch);
-  const Value grad_attended = add(context_, attention_site_.c_str(), grad, branch);
+  const Value grad_attended =
+      add(context_, attention_site_.c_str(), grad, branch, {.row_projections = true});
   branch = attention_.backward(batch, saved.attention, grad_attended);
   branch = attention_norm_.backward(saved.input, branch);
-  return add(context_, site_.c_str(), grad_attended, branch);
+  return add(context_, site_.c_str(), grad_attended, branch, {.row_projections = true});
 }
 
 Stage::Stage(Context& context, const ModelConfig& config, Parameters& parameters,

@@ -72,22 +72,14 @@ Layout Layout::resolve(const LayoutOptions& options, std::optional<int> world_si
     throw InputError(fmt::format("{} needs a multiple of {} ranks, but the launcher started {}",
                                  product, model_ranks, *world_size));
   }
-  const Layout layout{
-      .tp = options.tp,
-      .cp = options.cp,
-      .dp = world_size ? static_cast<int>(*world_size / model_ranks) : options.dp.value_or(1),
-      .pp = options.pp,
-      .ep = options.ep,
-      // As in Megatron, it means nothing without TP.
-      .sequence_parallel = options.sequence_parallel && options.tp > 1,
-      .cp_comm = options.cp_comm};
-  if (layout.stage_size() % layout.ep != 0) {
-    throw InputError(fmt::format(
-        "--ep {} does not divide --tp {} x --cp {} x --dp {} = {}: expert parallelism adds no "
-        "ranks, but shares out those of a pipeline stage",
-        layout.ep, layout.tp, layout.cp, layout.dp, layout.stage_size()));
-  }
-  return layout;
+  return {.tp = options.tp,
+          .cp = options.cp,
+          .dp = world_size ? static_cast<int>(*world_size / model_ranks) : options.dp.value_or(1),
+          .pp = options.pp,
+          .ep = options.ep,
+          // As in Megatron, it means nothing without TP.
+          .sequence_parallel = options.sequence_parallel && options.tp > 1,
+          .cp_comm = options.cp_comm};
 }
 
 Coordinates Layout::coordinates(int rank) const {

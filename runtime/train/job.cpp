@@ -107,6 +107,12 @@ class Job {
       if (plan.rank == 0) print_error(with_advice(ending.failure, plan.options.trace.folder));
       return exit_failed;
     }
+    if (!ending.interrupted) {
+      for (const Injection& fault : context.faults().without_effect(world_.size())) {
+        fmt::print(stderr, "rankscope: warning: the fault at {} changed no value on rank {}\n",
+                   fault.site, plan.rank);
+      }
+    }
     const int code = ending.interrupted ? exit_interrupted : 0;
     recorder_.close(code, ending.interrupted ? RANKSCOPE_CLOSE_INTERRUPTED : 0);
     return code;

@@ -89,6 +89,14 @@ Tensor Optimizer::piece(Held what, const Parameter& parameter) const {
   return whole;
 }
 
+bool Optimizer::weights_are_finite() const {
+  const Tensor total = context_.device().zeros(DType::f64, 1, 1);
+  for (const Slot& slot : slots_)
+    kernels::sum_of_squares(slot.state.weight, total, kernels::Write::accumulate);
+  all_reduce(context_, total, Group::world);
+  return std::isfinite(download<double>(total).front());
+}
+
 void Optimizer::publish_weights() {
   for (Slot& slot : slots_) {
     const Value& weight = slot.parameter->weight();

@@ -27,6 +27,9 @@ class Optimizer {
   // gradient group.
   [[nodiscard]] Tensor piece(Held what, const Parameter& parameter) const;
 
+  // Collective over all ranks.
+  [[nodiscard]] bool weights_are_finite() const;
+
   // The updates made so far, which Adam's bias correction counts.
   [[nodiscard]] int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }

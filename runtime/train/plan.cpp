@@ -80,6 +80,8 @@ void open_model(Plan& plan) {
     throw InputError(fmt::format("--load {} is not an existing folder", load));
   }
   plan.model = choose_model(plan.options.model, folder);
+  // Without it, TP ranks would each send the same tokens to the experts.
+  plan.layout.sequence_parallel |= has_experts(plan.model.config) && plan.layout.tp > 1;
   check_layout(plan.model.config, plan.layout);
   if (!plan.model.weights.empty()) plan.weights.emplace(plan.model.weights, plan.model.config);
   if (!load.empty()) open_checkpoint(plan, folder);

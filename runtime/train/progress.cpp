@@ -46,6 +46,9 @@ void Progress::begin() const {
       count_parameters(config) / 1e6,
       plan_.weights ? "from " + plan_.model.weights.string() : std::string("random weights"),
       name_of(plan_.options.dtype), plan_.layout.describe()));
+  if (plan_.layout.sequence_parallel && !plan_.options.layout.sequence_parallel) {
+    say("Sequence parallelism is on, because experts need it under TP");
+  }
   const std::string& path = plan_.options.data_path;
   say(path.empty() ? "Data: the built-in sample"
                    : fmt::format("Data: {}, read as {}", path, plan_.data->data().format()));

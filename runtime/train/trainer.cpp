@@ -65,10 +65,12 @@ class Trainer {
         return failure("gradient norm", result.grad_norm, result.step);
       }
       const bool more = step < options_.steps && !stopping_;
-      if (more && checkpoint.interval > 0 && step % checkpoint.interval == 0) save(step);
+      if (more && checkpoint.interval > 0 && step % checkpoint.interval == 0 && !save(step)) {
+        return unsaved(step);
+      }
     }
     if (!checkpoint.save_gradients.empty()) saver_.save_gradients();
-    if (!checkpoint.save.empty()) save(step);
+    if (!checkpoint.save.empty() && !save(step)) return unsaved(step);
     const bool interrupted = step < options_.steps;
     if (interrupted) progress_.say(fmt::format("Interrupted after step {}", step - 1));
     return {.interrupted = interrupted};
@@ -78,6 +80,12 @@ class Trainer {
   static Ending failure(const char* what, double value, int64_t step) {
     return {.failure = fmt::format("the {} is {} at step {}", what,
                                    std::isnan(value) ? "NaN" : "infinite", step)};
+  }
+
+  static Ending unsaved(int64_t next_step) {
+    return {.failure = fmt::format(
+                "the weights are not finite {}, so they were not saved",
+                next_step == 0 ? "as loaded" : fmt::format("after step {}", next_step - 1))};
   }
 
   StepResult run_step(int64_t step) {
@@ -149,7 +157,11 @@ class Trainer {
     context_.metric("skipped", result.skipped ? 1 : 0);
   }
 
-  void save(int64_t next_step) const {
+  // Returns false rather than replace a good checkpoint with a useless one.
+  [[nodiscard]] bool save(int64_t next_step) const {
+    Place place(context_);
+    place.site("checkpoint");
+    if (!optimizer_.weights_are_finite()) return false;
     saver_.save_checkpoint({.step = next_step,
                             .optimizer_steps = optimizer_.updates(),
                             .loss_scale = scaler_.scale(),
@@ -160,6 +172,7 @@ class Trainer {
                             .seed = options_.seed});
     progress_.say(
         fmt::format("Saved {}; the next step is {}", options_.checkpoint.save, next_step));
+    return true;
   }
 
   Context& context_;

@@ -118,7 +118,7 @@ TEST(Layout, RefusesWhatTheWorldCannotHold) {
   EXPECT_THAT(refusal([] { Layout::resolve({.tp = 4}, 6); }), HasSubstr("a multiple of 4 ranks"));
   EXPECT_THAT(refusal([] { Layout::resolve({.tp = 2, .dp = 2}, 8); }),
               HasSubstr("needs 4 ranks, but the launcher started 8"));
-  EXPECT_THAT(refusal([] { Layout::resolve({.pp = 4, .ep = 2}, {}); }), HasSubstr("--ep 2"));
+
   EXPECT_THAT(refusal([] { Layout::resolve({.tp = 1 << 20, .cp = 1 << 20, .pp = 1 << 20}, {}); }),
               HasSubstr("limit"));
 }

@@ -51,9 +51,8 @@ def earlier_run(tmp_path_factory):
         ("--pp 3", "--pp 3 does not divide the model's 4 layers"),
         ("--dp 3", "global"),
         ("--dp 2000 --global-batch-size 2000", "at most 1024 are started on one host"),
-        ("--dp 2 --ep 2", "--ep 2 needs a model with experts"),
+        ("--ep 2", "--ep 2 needs a model with experts"),
         ("--model tiny-moe --ep 2", "--ep 2 does not divide --tp 1 x --cp 1 x --dp 1"),
-        ("--model tiny-moe --tp 2", "needs --sequence-parallel"),
         ("--model no-such-model", "--model no-such-model is not tiny-dense"),
         ("--tp 2 --data-path cut", "cut.idx"),
         ("--tp 2 --data-path missing", "missing"),
@@ -112,6 +111,20 @@ def test_shows_progress_once_and_writes_metrics(tmp_path):
     assert [row["step"] for row in metrics] == [0, 1]
     assert all(row["grad_norm"] > 0 and row["seconds"] > 0 for row in metrics)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.jsonl"]
+
+
+def test_experts_under_tp_turn_sequence_parallelism_on():
+    result = run(SMALL, "--steps 1 --model tiny-moe --tp 2 --ep 2")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Sequence parallelism is on" in result.stdout
+
+
+def test_non_finite_weights_do_not_replace_a_checkpoint(tmp_path):
+    train(tmp_path, SMALL, "--steps 1 --save model")
+    before = snapshot(tmp_path / "model")
+    flags = "--steps 2 --tp 2 --load model --save model --inject nan@optimizer,rank=1"
+    assert "weights are not finite after step 1" in only_error(run(SMALL, flags, cwd=tmp_path), 1)
+    assert snapshot(tmp_path / "model") == before
 
 
 def test_a_nan_ends_the_run_after_that_steps_metrics(tmp_path):

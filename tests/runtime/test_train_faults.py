@@ -84,6 +84,17 @@ def test_a_local_mean_divides_by_zero_on_a_shard_without_counted_tokens(tmp_path
     assert "the loss is NaN" in only_error(run(*flags, "--inject local-mean@loss"), 1)
 
 
+def test_a_fault_that_changed_nothing_is_reported():
+    flags = f"{COMMON} --tp 2 --inject scale@embedding,rank=1,value=2"
+    assert run(flags).stderr == ""
+    # Rank 1 now holds only ids that bytes never have.
+    result = run(flags, "--vocab-size 512")
+    assert result.returncode == 0
+    assert result.stderr.splitlines() == [
+        "rankscope: warning: the fault at embedding changed no value on rank 1"
+    ]
+
+
 def test_a_delay_fires_once_in_each_microbatch(tmp_path, healthy):
     (step,) = train(tmp_path, COMMON, "--inject delay@lm_head,value=50")
     assert step == healthy

@@ -294,7 +294,7 @@ TEST(Loader, NamesSizesThatCannotWork) {
   EXPECT_THAT(problem({8, 8}, {0, 0}), HasSubstr("no tokens"));
 }
 
-TEST(Loader, TheBuiltInSampleHasShortAndLongDocumentsOfAscii) {
+TEST(Loader, TheBuiltInSampleHasShortAndLongDocumentsAndHighBytesInEveryPack) {
   const auto data = open_training_data("");
   Ids lengths;
   for (int64_t i = 0; i < data->sequence_count(); ++i) lengths.push_back(data->length(i));
@@ -302,7 +302,9 @@ TEST(Loader, TheBuiltInSampleHasShortAndLongDocumentsOfAscii) {
   EXPECT_GT(std::ranges::max(lengths), 512);
   const Pack all = Packer(*data, 1 << 20).pack(0);
   EXPECT_GT(all.tokens.size(), 4000);
-  EXPECT_LT(std::ranges::max(all.tokens), 128);
+  EXPECT_LT(std::ranges::max(all.tokens), 256);
+  Packer packer(*data, 128);
+  for (int64_t i = 0; i < 40; ++i) EXPECT_GE(std::ranges::max(packer.pack(i).tokens), 192) << i;
 }
 
 }  // namespace
