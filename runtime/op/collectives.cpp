@@ -169,7 +169,8 @@ Value reduce_scatter(Context& context, const Value& partial, Placement placement
   transfer.send_splits = counts;
   const Outcome scope = run(context, transfer, sum.data, &partial);
   if (!scope) {
-    const int64_t first = std::reduce(counts.begin(), counts.begin() + context.index(group), 0LL);
+    const auto first =
+        static_cast<int64_t>(std::reduce(counts.begin(), counts.begin() + context.index(group)));
     sum.data = partial.data.reshape(1, partial.data.size())
                    .slice_columns(first, sum.data.size())
                    .reshape(sum.data.rows(), sum.data.columns());

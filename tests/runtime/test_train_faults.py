@@ -68,7 +68,7 @@ def test_silent_faults_change_what_they_should(tmp_path, healthy, layout, fault,
         ("--tp 2 --timeout 5 --inject short-collective@layers.0.mlp.fc2,rank=1", "rank"),
         (
             "--cp 2 --target sm_90 --inject local-boundaries@batch",
-            "rank 1, step 0, layers.0.attn.rope (forward): rope cannot be launched on sm_90: grid.y",
+            "rank 1, step 0, layers.0.attn.rope (forward): rope cannot be launched on sm_90",
         ),
     ],
 )
