@@ -1,5 +1,6 @@
 """The kinds of bug that public reports are full of, each beside its healthy twin."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import time
 
 import pytest
 
-from bench.accuracy.harness import headline, report
+from bench.accuracy.harness import headline, rankscope, report
 
 # Layout, fault, and the first finding's kind, site, ranks, and words in its message or details.
 EXPLAINED = [
@@ -130,3 +131,29 @@ def test_a_filter_that_hides_the_origin_blames_no_victim(trace_of, limit, ranks)
     cause = report("explain", trace)["findings"][0]
     assert (cause["kind"], cause["ranks"]) == ("non-finite", ranks)
     assert cause["confidence"] != "proven"
+
+
+def test_a_running_job_is_inconclusive_and_a_frozen_rank_is_named(tmp_path):
+    flags = "--tp 2 --steps 100000 --seq-length 16 --global-batch-size 1 --quiet --timeout 8"
+    trace, metrics = tmp_path / "trace", tmp_path / "metrics"
+    job = subprocess.Popen(
+        ["rankscope", "train", *flags.split(), "--trace", trace, "--metrics", metrics]
+    )
+    try:
+        while job.poll() is None and not (metrics.exists() and metrics.read_text()):
+            time.sleep(0.1)
+        running = report("explain", trace)
+        header = rankscope("dump", trace, "--rank", 1, "--type", "header").stdout.splitlines()[0]
+        os.kill(json.loads(header)["header"]["pid"], signal.SIGSTOP)
+        job.wait(timeout=120)
+    finally:
+        job.kill()
+        job.wait()
+    assert running["verdict"] == "inconclusive", headline(running)
+    cause = report("explain", trace)["findings"][0]
+    assert (cause["ranks"], cause["victims"]) == ([1], [0])
+
+
+def test_a_lone_rank_killed_a_moment_ago_is_a_crash(trace_of):
+    cause = report("explain", trace_of("--inject kill@lm_head,step=1"))["findings"][0]
+    assert (cause["kind"], cause["site"], cause["ranks"]) == ("crash", "lm_head", [0])

@@ -181,7 +181,12 @@ def test_a_damaged_trace_is_inconclusive(trace_of, tmp_path, damage):
 
 @pytest.mark.parametrize(
     ("layout", "ranks"),
-    [("--dp 2", "0,1"), ("--tp 2 --cp 2", "0,1"), ("--tp 2 --cp 2", "1,3")],
+    [
+        ("--dp 2", "0,1"),
+        ("--model tiny-moe --dp 2 --ep 2 --target sm_90", "0,1"),
+        ("--tp 2 --cp 2", "0,1"),
+        ("--tp 2 --cp 2", "1,3"),
+    ],
 )
 def test_healthy_ranks_agree(trace_of, layout, ranks):
     result = report("diff", trace_of(layout), "--ranks", ranks)

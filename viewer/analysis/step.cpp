@@ -3,13 +3,14 @@
 #include <algorithm>
 
 namespace rankscope::analysis {
-namespace {
 
 int64_t last_step_of(const trace::Process& process) {
   int64_t last = -1;
   for (const auto& chunk : process.chunks) last = std::max<int64_t>(last, chunk.last_step());
   return last;
 }
+
+namespace {
 
 trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process, int64_t number) {
   if (number >= 0) {

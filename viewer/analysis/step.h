@@ -83,6 +83,9 @@ struct Step {
 // Step -1 gives what was recorded before the first step and after the last, and failures between.
 Step load_step(const Run& run, int64_t number);
 
+// -1 if it has none.
+int64_t last_step_of(const trace::Process& process);
+
 Ranks ranks_of(const std::vector<Event>& events);
 
 // Appends the step's loss and gradient norm to the series of those names, plus `suffix`.

@@ -88,7 +88,8 @@ Finding difference_of(const Action* a, const Action* b, const Timeline& timeline
 std::optional<ActionComparison> compare_launch_shapes(const Timeline& a, const Timeline& b,
                                                       const ActionRules& rules, int64_t& compared) {
   const auto key_of = [](const Record& launch) {
-    return std::tuple(launch.microbatch(), launch.phase(), launch.site(), launch.launch().kernel());
+    return std::tuple(launch.microbatch(), launch.phase(), launch.site(), launch.launch().kernel(),
+                      launch.launch().planned());
   };
   std::map<decltype(key_of(Record())), std::vector<Action>> known;
   for (const Record& record : a.records()) {

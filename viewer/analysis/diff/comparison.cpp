@@ -209,7 +209,7 @@ bool Comparison::non_finite_differs() const {
       parts, [](const Part& part) { return (part.a.non_finite > 0) != (part.b.non_finite > 0); });
 }
 
-double Comparison::certain_factor() const {
+double Comparison::certain_factor(double purity) const {
   struct Sums {
     double product = 0;
     double squares = 0;
@@ -243,7 +243,8 @@ double Comparison::certain_factor() const {
   double largest = 0;
   for (const auto& [rank, own] : sums) {
     // Noise also correlates with the values that hold it, by its own square.
-    const double chance = sigmas * std::sqrt(own.variance) + own.rest;
+    const double chance =
+        sigmas * std::sqrt(own.variance) + own.rest + purity * std::sqrt(own.rest * own.squares);
     largest = std::max(largest, (std::abs(own.product) - chance) / own.squares);
   }
   return largest;

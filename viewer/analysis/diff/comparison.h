@@ -56,8 +56,8 @@ struct Comparison {
   [[nodiscard]] bool identical() const;
   [[nodiscard]] bool non_finite_differs() const;
   // The largest common factor, less 1, on all of b or on one rank's pieces, as far as chance
-  // cannot explain it.
-  [[nodiscard]] double certain_factor() const;
+  // cannot explain it. What is left of the difference counts against it `purity` times.
+  [[nodiscard]] double certain_factor(double purity) const;
 };
 
 struct Pairing {

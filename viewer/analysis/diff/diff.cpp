@@ -16,9 +16,6 @@
 namespace rankscope::analysis {
 namespace {
 
-// Once an operation must add this much error to show, an `ok` says little about later steps.
-constexpr double blinding_error = 0.25;
-
 Finding lack_of_evidence(std::string message, std::string advice) {
   return {.kind = Kind::damaged_trace,
           .severity = Severity::warning,
@@ -183,7 +180,7 @@ class RunDiff {
       parting_ = find_parting(a.step, b.step, result.compared > 0);
     if (result.compared == 0) return {};
     if (!agreement_.blind_from_step && result.divergences.empty() &&
-        result.agreement.detectable_error > blinding_error) {
+        (result.parted || result.agreement.detectable_error > blinding_error)) {
       agreement_.blind_from_step = number;
     }
     agreement_.steps.push_back(std::move(result.agreement));

@@ -24,6 +24,10 @@ constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
 constexpr double resumed_drift = 0.1;
+// In the backward pass of drifted runs, magnification has a long tail. There a distance must be
+// this many times the usual limit, and a factor this many times what it leaves unexplained.
+constexpr double wild_gain = 32;
+constexpr double wild_purity = 6;
 // Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
 constexpr double arithmetic_roundings = 64;
 // A rerun with nudged inputs comes within about 2.3 times of the true noise.
@@ -73,6 +77,15 @@ double Judge::drift_seen(const WholeTensor& tensor) const {
   return drifted_ ? previous_worst_errors_[tensor.key.phase >= Phase::backward ? 1 : 0] : 0;
 }
 
+bool Judge::is_wild(const WholeTensor& tensor) const {
+  return drifted_ && tensor.key.phase == Phase::backward;
+}
+
+bool Judge::has_parted(const WholeTensor& tensor) const {
+  const size_t pass = tensor.key.phase >= Phase::backward ? 1 : 0;
+  return drifted_ && std::max(previous_worst_errors_[pass], worst_errors_[pass]) > blinding_error;
+}
+
 double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
                                const Hints& hints) const {
   // Flips and drift fall on a few tokens, and one token can dominate a weight's gradient. The noise
@@ -118,13 +131,17 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
   // already shown upstream.
   double magnified = std::max(usual * hints.conditioning, upstream_gain * inputs.upstream_error);
   if (drifted_) magnified = std::max(magnified, usual * drift_gain);
+  const double wild =
+      is_wild(tensor)
+          ? std::max(std::min(wild_gain * usual * hints.conditioning, 2.0), 10 * drift_seen(tensor))
+          : 0;
   // Conditioning changes gradually as a model trains, whereas a bug sets in at once.
   if (const auto before = previous_.find(tensor.key); before != previous_.end()) {
     const double magnification = before->second.error / (before->second.input_error + rounding);
     magnified = std::max(magnified, growth * magnification * (inputs.error + rounding));
   }
   // The last is for a result that cancels to nothing but rounding.
-  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor),
+  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor), wild,
                    hints.conditioning * rounding});
 }
 
@@ -145,11 +162,13 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .input_error = inputs.error,
       .upstream_error = std::max(inputs.upstream_error,
                                  role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
-      .factor = comparison.certain_factor(),
+      .factor = comparison.certain_factor(is_wild(tensor) ? wild_purity : 0),
       .epsilon = inputs.epsilon,
       .drifted = drifted_};
   const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
-  if (!must_be_identical) {
+  if (!must_be_identical && !limit && has_parted(tensor) && role != trace::TENSOR_ROLE_PARAMETER) {
+    result.allowed = result.allowed_factor = std::numeric_limits<double>::infinity();
+  } else if (!must_be_identical) {
     result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
     result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
   }
@@ -169,7 +188,8 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     result.symptom = Symptom::distance;
   } else if (result.factor > result.allowed_factor && std::isfinite(result.allowed)) {
     result.symptom = Symptom::factor;
-  } else if (!limit && tensor.key.phase == Phase::forward && tensor.key.recompute_pass == 0) {
+  } else if (!limit && !drifted_ && tensor.key.phase == Phase::forward &&
+             tensor.key.recompute_pass == 0) {
     result.tokens = hints.routing->unexplained_tokens(comparison);
     if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
@@ -177,7 +197,9 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
   // Each step's activations start afresh.
   if (state) result.upstream_error = 0;
   if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0) drifted_ = true;
-  if (role == trace::TENSOR_ROLE_ACTIVATION || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
+  // A result that cancels to nothing but rounding says nothing about drift.
+  if ((role == trace::TENSOR_ROLE_ACTIVATION || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) &&
+      result.symptom == Symptom::none && hints.conditioning < 100) {
     double& worst = worst_errors_[role == trace::TENSOR_ROLE_ACTIVATION ? 0 : 1];
     worst = std::max(worst, result.error);
     worst_errors_[1] = std::max(worst_errors_[0], worst_errors_[1]);

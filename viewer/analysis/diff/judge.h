@@ -11,6 +11,9 @@
 
 namespace rankscope::analysis {
 
+// Runs whose healthy tensors differ by this much have gone separate ways.
+inline constexpr double blinding_error = 0.25;
+
 enum class Symptom {
   none,
   non_finite,  // finite in one run only
@@ -72,6 +75,10 @@ class Judge {
   // Notes a tensor that is excused, and the error that it passes on.
   const Judgement& excuse(const TensorKey& key, double error);
 
+  // The runs have drifted so far apart by this tensor that distances prove nothing.
+  [[nodiscard]] bool has_parted(const WholeTensor& tensor) const;
+  [[nodiscard]] bool drifted() const { return drifted_; }
+
   // The largest of each figure over the tensor's inputs.
   [[nodiscard]] Judgement worst_input(const WholeTensor& tensor) const;
 
@@ -80,6 +87,7 @@ class Judge {
                                  const Hints& hints);
   [[nodiscard]] double factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
                                         const Hints& hints) const;
+  [[nodiscard]] bool is_wild(const WholeTensor& tensor) const;
   [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
 
   Circumstances circumstances_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
@@ -65,6 +66,7 @@ class Pass {
       const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_unmatched(*tensor);
     }
+    if (!order_.empty()) result_.parted = judge_.has_parted(*order_.back());
     if (!allowances_.empty()) {
       const auto middle = allowances_.begin() + std::ssize(allowances_) / 2;
       std::ranges::nth_element(allowances_, middle);
@@ -173,8 +175,11 @@ class Pass {
       TensorKey margin_key = tensor.key;
       margin_key.name = "margin";
       const auto margins = compare_with_reference(b_.assembly.find(margin_key));
-      const double score_error =
-          judge_.worst_input(tensor).error * largest_possible_score(*comparison.a, a_.assembly);
+      const double score_error = judge_.has_parted(tensor)
+                                     ? std::numeric_limits<double>::infinity()
+                                     : judge_.worst_input(tensor).error *
+                                           largest_possible_score(*comparison.a, a_.assembly) *
+                                           (judge_.drifted() ? 4 : 1);
       if (auto flips =
               routing_.examine(b_, comparison, margins ? &*margins : nullptr, score_error)) {
         bug = std::move(flips->bug);
@@ -215,7 +220,7 @@ class Pass {
     result_.tensors.push_back({place, judgement.error, judgement.allowed});
     const trace::TensorRole role = tensor.sample().role();
     if (role == trace::TENSOR_ROLE_ACTIVATION) {
-      allowances_.push_back(std::min(judgement.allowed, judgement.allowed_factor));
+      allowances_.push_back(std::min({judgement.allowed, judgement.allowed_factor, 1.0}));
     }
     // Adam's updates are far noisier than what they do to the weights.
     if (role == trace::TENSOR_ROLE_UPDATE || role == trace::TENSOR_ROLE_CHOICE ||

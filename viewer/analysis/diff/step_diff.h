@@ -17,6 +17,8 @@ struct StepResult {
   // One run has them and the other does not, or not all of their pieces.
   std::vector<Place> unmatched;
   int64_t flipped_tokens = 0;
+  // By its end, drift kept tensors from being judged.
+  bool parted = false;
   StepAgreement agreement;
   std::vector<TensorAgreement> tensors;
 };

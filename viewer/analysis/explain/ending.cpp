@@ -120,7 +120,8 @@ class Narrator {
     Finding finding = about(killed, Kind::crash);
     finding.message = fmt::format("{} vanished {}, with no time to record why", who(finding.ranks),
                                   doing(*killed.front()));
-    finding.details.emplace_back("Only SIGKILL, a direct exit or the loss of its host does that.");
+    finding.details.emplace_back(
+        "SIGKILL does that; so does a direct exit, a frozen process or the loss of its host.");
     finding.evidence.emplace_back("signal", std::string("SIGKILL"));
     finding.confidence = Confidence::likely;
     finding.advice = fmt::format(
@@ -282,8 +283,6 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
 
   const Group waiting = select(stopped, [](const Fate& fate) { return !fate.calls.empty(); });
   const Group silent = holding_up(everyone, waiting);
-  const bool others_ended =
-      std::ranges::any_of(stopped, [](const Fate* fate) { return !vanished(*fate); });
   const bool timed_out = std::ranges::any_of(waiting, &Fate::timed_out);
   const bool waited_long = std::ranges::any_of(
       waiting, [](const Fate* fate) { return fate->idle_seconds() > hang_seconds; });
@@ -295,14 +294,19 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
   if (!stuck.empty() && (timed_out || waited_long)) return narrator.hang(stuck, waiting);
 
   // A launcher gives the survivors a signal first, and kills only those too slow to die of it.
-  Group gone = select(
-      stopped, [&](const Fate& fate) { return vanished(fate) && (!fate.alive || others_ended); });
+  Group gone = select(stopped, [&](const Fate& fate) { return vanished(fate) && !fate.alive; });
   const bool all_at_once = gone.size() == everyone.size() && everyone.size() > 1;
   if (const Group blocking = select(gone, [&](const Fate& fate) { return fate.awaited.empty(); });
       !blocking.empty())
     gone = blocking;
   const auto by_time = [](const Fate* fate) { return fate->seen_until_ns; };
-  if (!gone.empty() && !(all_at_once && !waited_long) && !(timed_out && silent.empty())) {
+  // After a time-out, only a rank that fell silent well before it can be its cause.
+  if (const Group late = select(waiting, &Fate::timed_out); !late.empty()) {
+    const uint64_t timeout = std::ranges::min(late, {}, by_time)->seen_until_ns;
+    gone =
+        select(gone, [&](const Fate& fate) { return fate.seen_until_ns + 500'000'000 < timeout; });
+  }
+  if (!gone.empty() && !(all_at_once && !waited_long)) {
     const uint64_t first = std::ranges::min(gone, {}, by_time)->seen_until_ns;
     return narrator.kill(
         select(gone, [&](const Fate& fate) { return fate.seen_until_ns < first + 200'000'000; }));
@@ -352,7 +356,7 @@ Ending examine_ending(const Run& run) {
       .kind = Kind::damaged_trace,
       .severity = Severity::warning,
       .message =
-          running ? "The job is still running, or stopped a moment ago"
+          running ? "The job is still running"
                   : fmt::format("The trace does not show how {} ended", name_ranks(ending.stopped)),
       .advice = running ? "Ask again later." : "Copy the whole folder, with its .ring files."};
   return ending;

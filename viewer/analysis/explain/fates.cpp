@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <chrono>
+#include <thread>
+#include <utility>
 
 namespace rankscope::analysis {
 namespace {
 
 // The recorder beats several times a second. This leaves room for a loaded machine.
-constexpr uint64_t heartbeat_patience_ns = 2'000'000'000;
+constexpr auto heartbeat_patience = std::chrono::milliseconds(1500);
 
 uint64_t unix_ns(const trace::Header& header, uint64_t time_ns) {
   return header.start_unix_ns() + (time_ns - header.start_time_ns());
@@ -31,12 +33,37 @@ std::optional<Record> read_death(const trace::Reader& reader, size_t process) {
   return first;
 }
 
-// The step of its last scope. Metrics and deaths can lie beyond a step filter.
-int64_t last_step_of(const trace::Process& process) {
-  int64_t last = -1;
-  for (const trace::ChunkSummary& chunk : process.chunks)
-    last = std::max<int64_t>(last, chunk.last_step());
-  return last;
+// Looks at the folder again to see whose heartbeat moves. The reader's view may be minutes old, and
+// a recent beat alone does not tell a running process from one killed a moment ago.
+void find_the_living(const trace::Reader& reader, std::vector<Fate>& fates) {
+  std::map<uint64_t, Fate*> unknown;
+  for (Fate& fate : fates) {
+    const trace::Process& process = *fate.process;
+    if (!process.close && !fate.death && process.heartbeat_unix_ns != 0)
+      unknown[process.header.process_id()] = &fate;
+  }
+  const auto give_up = std::chrono::steady_clock::now() + heartbeat_patience;
+  while (!unknown.empty() && std::chrono::steady_clock::now() < give_up) {
+    const auto cutoff = std::chrono::nanoseconds(
+        (std::chrono::system_clock::now() - heartbeat_patience).time_since_epoch());
+    const trace::Reader again(reader.folder());
+    for (const trace::Process& process : again.processes()) {
+      const auto entry = unknown.find(process.header.process_id());
+      if (entry == unknown.end()) continue;
+      Fate& fate = *entry->second;
+      fate.alive = process.close || process.heartbeat_unix_ns > fate.process->heartbeat_unix_ns;
+      if (fate.alive || std::cmp_less(process.heartbeat_unix_ns, cutoff.count()))
+        unknown.erase(entry);
+    }
+    if (!unknown.empty()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
+}
+
+// Another member got through the call, so this one was not kept waiting in it.
+bool others_completed(const Exchange& exchange) {
+  return exchange.absent().empty() && std::ranges::any_of(exchange.calls, [](const Event& call) {
+           return call.timeline->outcome_of(*call.record) == trace::OUTCOME_DONE;
+         });
 }
 
 void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
@@ -53,19 +80,18 @@ void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
     fate.work = {&timeline, &record};
     fate.inside_work = true;
     if (!record.has_collective()) continue;
+    const Exchange* exchange = view.causality.exchange_of(record);
+    if (!outcome && exchange != nullptr && others_completed(*exchange)) continue;
     fate.calls.push_back(fate.work);
     fate.timed_out = fate.timed_out || outcome == trace::OUTCOME_TIMED_OUT;
-    if (const Exchange* exchange = view.causality.exchange_of(record)) {
-      for (const int64_t rank : exchange->absent()) add_rank(fate.awaited, rank);
-    }
+    for (const int64_t rank : exchange != nullptr ? exchange->absent() : Ranks())
+      add_rank(fate.awaited, rank);
   }
 }
 
 }  // namespace
 
 Fates::Fates(const Run& run) : run_(run) {
-  const auto now = static_cast<uint64_t>(
-      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
   for (size_t i = 0; i < run.processes().size(); ++i) {
     const trace::Process& process = run.process(run.processes()[i]);
     Fate& fate = fates_.emplace_back(Fate{.process = &process, .rank = process.header.rank()});
@@ -82,9 +108,8 @@ Fates::Fates(const Run& run) : run_(run) {
     }
     fate.seen_until_ns = std::max(process.heartbeat_unix_ns, fate.busy_until_ns);
     if (fate.death) fate.seen_until_ns = unix_ns(process.header, fate.death->time_ns());
-    fate.alive =
-        !process.close && !fate.death && process.heartbeat_unix_ns + heartbeat_patience_ns > now;
   }
+  find_the_living(run.reader(), fates_);
 }
 
 const StepView& Fates::view_of(int64_t step) {

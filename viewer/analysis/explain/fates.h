@@ -23,7 +23,7 @@ struct Fate {
   Event work;
   bool inside_work = false;
   bool timed_out = false;
-  // It wrote a heartbeat within the last few seconds.
+  // Its heartbeat has moved since the trace was opened.
   bool alive = false;
   // Wall-clock times of its last record of work, and of its last sign of life.
   uint64_t busy_until_ns = 0;
