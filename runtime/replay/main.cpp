@@ -75,9 +75,19 @@ Outcome replay(const std::string& folder, const Selection& selection) {
       skip(outcome, op, reason);
       return true;
     }
-    ++outcome.replayed;
     Replayed result{{op.name, op.site, op.phase, op.rank, op.step, op.microbatch, op.unix_ns},
                     judge(*device, op)};
+    if (result.judgement.at_fault == AtFault::nothing && !op.launch_error.empty()) {
+      result.judgement.at_fault = AtFault::kernel;
+      result.judgement.message =
+          "the inputs are valid, but the recorded launch was illegal: " + op.launch_error;
+    } else if (result.judgement.at_fault == AtFault::nothing && op.unfinished) {
+      skip(outcome, op,
+           "it never finished in that run, although its inputs are valid and it works here. "
+           "`rankscope explain` says why it stopped");
+      return true;
+    }
+    ++outcome.replayed;
     const bool fine = result.judgement.at_fault == AtFault::nothing;
     if (!outcome.shown || more_telling(result, *outcome.shown)) outcome.shown = std::move(result);
     return fine;
@@ -137,6 +147,7 @@ void print_text(const Outcome& outcome) {
              "All that was replayed agrees with the float64 reference: {} replayed, {} skipped.",
              outcome.replayed, outcome.skipped));
     line("  furthest", describe(op));
+    if (outcome.skipped > 0) line("  not judged", "For instance, " + outcome.hindrance);
   } else {
     line("failed:", judgement.at_fault == AtFault::inputs
                         ? "The operation's inputs are at fault, not its kernel."

@@ -89,10 +89,12 @@ class Walk {
       tensors_.try_emplace(id, StoredTensor{std::move(record), std::move(values)});
     } else if (record.has_values() && tensors_.contains(record.id())) {
       tensors_.at(record.id()).values.add(record.values());
+    } else if (!record.launch().error().empty()) {
+      launch_error_ = record.launch().error();
     } else if (record.has_decision()) {
       backend_ = record.decision().chosen();
     } else if (record.has_scope_end() && open_ && open_->id() == record.id()) {
-      finish(/*unfinished=*/false);
+      finish(/*unfinished=*/record.scope_end().outcome() == trace::OUTCOME_FAILED);
     }
   }
 
@@ -108,7 +110,8 @@ class Walk {
         .microbatch = scope.microbatch(),
         .unix_ns = header_.start_unix_ns() + scope.time_ns() - header_.start_time_ns(),
         .backend = backend_,
-        .unfinished = unfinished};
+        .unfinished = unfinished,
+        .launch_error = launch_error_};
     add_numbers(op.numbers, header_.config());
     add_numbers(op.numbers, header_.layout());
     add_numbers(op.numbers, header_.coordinates(), "_rank");
@@ -159,6 +162,7 @@ class Walk {
     if (kind != trace::SCOPE_KIND_OPERATION || !selected) return;
     open_ = std::move(record);
     backend_.clear();
+    launch_error_.clear();
   }
 
   const trace::Header& header_;
@@ -167,6 +171,7 @@ class Walk {
   std::map<uint64_t, StoredTensor> tensors_;
   std::optional<trace::Record> open_;
   std::string backend_;
+  std::string launch_error_;
   bool stopped_ = false;
 };
 

@@ -45,7 +45,8 @@ struct RecordedOperation {
   std::map<std::string, double> numbers;
   std::string backend;  // if it chose one
   bool captured = false;
-  bool unfinished = false;  // its process died in it
+  bool unfinished = false;  // it failed, or its process died in it
+  std::string launch_error;
   // Absent unless the trace has the values of all.
   std::optional<std::vector<RecordedTensor>> inputs;
   // Its outputs, and the inputs that it recorded again as it read them.

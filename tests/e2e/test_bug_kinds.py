@@ -1,5 +1,8 @@
 """The kinds of bug that public reports are full of, each beside its healthy twin."""
 
+# One case a line reads better than wrapped ones.
+# ruff: noqa: E501
+
 import json
 import os
 import signal
@@ -19,6 +22,10 @@ EXPLAINED = [
     ("--tp 2", "double-collective@layers.1.attn.proj", "collective-mismatch", "layers.1.attn.proj", [0, 1], "2"),
     ("--tp 2", "skip-collective@layers.1.attn.proj,rank=1", "collective-mismatch", "layers.1.attn.proj", [1], "skipped"),
     ("--tp 2", "double-collective@layers.1.attn.proj,rank=0", "collective-mismatch", "layers.1.attn.proj", [0], "once more"),
+    ("--tp 2 --sp", "skip-collective@layers.1.attn_norm", "collective-mismatch", "layers.1.attn_norm", [0, 1], "does not hold"),
+    ("--model tiny-moe --dp 2 --ep 2", "skip-collective@layers.1.moe.dispatch", "collective-mismatch", "layers.1.moe.dispatch", [0, 1], "does not hold"),
+    ("--tp 2", "kill@layers.1.mlp.fc1", "crash", "layers.1.mlp.fc1", [0, 1], "vanished"),
+    ("--pp 2", "nan@batch", "non-finite", "batch", [0, 1], "NaN"),
     ("--dp 4", "short-collective@layers.1.mlp.fc1,rank=2,phase=backward", "collective-mismatch", "layers.1.mlp.fc1", [2], "different sizes"),
     ("--seq-length 700 --steps 1", "merge-sequences@layers.1.attn.core", "contract", "layers.1.attn.core", [0], "differs from that of batch"),
     ("--dp 4", "bitflip@optimizer,rank=2,step=1", "replica-mismatch", "optimizer", [2], "differs from its replicas"),

@@ -101,3 +101,14 @@ def test_what_cannot_be_replayed_is_not_called_ok(tmp_path, flags, selection, me
     result = replay(record(tmp_path, flags), selection)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "words"),
+    [("bad-grid", 1, "launch was illegal"), ("segv", 2, "never finished")],
+)
+def test_an_operation_that_failed_never_counts_as_agreeing(tmp_path, fault, code, words):
+    trace = record(tmp_path, f"--level full --inject {fault}@layers.1.mlp.act")
+    result = replay(trace, "--site layers.1.mlp.act")
+    assert result.returncode == code
+    assert words in result.stdout + result.stderr

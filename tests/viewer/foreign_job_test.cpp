@@ -147,7 +147,7 @@ TEST_F(ForeignJob, AReductionOfTheWrongBufferIsNamed) {
 }
 
 TEST_F(ForeignJob, OneRanksWrongResultIsBlamedOnThatRank) {
-  reduce([](int rank, auto sum) { return rank == 1 ? noise(1) : sum; });
+  reduce([](int rank, const auto& sum) { return rank == 1 ? noise(1) : sum; });
   EXPECT_THAT(explained().findings.at(0).ranks, ElementsAre(1));
 }
 

@@ -5,6 +5,6 @@ add_library(rankscope_analysis STATIC
   diff/judge.cpp diff/locate.cpp diff/overrides.cpp diff/rank_diff.cpp diff/routing.cpp
   diff/settings.cpp diff/step_diff.cpp
   explain/batch.cpp explain/checks.cpp explain/clues.cpp explain/collectives.cpp explain/ending.cpp
-  explain/examiner.cpp explain/explain.cpp explain/fates.cpp explain/non_finite.cpp
+  explain/examiner.cpp explain/explain.cpp explain/fates.cpp explain/movement.cpp explain/non_finite.cpp
   explain/replicas.cpp explain/seams.cpp explain/sums.cpp)
 target_link_libraries(rankscope_analysis PUBLIC rankscope_trace_reader rankscope_text fmt::fmt)

@@ -40,7 +40,8 @@ std::vector<int64_t> flatten(const trace::Placement& placement, bool columns) {
   const int plain_shift = !columns && has_tokens(placement) ? position_bits + sample_bits : 0;
   std::vector<int64_t> inner{0};
   uint64_t extent = 1;
-  for (auto axis = placement.axes().rbegin(); axis != placement.axes().rend(); ++axis) {
+  for (int i = placement.axes_size(); i-- > 0;) {
+    const trace::Axis* axis = &placement.axes(i);
     if (is_column_axis(*axis) != columns) continue;
     if (axis->size() > most_indices || axis->size() * inner.size() > most_indices) return {};
     uint64_t factor = axis->role() == trace::AXIS_ROLE_SAMPLE ? uint64_t{1} << position_bits : 1;
@@ -125,7 +126,8 @@ uint64_t whole_rows(const trace::Placement& placement) {
 Cell cell_of(const trace::Placement& placement, size_t element) {
   Cell cell{0, 0};
   Cell stride{1, 1};
-  for (auto axis = placement.axes().rbegin(); axis != placement.axes().rend(); ++axis) {
+  for (int i = placement.axes_size(); i-- > 0;) {
+    const trace::Axis* axis = &placement.axes(i);
     const auto member = is_column_axis(*axis) ? &Cell::column : &Cell::row;
     cell.*member += element % axis->size() * stride.*member;
     stride.*member *= axis->size();

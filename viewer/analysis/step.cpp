@@ -117,10 +117,11 @@ const Record* Timeline::latest_tensor(std::string_view name, const Record& befor
 }
 
 std::optional<double> Timeline::metric(std::string_view name) const {
-  for (auto record = records_.rbegin(); record != records_.rend(); ++record) {
-    if (record->has_metric() && record->metric().name() == name) return record->metric().value();
+  std::optional<double> latest;
+  for (const Record& record : records_) {
+    if (record.has_metric() && record.metric().name() == name) latest = record.metric().value();
   }
-  return std::nullopt;
+  return latest;
 }
 
 std::optional<trace::TensorValues> Timeline::values_of(const Record& tensor) const {

@@ -24,12 +24,12 @@ std::optional<Action> action_of(const Record& record, const ActionRules& rules) 
     const trace::Launch& launch = record.launch();
     const auto shared =
         static_cast<double>(launch.static_shared_bytes() + launch.dynamic_shared_bytes());
-    return Action{
-        &record, Kind::launch_config,
-        fmt::format("launches {}{} with block ({})", launch.kernel(),
-                    launch.error().empty() ? "" : " illegally", fmt::join(launch.block(), ", ")),
-        fmt::format(", grid ({}) and {} of shared memory", fmt::join(launch.grid(), ", "),
-                    bytes_text(shared))};
+    return Action{&record, Kind::launch_config,
+                  fmt::format("launches {}{} with block ({})", launch.kernel(),
+                              launch.error().empty() ? "" : " illegally (" + launch.error() + ")",
+                              fmt::join(launch.block(), ", ")),
+                  fmt::format(", grid ({}) and {} of shared memory", fmt::join(launch.grid(), ", "),
+                              bytes_text(shared))};
   }
   if (record.has_decision()) {
     return Action{

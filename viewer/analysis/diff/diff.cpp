@@ -175,7 +175,8 @@ class RunDiff {
     for (const Place& place : result.unmatched) {
       if (first_unmatched_.size() < 3) first_unmatched_.push_back(describe(place));
     }
-    flipped_tokens_ += result.flipped_tokens;
+    // Flips that follow a wrong tensor are no noise.
+    if (result.divergences.empty()) flipped_tokens_ += result.flipped_tokens;
     if (a.step.finished() && b.step.finished())
       parting_ = find_parting(a.step, b.step, result.compared > 0);
     if (result.compared == 0) return {};

@@ -24,8 +24,8 @@ constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
 constexpr double resumed_drift = 0.1;
-// In the backward pass of drifted runs, magnification has a long tail. There a distance must be
-// this many times the usual limit, and a factor this many times what it leaves unexplained.
+// In drifted runs magnification has a long tail, first in the backward pass. There a distance must
+// be this many times the usual limit, and a factor this many times what it leaves unexplained.
 constexpr double wild_gain = 32;
 constexpr double wild_purity = 6;
 // Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
@@ -50,7 +50,7 @@ void Judge::begin_step(const Circumstances& circumstances) {
   circumstances_ = circumstances;
   previous_ = std::exchange(current_, {});
   previous_worst_errors_ = std::exchange(worst_errors_, {});
-  drifted_ = false;
+  drifted_before_ = std::exchange(drifted_, false);
 }
 
 Judgement Judge::worst_input(const WholeTensor& tensor) const {
@@ -78,7 +78,8 @@ double Judge::drift_seen(const WholeTensor& tensor) const {
 }
 
 bool Judge::is_wild(const WholeTensor& tensor) const {
-  return drifted_ && tensor.key.phase == Phase::backward;
+  return drifted_ && (tensor.key.phase == Phase::backward ||
+                      (tensor.key.phase == Phase::forward && drifted_before_));
 }
 
 bool Judge::has_parted(const WholeTensor& tensor) const {

@@ -97,6 +97,7 @@ class Judge {
   std::map<TensorKey, double> moment_errors_;
   Judgement worst_so_far_;
   bool drifted_ = false;
+  bool drifted_before_ = false;
   // The worst error of a forward and of a backward tensor, in this step and in the one before.
   std::array<double, 2> worst_errors_{};
   std::array<double, 2> previous_worst_errors_{};

@@ -66,6 +66,13 @@ class Pass {
       const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_unmatched(*tensor);
     }
+    // Of one site's forward and backward findings, the one that names the rank goes first.
+    auto& found = result_.divergences;
+    const auto named = std::ranges::find_if(found, [&](const Clue& clue) {
+      return clue.finding.place.site == found.front().finding.place.site &&
+             !clue.finding.ranks.empty();
+    });
+    if (named != found.end()) std::rotate(found.begin(), named, named + 1);
     if (!order_.empty()) result_.parted = judge_.has_parted(*order_.back());
     if (!allowances_.empty()) {
       const auto middle = allowances_.begin() + std::ssize(allowances_) / 2;

@@ -19,6 +19,8 @@ using Group = std::vector<const Fate*>;
 
 // With no timeout to go by, ranks that have waited this long for a silent one count as hanging.
 constexpr double hang_seconds = 2;
+// The same for ranks that all sit in an operation, with nobody waiting.
+constexpr double lone_hang_seconds = 5;
 
 Group select(const Group& fates, const std::function<bool(const Fate&)>& wanted) {
   Group chosen;
@@ -137,8 +139,8 @@ class Narrator {
     const bool left = first.process->close && !first.death;
     finding.message =
         left ? fmt::format("{} exited while others still waited for it", who(finding.ranks))
-             : fmt::format("{} {} {}, and the others wait", who(finding.ranks),
-                           first.alive ? "is stuck" : "got stuck", doing(first));
+             : fmt::format("{} got stuck {}{}", who(finding.ranks), doing(first),
+                           waiting.empty() ? "" : ", and the others wait");
     if (!left)
       finding.details.push_back(
           fmt::format("It recorded nothing for {}.", seconds_text(first.idle_seconds())));
@@ -293,9 +295,18 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
   });
   if (!stuck.empty() && (timed_out || waited_long)) return narrator.hang(stuck, waiting);
 
+  const Group lone = select(stopped, [](const Fate& fate) {
+    return fate.calls.empty() && fate.inside_work && fate.idle_seconds() > lone_hang_seconds;
+  });
+  if (lone.size() == stopped.size()) return narrator.hang(lone, {});
+
   // A launcher gives the survivors a signal first, and kills only those too slow to die of it.
   Group gone = select(stopped, [&](const Fate& fate) { return vanished(fate) && !fate.alive; });
-  const bool all_at_once = gone.size() == everyone.size() && everyone.size() > 1;
+  // A kill from outside catches the ranks wherever they happen to be.
+  const bool all_at_once =
+      gone.size() == everyone.size() && std::ranges::any_of(gone, [&](const Fate* fate) {
+        return !fate->calls.empty() || doing(*fate) != doing(*gone.front());
+      });
   if (const Group blocking = select(gone, [&](const Fate& fate) { return fate.awaited.empty(); });
       !blocking.empty())
     gone = blocking;
@@ -314,10 +325,6 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
   if (timed_out || waited_long)
     return silent.empty() ? narrator.deadlock(waiting) : narrator.hang(silent, waiting);
 
-  const Group lone = select(stopped, [](const Fate& fate) {
-    return fate.calls.empty() && fate.inside_work && fate.idle_seconds() > 5 * hang_seconds;
-  });
-  if (lone.size() == stopped.size() && !lone.front()->alive) return narrator.hang(lone, {});
   if (const Group signalled = select(stopped, was_asked_to_stop); !signalled.empty())
     return narrator.stop_from_outside(signalled);
   if (!gone.empty()) return narrator.stop_from_outside(gone);

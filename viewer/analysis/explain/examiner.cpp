@@ -9,6 +9,7 @@
 #include "viewer/analysis/explain/checks.h"
 #include "viewer/analysis/explain/collectives.h"
 #include "viewer/analysis/explain/ending.h"
+#include "viewer/analysis/explain/movement.h"
 #include "viewer/analysis/explain/replicas.h"
 #include "viewer/analysis/explain/seams.h"
 #include "viewer/analysis/explain/sums.h"
@@ -66,10 +67,10 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   excuse_skipped_step(view, clues);
   trends_.add(view);
   std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
-  for (const auto detect :
-       {find_backend_problems, find_bad_boundaries, find_bad_masks, find_broken_seams,
-        find_illegal_launches, find_collective_mismatches, find_wrong_reductions,
-        find_wrong_gradient_norm, find_recomputation_mismatches, find_replica_mismatches}) {
+  for (const auto detect : {find_backend_problems, find_bad_boundaries, find_bad_masks,
+                            find_broken_seams, find_illegal_launches, find_collective_mismatches,
+                            find_wrong_reductions, find_missing_movement, find_wrong_gradient_norm,
+                            find_recomputation_mismatches, find_replica_mismatches}) {
     append(clues, detect(view));
   }
   append(clues, repeated_data_.examine(view));

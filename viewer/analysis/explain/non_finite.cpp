@@ -382,7 +382,9 @@ std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
   std::vector<Event> origins;
   for (const Event& first : firsts) {
     const auto& contact = contacts[view.step.index_of(*first.timeline)];
-    if (!contact || contact->index > first.index() || made_locally(first)) origins.push_back(first);
+    if (!contact || contact->index > first.index() || made_locally(first) ||
+        first.record->phase() == trace::PHASE_DATA)
+      origins.push_back(first);
   }
   const auto start = [&](const Event& origin) {
     const Event padding = padding_source(view, origin);

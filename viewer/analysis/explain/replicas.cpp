@@ -92,7 +92,7 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
     finding.message = fmt::format("{} of {} differs between {}, which should hold the same",
                                   tensor.key.name, tensor.key.site, name_ranks(involved));
     finding.details.emplace_back(
-        "No majority shows which is right. A diff against a healthy run would.");
+        "No majority shows which is right. A diff against a healthy run in the same layout would.");
   }
   const bool source = tensor.inputs.empty() && tensor.earlier_inputs.empty();
   if (tensor.key.phase == Phase::data) {

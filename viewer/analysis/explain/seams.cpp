@@ -73,6 +73,7 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
   const auto positions = batch_column(view, "positions");
   std::vector<Seam> broken;
   int64_t inner = 0;
+  int64_t inner_misses = 0;
   for (const auto& [key, label] : labels) {
     const auto next = tokens.find(key + 1);
     const auto position = positions.find(key + 1);
@@ -82,14 +83,12 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
     const bool agrees = label.value == next->second.value;
     if (next->second.shard != tokens.at(key).shard) {
       if (!agrees) broken.push_back({key, label, next->second});
-    } else if (agrees) {
-      ++inner;
-    } else if (next->second.row == label.row + 1) {
-      // These labels are something else than the next tokens.
-      return {};
+    } else {
+      ++(agrees ? inner : inner_misses);
     }
   }
-  if (broken.empty() || inner < 16) return {};
+  // Many misses within shards mean that these labels are something else than the next tokens.
+  if (broken.empty() || inner < 16 || inner < 10 * inner_misses) return {};
 
   std::vector<Event> holders;
   for (const Seam& seam : broken)
@@ -101,7 +100,7 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
   finding.evidence = {
       {"seams", std::ssize(broken)}, {"sample", token.sample}, {"position", token.position}};
   finding.details.push_back(
-      fmt::format("Within shards every label is the next token, but not at {}. In sample {}, "
+      fmt::format("Within shards a label is the next token, but not at {}. In sample {}, "
                   "position {} on rank {} has label {}, and the next token, on rank {}, is {}.",
                   counted(std::ssize(broken), "edge"), token.sample, token.position,
                   first.label.shard->first().rank(), first.label.value,
