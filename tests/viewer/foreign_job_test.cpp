@@ -79,11 +79,11 @@ TEST_F(ForeignJob, TheOriginOfANanComesFromCollectivesAndNotFromClocks) {
   // The victims record all of theirs before the culprit even starts.
   for (int rank = 0; rank < 3; ++rank) {
     FakeRank job(folder / "b", rank, 3);
-    const RankscopeId input = job.operation("norm", {}, {.values = noise(0)});
+    const RankscopeId input = job.operation("norm", {}, {.values = noise(0), .first_sample = 7});
     const RankscopeId term = job.operation(
         "proj", {input}, {.values = rank == 2 ? spoiled : noise(1), .first_sample = 7});
     const Scope call = job.all_reduce("proj", term, sample_size);
-    job.tensor("proj", "sum", {.values = spoiled}, call.inside().scope);
+    job.tensor("proj", "sum", {.values = spoiled, .first_sample = 7}, call.inside().scope);
   }
   const Finding cause = explained().findings.at(0);
   EXPECT_THAT(cause.ranks, ElementsAre(2));
