@@ -140,7 +140,7 @@ def test_a_filter_that_hides_the_origin_blames_no_victim(trace_of, limit, ranks)
     assert cause["confidence"] != "proven"
 
 
-def test_a_running_job_is_inconclusive_and_a_frozen_rank_is_named(tmp_path):
+def test_a_running_job_is_inconclusive_and_a_frozen_ranks_peer_is_not_blamed(tmp_path):
     flags = "--tp 2 --steps 100000 --seq-length 16 --global-batch-size 1 --quiet --timeout 8"
     trace, metrics = tmp_path / "trace", tmp_path / "metrics"
     job = subprocess.Popen(
@@ -158,7 +158,11 @@ def test_a_running_job_is_inconclusive_and_a_frozen_rank_is_named(tmp_path):
         job.wait()
     assert running["verdict"] == "inconclusive", headline(running)
     cause = report("explain", trace)["findings"][0]
-    assert (cause["ranks"], cause["victims"]) == ([1], [0])
+    if cause["ranks"]:
+        assert (cause["ranks"], cause["victims"]) == ([1], [0])
+    else:
+        # It froze inside the very call that rank 0 timed out in, which a dead link looks like too.
+        assert (cause["kind"], cause["evidence"]["candidate_ranks"]) == ("hang", [0, 1])
 
 
 def test_a_lone_rank_killed_a_moment_ago_is_a_crash(trace_of):

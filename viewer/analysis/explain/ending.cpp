@@ -164,8 +164,9 @@ class Narrator {
                             : "Every member entered a collective that never finished";
     finding.evidence.emplace_back("candidate_ranks", ranks_of(waiting));
     add_waits(waiting, finding);
-    finding.advice = cycle ? "Make all ranks call their groups' collectives in the same order."
-                           : "The calls match, so suspect the network or a device.";
+    finding.advice = cycle
+                         ? "Make all ranks call their groups' collectives in the same order."
+                         : "The calls match, so suspect the network, a device or a frozen process.";
     return finding;
   }
 
