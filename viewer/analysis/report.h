@@ -52,6 +52,14 @@ struct Place {
   std::string tensor;
 };
 
+// One collective that carried a fault to more ranks.
+struct Hop {
+  Ranks ranks;
+  Place place;
+  uint64_t record = 0;  // the id of the first rank's call
+  std::string carrier;  // "all-reduce over tp"
+};
+
 // Strings may hold any text from a trace. Whoever draws them escapes them.
 struct Finding {
   Kind kind = Kind::contract;
@@ -64,6 +72,7 @@ struct Finding {
   std::vector<std::string> details;  // the evidence in sentences, one line each
   Evidence evidence;                 // the same for programs
   std::string advice;
+  std::vector<Hop> path;  // from `ranks` to `victims`, in order
 };
 
 // How closely two runs agree in one step. Errors are relative L2 distances.
@@ -102,6 +111,7 @@ struct Report {
   std::vector<Finding> findings;  // the root cause first
   std::optional<Agreement> agreement;
   std::vector<Series> series;
+  std::optional<uint32_t> attempt;  // that it is about; unset means the last
 };
 
 // The spellings of the JSON report.

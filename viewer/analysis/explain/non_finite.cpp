@@ -184,8 +184,11 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
   };
   for (const auto& hop : group_events(view, calls, key)) {
     const Record& call = *hop.front().record;
-    path.push_back(fmt::format("to {} by the {} over {} at {}", name_ranks(ranks_of(hop)),
-                               name_of(call.collective().kind()), call.collective().group(),
+    finding.path.push_back({ranks_of(hop), place_of(call), call.id(),
+                            fmt::format("{} over {}", name_of(call.collective().kind()),
+                                        call.collective().group())});
+    path.push_back(fmt::format("to {} by the {} at {}", name_ranks(finding.path.back().ranks),
+                               finding.path.back().carrier,
                                call.site().empty() ? "no site" : call.site()));
   }
   if (path.empty()) return;
