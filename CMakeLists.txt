@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(rankscope VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKSCOPE_BUILD_RUNTIME "Build rankscope-train, which needs MPI and a BLAS" ON)
+option(RANKSCOPE_BUILD_VIEWER "Build rankscope-view where Dear ImGui and ImPlot are found" ON)
 option(RANKSCOPE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RANKSCOPE_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(RANKSCOPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
@@ -9,6 +10,7 @@ option(RANKSCOPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/precompile.cmake)
 
 # Benchmarks are built only on request, by this target.
 add_custom_target(benchmarks)
@@ -30,7 +32,8 @@ endif()
 
 # What a user runs, without the tests.
 add_custom_target(programs)
-foreach(program rankscope rankscope-cli rankscope-train rankscope-replay)
+foreach(program rankscope rankscope-cli rankscope-record rankscope-train rankscope-replay
+                rankscope-view)
   if(TARGET ${program})
     add_dependencies(programs ${program})
   endif()

@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - pip
   - pytorch-cpu=2.13
   - numpy=2.5
   - transformers=5.17

@@ -20,5 +20,13 @@ dependencies:
   - fmt=12.1
   - nlohmann_json=3.12
   - simdjson=4.6
+  - zlib=1.3
+  - re2=2025.11
+  - imgui=1.92.3
+  - implot=0.17
+  - glfw=3.5
+  - libgl-devel
+  - fontconfig=2.18
+  - libpng=1.6
   - gtest=1.18
   - benchmark=1.9

@@ -8,7 +8,9 @@ target_link_libraries(rankscope_test_support INTERFACE rankscope_settings GTest:
 function(rankscope_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
-  target_link_libraries(${name} PRIVATE rankscope_test_support ${arg_LIBRARIES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
+  rankscope_share_headers(${name} rankscope_precompiled_tests
+    HEADERS <gmock/gmock.h> <gtest/gtest.h> <fstream> <random> LIBRARIES rankscope_test_support)
   # Test code compiles in half the time at -O1, and the code under test is optimised in its own target.
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,11 @@ import pytest
 from bench.accuracy import harness
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not os.environ.get("RANKSCOPE_TEST_LONG"):
+        pytest.skip("long; set RANKSCOPE_TEST_LONG=1 to run it")
 
 
 @pytest.fixture(scope="session")

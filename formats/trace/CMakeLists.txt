@@ -32,3 +32,4 @@ add_library(rankscope_trace_reader STATIC index.cpp reader.cpp values.cpp writer
 target_link_libraries(rankscope_trace_reader
   PUBLIC rankscope_settings rankscope_schema rankscope_trace_container
   PRIVATE fmt::fmt)
+rankscope_precompile(rankscope_trace_reader)
