@@ -234,10 +234,11 @@ Value Moe::experts_backward(const Saved& saved, const Value& grad) const {
 Value Moe::route_backward(const Saved& saved, const Value& grad_weights) const {
   const Value& x = saved.input;
   const Value& weight = router_.weight();
-  Operation op(context_, weight.site, "route_backward", {x, weight, saved.choices, grad_weights},
-               expert_columns_->size);
   kernels::AuxiliaryLoss auxiliary = saved.auxiliary;
   auxiliary.factor *= static_cast<float>(context_.loss_scale());
+  const std::array attributes = {attribute("aux_loss_factor", auxiliary.factor)};
+  Operation op(context_, weight.site, "route_backward", {x, weight, saved.choices, grad_weights},
+               expert_columns_->size, attributes);
   const Tensor grad_logits = context_.allocate_like(saved.logits);
   kernels::route_backward(saved.logits, order_, saved.choices.data, grad_weights.data, auxiliary,
                           grad_logits);

@@ -84,7 +84,9 @@ Value Embedding::forward(const Batch& batch) const {
 
 void Embedding::backward(const Batch& batch, const Value& grad) const {
   const Values sources = {batch.tokens, enter_tp_region(context_, batch, grad)};
-  const Operation op(context_, table_.weight().site, "embedding_backward", sources);
+  const std::array attributes = {attribute("padding_id", padding_id_)};
+  const Operation op(context_, table_.weight().site, "embedding_backward",
+                     {sources[0], sources[1], table_.weight()}, 0, attributes);
   const std::vector<int64_t> tokens = download<int64_t>(batch.tokens.data);
   std::vector<int32_t> ids(tokens.begin(), tokens.end());
   if (padding_id_ >= 0) std::ranges::replace(ids, static_cast<int32_t>(padding_id_), -1);

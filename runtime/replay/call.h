@@ -41,10 +41,33 @@ inline Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
   return part;
 }
 
+inline Matrix side_by_side(const std::vector<const Matrix*>& parts) {
+  Matrix joined(parts.at(0)->rows, 0);
+  for (const Matrix* part : parts) {
+    if (part->rows != joined.rows) throw kernels::KernelError("inputs differ in their rows");
+    joined.columns += part->columns;
+  }
+  for (int64_t row = 0; row < joined.rows; ++row) {
+    for (const Matrix* part : parts)
+      joined.values.insert(joined.values.end(), part->row(row).begin(), part->row(row).end());
+  }
+  return joined;
+}
+
 // Each rerun calls the kernel before the reference, because only the kernel checks shapes.
 struct Call {
   kernels::Device& device;
   const RecordedOperation& op;
+  Carried& carried;
+
+  [[nodiscard]] bool backward() const { return op.phase == "backward"; }
+  // The same call on each rank that it spans; or itself.
+  [[nodiscard]] std::vector<Call> members() const {
+    std::vector<Call> calls;
+    for (const RecordedOperation& member : op.members) calls.push_back({device, member, carried});
+    if (calls.empty()) calls.push_back(*this);
+    return calls;
+  }
 
   [[nodiscard]] size_t count() const { return op.inputs->size(); }
   [[nodiscard]] const RecordedTensor& recorded(size_t index) const { return op.inputs->at(index); }
@@ -78,7 +101,23 @@ struct Call {
   }
 };
 
-// The operations of an MoE layer. Each takes its inputs in the order that runtime/model lists them.
+enum class Heads : uint8_t { query, key, value };
+
+// An input that may be part of the joint projection's output.
+Operand heads(const Call& call, size_t index, Heads which);
+
+// Adds the reference's term to a weight's gradient, and returns the kernel's sum to add its own to.
+const Tensor& add_term(const Call& call, const std::string& site, const std::string& name,
+                       const Matrix& term, int64_t rows);
+
+std::optional<std::string> missing_terms(const RecordedOperation& op, const Carried& carried);
+std::optional<std::string> missing_updates(const RecordedOperation& op, const Carried& carried);
+
+// Each operation takes its inputs in the order that runtime/model lists them.
+Reruns rerun_rope(const Call& call);
+Reruns rerun_attention(const Call& call);
+Reruns rerun_accumulation(const Call& call);
+Reruns rerun_adamw(const Call& call);
 Reruns rerun_router(const Call& call);
 Reruns rerun_permutation(const Call& call);
 Reruns rerun_combination(const Call& call);

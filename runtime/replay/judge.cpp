@@ -6,8 +6,6 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/replay/rerun.h"
-
 namespace rankscope::replay {
 namespace {
 
@@ -44,6 +42,10 @@ std::optional<std::string> find_non_finite_input(const RecordedOperation& op, bo
                            values(row, column), row, column, padding ? ", which is padding" : "");
       }
     }
+  }
+  for (const RecordedOperation& member : op.members) {
+    if (const auto input = find_non_finite_input(member, with_padding))
+      return fmt::format("on rank {}, {}", member.rank, *input);
   }
   return std::nullopt;
 }
@@ -104,7 +106,11 @@ std::string describe_error(double error) {
 
 void judge_output(const RecordedOperation& op, const Rerun& rerun, Judgement& judgement) {
   const RecordedTensor* recorded = find_output(op, rerun);
-  const Precision precision = precision_of(rerun.kernel.dtype());
+  Precision precision = precision_of(rerun.kernel.dtype());
+  if (rerun.computed_in) {
+    precision.unit = precision_of(*rerun.computed_in).unit;
+    precision.allowed = precision_of(*rerun.computed_in).allowed;
+  }
   const Sums sums = add_up(rerun, recorded);
   // Below the normal range, rounding is absolute.
   const double norm =
@@ -137,7 +143,8 @@ void judge_output(const RecordedOperation& op, const Rerun& rerun, Judgement& ju
     blame(judgement, AtFault::kernel,
           fmt::format("the kernel's {} {} from finite inputs, here too", rerun.name,
                       describe_error(errors.kernel)));
-  } else if (!(errors.recorded.value_or(0) <= 2 * errors.kernel + 4 * precision.unit)) {
+  } else if (!(errors.recorded.value_or(0) <=
+               2 * errors.kernel + 4 * precision.unit + rerun.uncertainty / norm)) {
     blame(judgement, AtFault::kernel,
           fmt::format("the recorded {} {}, but the same inputs give the right result here; so the "
                       "kernel went wrong in that run, or its output was overwritten",
@@ -147,10 +154,10 @@ void judge_output(const RecordedOperation& op, const Rerun& rerun, Judgement& ju
 
 }  // namespace
 
-Judgement judge(kernels::Device& device, const RecordedOperation& op) {
+Judgement judge(kernels::Device& device, const RecordedOperation& op, Carried& carried) {
   Judgement judgement;
   try {
-    for (const Rerun& each : rerun(device, op)) judge_output(op, each, judgement);
+    for (const Rerun& each : rerun(device, op, carried)) judge_output(op, each, judgement);
   } catch (const kernels::KernelError& error) {
     blame(judgement, AtFault::inputs, error.what());
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/device.h"
-#include "runtime/replay/recorded.h"
+#include "runtime/replay/rerun.h"
 
 namespace rankscope::replay {
 
@@ -29,7 +29,7 @@ struct Judgement {
   std::vector<OutputErrors> outputs;
 };
 
-// Needs the inputs, and no obstacle().
-Judgement judge(kernels::Device& device, const RecordedOperation& op);
+// Needs what rerun() does.
+Judgement judge(kernels::Device& device, const RecordedOperation& op, Carried& carried);
 
 }  // namespace rankscope::replay

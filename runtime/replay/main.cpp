@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <tuple>
+#include <utility>
 
 #include "formats/input_error.h"
 #include "formats/text/terminal.h"
@@ -58,25 +59,30 @@ void skip(Outcome& outcome, const RecordedOperation& op, const std::optional<std
                                                                 : 1;
   if (weight <= outcome.hindrance_weight) return;
   outcome.hindrance_weight = weight;
+  const std::string ranks = op.group().empty() ? fmt::format(" --trace-ranks {}", op.rank) : "";
   outcome.hindrance =
       fmt::format("{} cannot be replayed: {}", describe(op),
                   reason.value_or(fmt::format(
-                      "the trace lacks the values of its inputs. Repeat the `rankscope train` "
-                      "command with `--level full --trace-steps {} --trace-ranks {} --trace NEW` "
+                      "the trace lacks the values of its inputs{}. Repeat the `rankscope train` "
+                      "command with `--level full --trace-steps {}{} --trace NEW` "
                       "and no --trace-sites, then run `rankscope replay NEW --site {}`",
-                      op.step, op.rank, op.site)));
+                      op.inputs ? " on other ranks" : "", op.step, ranks, op.site)));
 }
 
 Outcome replay(const std::string& folder, const Selection& selection) {
   const auto device = kernels::make_cpu_device();
   Outcome outcome;
+  Carried carried;
+  int64_t rank = 0;
   outcome.damage = visit_operations(folder, selection, [&](const RecordedOperation& op) {
-    if (const auto reason = obstacle(op); reason || !op.inputs) {
+    if (std::exchange(rank, op.rank) != op.rank) carried = {};
+    const bool complete = op.inputs && (op.group().empty() || !op.members.empty());
+    if (const auto reason = obstacle(op, carried); reason || !complete) {
       skip(outcome, op, reason);
       return true;
     }
     Replayed result{{op.name, op.site, op.phase, op.rank, op.step, op.microbatch, op.unix_ns},
-                    judge(*device, op)};
+                    judge(*device, op, carried)};
     if (result.judgement.at_fault == AtFault::nothing && !op.launch_error.empty()) {
       result.judgement.at_fault = AtFault::kernel;
       result.judgement.message =
@@ -87,8 +93,10 @@ Outcome replay(const std::string& folder, const Selection& selection) {
            "`rankscope explain` says why it stopped");
       return true;
     }
-    ++outcome.replayed;
     const bool fine = result.judgement.at_fault == AtFault::nothing;
+    // Its only result is a term of a weight's gradient, which is judged with the sum.
+    if (fine && result.judgement.outputs.empty()) return true;
+    ++outcome.replayed;
     if (!outcome.shown || more_telling(result, *outcome.shown)) outcome.shown = std::move(result);
     return fine;
   });
@@ -177,7 +185,7 @@ int run(int argc, char** argv) {
   app.add_option("--rank", selection.rank, "Only this rank");
   app.add_option("--step", selection.step, "Only this step");
   app.add_option("--phase", selection.phase, "Only this phase")
-      ->check(CLI::IsMember({"forward", "backward"}));
+      ->check(CLI::IsMember({"forward", "backward", "optimizer"}));
   app.add_flag("--json", json, "Print JSON");
   try {
     app.parse(argc, argv);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "formats/input_error.h"
 #include "formats/trace/reader.h"
@@ -12,6 +13,8 @@ namespace rankscope::replay {
 namespace {
 
 using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
+
+using Visit = std::function<bool(RecordedOperation&)>;
 
 constexpr std::string_view capture_prefix = "captured.";
 // Far above any real axis, and a bound on what a damaged record can make us allocate.
@@ -73,9 +76,8 @@ struct StoredTensor {
 // One rank's records, in order.
 class Walk {
  public:
-  Walk(const trace::Header& header, const Selection& selection,
-       const std::function<bool(const RecordedOperation&)>& visit)
-      : header_(header), selection_(selection), visit_(visit) {}
+  Walk(const trace::Header& header, const Selection& selection, Visit visit, bool only_joint)
+      : header_(header), selection_(selection), visit_(std::move(visit)), only_joint_(only_joint) {}
 
   [[nodiscard]] bool stopped() const { return stopped_; }
 
@@ -109,6 +111,8 @@ class Walk {
         .step = scope.step(),
         .microbatch = scope.microbatch(),
         .unix_ns = header_.start_unix_ns() + scope.time_ns() - header_.start_time_ns(),
+        .recompute_pass = scope.recompute_pass(),
+        .reduction_length = scope.scope_begin().reduction_length(),
         .backend = backend_,
         .unfinished = unfinished,
         .launch_error = launch_error_};
@@ -116,6 +120,10 @@ class Walk {
     add_numbers(op.numbers, header_.layout());
     add_numbers(op.numbers, header_.coordinates(), "_rank");
     add_numbers(op.numbers, scope.scope_begin().attributes());
+    if (only_joint_ && op.group().empty()) {
+      open_.reset();
+      return;
+    }
 
     std::vector<RecordedTensor> inputs;
     for (auto each = tensors_.upper_bound(scope.id()); each != tensors_.end(); ++each) {
@@ -167,12 +175,70 @@ class Walk {
 
   const trace::Header& header_;
   const Selection& selection_;
-  const std::function<bool(const RecordedOperation&)>& visit_;
+  Visit visit_;
+  bool only_joint_;
   std::map<uint64_t, StoredTensor> tensors_;
   std::optional<trace::Record> open_;
   std::string backend_;
   std::string launch_error_;
   bool stopped_ = false;
+};
+
+void walk_process(const trace::Reader& reader, size_t index, const Selection& selection,
+                  Visit visit, bool only_joint) {
+  Walk walk(reader.processes()[index].header, selection, std::move(visit), only_joint);
+  const auto needed = [&](const trace::ChunkSummary& chunk) {
+    const auto step = selection.step;
+    return !walk.stopped() &&
+           (!step || (chunk.first_step() <= *step && *step <= chunk.last_step()));
+  };
+  reader.read(index, needed, [&](trace::Record& record, uint32_t) { walk.take(record); });
+  walk.finish(/*unfinished=*/true);
+}
+
+// The other ranks' part in one rank's operations, a step at a time.
+class Peers {
+ public:
+  Peers(const trace::Reader& reader, const trace::Header& header, Selection selection)
+      : reader_(reader), header_(header), selection_(std::move(selection)) {}
+
+  std::vector<RecordedOperation> members_of(const RecordedOperation& op) {
+    const auto group = std::ranges::find(header_.groups(), op.group(), &trace::Group::name);
+    if (group == header_.groups().end()) return {};
+    if (std::exchange(selection_.step, op.step) != op.step) known_.clear();
+    std::vector<RecordedOperation> members;
+    for (const int64_t rank : group->ranks()) {
+      const std::vector<RecordedOperation>& theirs = operations_of(rank);
+      const auto same = std::ranges::find_if(theirs, [&](const RecordedOperation& other) {
+        return other.name == op.name && other.site == op.site &&
+               other.microbatch == op.microbatch && other.recompute_pass == op.recompute_pass;
+      });
+      if (same == theirs.end() || !same->inputs) return {};
+      members.push_back(*same);
+    }
+    return members;
+  }
+
+ private:
+  const std::vector<RecordedOperation>& operations_of(int64_t rank) {
+    const auto [entry, added] = known_.try_emplace(rank);
+    std::vector<RecordedOperation>& operations = entry->second;
+    const auto keep = [&](RecordedOperation& op) {
+      operations.push_back(std::move(op));
+      return true;
+    };
+    for (size_t index = 0; added && index < reader_.processes().size(); ++index) {
+      const trace::Header& other = reader_.processes()[index].header;
+      if (other.rank() == rank && other.attempt() == header_.attempt())
+        walk_process(reader_, index, selection_, keep, /*only_joint=*/true);
+    }
+    return operations;
+  }
+
+  const trace::Reader& reader_;
+  const trace::Header& header_;
+  Selection selection_;
+  std::map<int64_t, std::vector<RecordedOperation>> known_;
 };
 
 bool recorded_by_trainer(const trace::Process& process) {
@@ -182,6 +248,13 @@ bool recorded_by_trainer(const trace::Process& process) {
 }
 
 }  // namespace
+
+std::string RecordedOperation::group() const {
+  if (name.starts_with("attention") && integer("cp") > 1) return "cp";
+  if (name.starts_with("cross_entropy") && integer("tp") > 1) return "tp";
+  const bool balances = name == "route_backward" && real("aux_loss_factor") != 0;
+  return balances && integer("tp") * integer("cp") > 1 ? "tp-cp" : "";
+}
 
 double RecordedOperation::real(const std::string& key) const {
   const auto found = numbers.find(key);
@@ -204,14 +277,12 @@ std::vector<std::string> visit_operations(
     const trace::Header& header = processes[index].header;
     if (!recorded_by_trainer(processes[index])) continue;
     if (selection.rank.value_or(header.rank()) != header.rank()) continue;
-    Walk walk(header, selection, visit);
-    const auto needed = [&](const trace::ChunkSummary& chunk) {
-      const auto step = selection.step;
-      return !walk.stopped() &&
-             (!step || (chunk.first_step() <= *step && *step <= chunk.last_step()));
+    Peers peers(reader, header, selection);
+    const auto complete = [&](RecordedOperation& op) {
+      if (op.inputs) op.members = peers.members_of(op);
+      return visit(op);
     };
-    reader.read(index, needed, [&](trace::Record& record, uint32_t) { walk.take(record); });
-    walk.finish(/*unfinished=*/true);
+    walk_process(reader, index, selection, complete, /*only_joint=*/false);
   }
   std::vector<std::string> damage;
   for (const trace::Damage& each : reader.damage()) damage.push_back(each.message);

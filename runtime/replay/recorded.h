@@ -41,6 +41,8 @@ struct RecordedOperation {
   int64_t step = 0;
   int64_t microbatch = 0;
   uint64_t unix_ns = 0;
+  uint32_t recompute_pass = 0;
+  uint64_t reduction_length = 0;
   // The header's numbers and the operation's own. A coordinate has `_rank` after its name.
   std::map<std::string, double> numbers;
   std::string backend;  // if it chose one
@@ -52,6 +54,12 @@ struct RecordedOperation {
   // Its outputs, and the inputs that it recorded again as it read them.
   std::map<std::string, RecordedTensor> inside;
 
+  // If it spans a group: itself on each member, in the group's order. Empty unless the trace has
+  // the inputs of all of them.
+  std::vector<RecordedOperation> members;
+
+  // The group whose ranks' inputs its result depends on; empty if it needs only its own.
+  [[nodiscard]] std::string group() const;
   // 0 if there is no such number.
   [[nodiscard]] double real(const std::string& key) const;
   [[nodiscard]] int64_t integer(const std::string& key) const;
@@ -64,9 +72,10 @@ struct Selection {
   std::optional<int64_t> step;
 };
 
-// Visits each rank's selected operations in order, holding one step of one rank in memory. A visit
-// that returns false skips the rest of its rank. Throws InputError unless rankscope-train recorded
-// the trace. Returns what was damaged in it.
+// Visits each rank's selected operations in order, holding one step of one rank in memory, and
+// its peers' part in the operations that span a group. A visit that returns false skips the rest of
+// its rank. Throws InputError unless rankscope-train recorded the trace. Returns what was damaged
+// in it.
 std::vector<std::string> visit_operations(
     const std::filesystem::path& folder, const Selection& selection,
     const std::function<bool(const RecordedOperation&)>& visit);

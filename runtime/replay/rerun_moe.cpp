@@ -56,6 +56,30 @@ void require_rows(const Matrix& permuted, const Order& order) {
   }
 }
 
+// The load-balancing loss, for the kernel, and its exact gradient on this rank's logits.
+struct Balance {
+  kernels::AuxiliaryLoss loss;
+  Matrix gradient;
+};
+
+Balance balance_of(const Call& call, const Matrix& logits, reference::Choices chosen) {
+  const auto factor = static_cast<float>(call.op.real("aux_loss_factor"));
+  if (factor == 0) return {{}, Matrix(logits.rows, logits.columns)};
+  for (const Call& member : call.members()) {
+    if (member.op.rank == call.op.rank) continue;
+    std::ranges::move(choices_of(call, member.input(2).tensor), std::back_inserter(chosen));
+  }
+  // Other ranks' tokens enter only through the counts, so their logits may be anything.
+  Matrix all = logits;
+  all.rows = std::ssize(chosen);
+  all.values.resize(all.rows * all.columns);
+  Matrix gradient = reference::scale(reference::auxiliary_loss_backward(all, chosen), factor);
+  gradient.rows = logits.rows;
+  gradient.values.resize(logits.values.size());
+  const Operand statistics = call.operand(DType::f32, reference::router_statistics(all, chosen));
+  return {{statistics.tensor.slice_rows(0, 1), factor}, std::move(gradient)};
+}
+
 }  // namespace
 
 Reruns rerun_router(const Call& call) {
@@ -69,17 +93,24 @@ Reruns rerun_router(const Call& call) {
   const auto order = normalise ? kernels::RouterOrder::top_k_then_softmax
                                : kernels::RouterOrder::softmax_then_top_k;
 
-  if (call.op.phase == "backward") {
+  if (call.backward()) {
     const Operand choices = call.input(2);
     const Operand grad = call.input(3);
     const reference::Choices chosen = choices_of(call, choices.tensor);
+    const Balance balance = balance_of(call, exact_logits, chosen);
     const Tensor grad_logits = call.like(logits);
     const Tensor grad_x = call.like(x.tensor);
-    kernels::route_backward(logits, order, choices.tensor, grad.tensor, {}, grad_logits);
+    kernels::route_backward(logits, order, choices.tensor, grad.tensor, balance.loss, grad_logits);
     kernels::linear_backward_input(grad_logits, weight.tensor, grad_x);
-    const Matrix exact =
-        reference::router_weights_backward(exact_logits, chosen, normalise, grad.matrix);
-    return {{"grad_input", grad_x, reference::linear_backward(x.matrix, weight.matrix, exact).x}};
+    const auto exact = reference::linear_backward(
+        x.matrix, weight.matrix,
+        reference::add(balance.gradient, reference::router_weights_backward(
+                                             exact_logits, chosen, normalise, grad.matrix)));
+    kernels::linear_backward_weight(
+        x.tensor, grad_logits,
+        add_term(call, call.recorded(1).site, call.recorded(1).name, exact.weight, tokens), {},
+        kernels::Write::accumulate);
+    return {{"grad_input", grad_x, exact.x}};
   }
 
   // The recorded choices stand, since a near tie may fall either way.
@@ -102,7 +133,7 @@ Reruns rerun_permutation(const Call& call) {
   const Order order = order_of(call, call.input(1).tensor);
   std::vector<int32_t> tokens(order.visits.size());
   std::ranges::transform(order.visits, tokens.begin(), &Visit::token);
-  const bool backward = call.op.phase == "backward";
+  const bool backward = call.backward();
   const Tensor y = call.device.allocate(
       x.tensor.dtype(), backward ? order.slots.rows() : std::ssize(tokens), x.matrix.columns);
   if (!backward) {
@@ -121,7 +152,7 @@ Reruns rerun_combination(const Call& call) {
   const Order order = order_of(call, choices);
   require_rows(rows.matrix, order);
   const int64_t width = rows.matrix.columns;
-  if (call.op.phase != "backward") {
+  if (!call.backward()) {
     const Tensor y = call.device.allocate(rows.tensor.dtype(), choices.rows(), width);
     kernels::unpermute(rows.tensor, order.slots, choices, weights.tensor, y);
     Matrix exact(y.rows(), width);
@@ -152,7 +183,7 @@ Reruns rerun_combination(const Call& call) {
 
 // One expert at a time. A row's key names its expert.
 Reruns rerun_experts(const Call& call) {
-  const bool backward = call.op.phase == "backward";
+  const bool backward = call.backward();
   const RecordedTensor& x = call.recorded(0);
   const size_t first_weight = backward ? 3 : 2;
   const auto experts = static_cast<int64_t>((call.count() - first_weight) / 2);
@@ -182,12 +213,23 @@ Reruns rerun_experts(const Call& call) {
     if (backward) {
       const Operand grad = own(call.recorded(1));
       const Tensor grad_gate_up = call.like(gate_up);
-      kernels::grouped_linear_backward_input(grad.tensor, count, {&fc2.tensor, 1}, middle);
-      kernels::swiglu_backward(gate_up, middle, grad_gate_up);
+      const auto by_weight = [&](size_t index, const Tensor& in, const Tensor& grad_out,
+                                 const Matrix& term) {
+        const RecordedTensor& owner = call.recorded(first_weight + 2 * expert + index);
+        kernels::grouped_linear_backward_weight(
+            in, grad_out, count, {&add_term(call, owner.site, owner.name, term, count[0]), 1},
+            kernels::Write::accumulate);
+      };
+      const Tensor grad_middle = call.like(middle);
+      kernels::grouped_linear_backward_input(grad.tensor, count, {&fc2.tensor, 1}, grad_middle);
+      kernels::swiglu_backward(gate_up, grad_middle, grad_gate_up);
       kernels::grouped_linear_backward_input(grad_gate_up, count, {&fc1.tensor, 1}, out);
-      exact_out = reference::linear_backward(exact_middle, fc2.matrix, grad.matrix).x;
-      exact_out = reference::swiglu_backward(exact_gate_up, exact_out);
-      exact_out = reference::linear_backward(input.matrix, fc1.matrix, exact_out).x;
+      const auto second = reference::linear_backward(exact_middle, fc2.matrix, grad.matrix);
+      const auto first = reference::linear_backward(
+          input.matrix, fc1.matrix, reference::swiglu_backward(exact_gate_up, second.x));
+      by_weight(0, input.tensor, grad_gate_up, first.weight);
+      by_weight(1, middle, grad.tensor, second.weight);
+      exact_out = first.x;
     } else {
       kernels::grouped_linear(middle, count, {&fc2.tensor, 1}, out);
       exact_out = reference::linear(exact_middle, fc2.matrix, {});

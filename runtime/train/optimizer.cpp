@@ -1,6 +1,7 @@
 #include "runtime/train/optimizer.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "kernels/elementwise.h"
@@ -193,7 +194,14 @@ void Optimizer::update(Slot& slot, const kernels::AdamWOptions& options) {
     rounded = weight.data;
   }
   {
-    Operation op(context_, site, "adamw", {slot.gradient, norm_record_, weight});
+    const std::array attributes = {attribute("lr", options.lr),
+                                   attribute("beta1", options.beta1),
+                                   attribute("beta2", options.beta2),
+                                   attribute("epsilon", options.epsilon),
+                                   attribute("weight_decay", options.weight_decay),
+                                   attribute("update_number", options.step),
+                                   attribute("grad_factor", options.grad_factor)};
+    Operation op(context_, site, "adamw", {slot.gradient, norm_record_, weight}, 0, attributes);
     if (context_.observed()) {
       const Tensor change = context_.allocate_like(slot.gradient.data);
       kernels::adamw_update(slot.gradient.data, options, slot.state, change);

@@ -32,12 +32,34 @@ def report(trace, flags=""):
         "--model tiny-moe --bf16 --micro-batch-size 2 --init-method-std 0.2",
         "--model tiny-moe --moe-router-pre-softmax --tp 2 --sp --cp 2 --ep 2",
         "--fp16 --pp 2 --tie-embeddings --recompute-granularity full",
+        "--model tiny-moe --bf16 --cp 2 --cp-comm-type a2a --moe-aux-loss-coeff 0.1",
+        "--tp 2 --dp 2 --use-distributed-optimizer --tie-embeddings --vocab-size 257",
     ],
 )
 def test_every_operation_of_a_healthy_run_agrees(tmp_path, flags):
     result = report(record(tmp_path, f"{flags} --level full"))
     assert result["at_fault"] == "nothing", result
     assert result["replayed"] > 80
+    unjudged = replay(tmp_path / "trace").stdout.split("not judged")[1]
+    assert "reads data or state that no trace holds" in unjudged
+
+
+@pytest.mark.parametrize(
+    ("layout", "site", "phase"),
+    [
+        ("--cp 2", "layers.1.attn.core", "forward"),
+        ("--cp 2", "layers.1.attn.core", "backward"),
+        ("--tp 2", "loss", "backward"),
+        ("--model tiny-moe --cp 2 --moe-aux-loss-coeff 0.1", "layers.1.moe.router", "backward"),
+        ("--dp 2", "embedding", "backward"),
+        ("--dp 2 --use-distributed-optimizer --bf16", "optimizer", "optimizer"),
+    ],
+)
+def test_operations_over_ranks_microbatches_and_steps(tmp_path, layout, site, phase):
+    fault = f"scale@{site},rank=1,step=1,phase={phase},value=1.001"
+    result = report(record(tmp_path, f"{layout} --level full --inject {fault}"), f"--site {site}")
+    found = [result[key] for key in ("at_fault", "site", "phase", "rank", "step")]
+    assert found == ["kernel", site, phase, 1, 1]
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -91,8 +113,8 @@ def test_bad_inputs_clear_the_kernel(tmp_path, flags, message):
         ("", "--site lm_head --step 1", "`--level full --trace-steps 1 --trace-ranks 0 "),
         ("--inject segv@final_norm,step=1", "", "rms_norm at final_norm (rank 0, step 1,"),
         ("--level full --trace-sites lm_head", "", "lacks the values of its inputs"),
-        ("--cp 2 --inject nan@layers.0.attn.core", "", "train again with --cp 1"),
-        ("--level full", "--site optimizer", "only the operations of the forward pass"),
+        ("--cp 2 --inject nan@layers.0.attn.core,rank=0", "", "on other ranks"),
+        ("--level full", "--site optimizer --step 1", "cannot be replayed"),
         ("--level full", "--site nowhere", "no recorded operation"),
         ("--steps 0", "--phase sideways", "--phase"),
     ],
