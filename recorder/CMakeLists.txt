@@ -1,5 +1,6 @@
 add_library(rankscope SHARED
-  api.cpp drain.cpp filters.cpp gather.cpp process.cpp recording.cpp records.cpp ring.cpp
+  api.cpp drain.cpp filters.cpp gather.cpp process.cpp python_stack.cpp
+  recording.cpp records.cpp ring.cpp
   ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp tensors.cpp)
 target_include_directories(rankscope PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
@@ -20,3 +21,5 @@ set_target_properties(rankscope PROPERTIES
 
 install(TARGETS rankscope LIBRARY)
 install(DIRECTORY include/rankscope TYPE INCLUDE)
+
+add_subdirectory(launch)

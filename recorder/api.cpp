@@ -1,6 +1,8 @@
 // The C ABI. No exception leaves it: calls that can throw return a status, and the rest cannot.
 #include <array>
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <memory>
 #include <system_error>
@@ -43,6 +45,17 @@ int32_t status_of(const Work& work) {
 
 bool is_active(const Recording* recording) {
   return recording != nullptr && !recording->disowned();
+}
+
+// The recorder that asked to be closed at exit, until it is closed.
+constinit std::atomic<RankscopeRecorder*> closes_at_exit = nullptr;
+
+// Unlike atexit, on_exit is told the code, which Python does not tell its own exit handlers.
+void close_at_exit(RankscopeRecorder* recorder) {
+  [[maybe_unused]] static const int registered = on_exit(
+      [](int code, void* /*unused*/) { rankscope_close(closes_at_exit.load(), code & 0xff, 0); },
+      nullptr);
+  closes_at_exit = recorder;
 }
 
 // A null `where` lies outside any step.
@@ -148,6 +161,7 @@ int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** reco
     Settings settings(*given);
     settings.claim_folder();
     *recorder = std::make_unique<RankscopeRecorder>(std::move(settings)).release();
+    if ((given->flags & RANKSCOPE_OPEN_CLOSE_AT_EXIT) != 0) close_at_exit(*recorder);
   });
 }
 
@@ -175,6 +189,8 @@ int32_t rankscope_close(RankscopeRecorder* recorder, int32_t exit_code, uint32_t
   return status_of([&] {
     // A forked child cannot free it: its locks and its thread belong to the parent.
     if (!is_active(recorder)) return;
+    RankscopeRecorder* expected = recorder;
+    closes_at_exit.compare_exchange_strong(expected, nullptr);
     const std::unique_ptr<RankscopeRecorder> owned(recorder);
     owned->close(exit_code, (flags & RANKSCOPE_CLOSE_INTERRUPTED) != 0);
   });

@@ -8,10 +8,12 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
 
+#include "kernels/fingerprint/fingerprint.h"
 #include "recorder/records.h"
 #include "recorder/ring.h"
 #include "recorder/settings.h"
@@ -66,6 +68,7 @@ struct ThreadRing : Ring {
   std::atomic<ThreadState> state = ThreadState::idle;
   LastPlace place;
   Mapping scratch;  // for row projections
+  std::optional<kernels::Fingerprint> last_print;
   // The tail when a wait last timed out. There is no more waiting until it moves.
   uint64_t stalled_tail = UINT64_MAX;
 };
@@ -80,6 +83,7 @@ class RingSet {
     return {threads_.data(), thread_count_.load(std::memory_order_acquire)};
   }
   [[nodiscard]] bool catches_signals() const { return settings_.catch_signals; }
+  [[nodiscard]] int traceback_descriptor() const { return settings_.traceback_descriptor; }
 
   // The thread's ring, or nullptr. Safe in a signal handler.
   [[nodiscard]] ThreadRing* find(pid_t thread) const;

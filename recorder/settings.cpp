@@ -86,7 +86,8 @@ Settings::Settings(const RankscopeOptions& options)
           options.when_full == RANKSCOPE_WHEN_FULL_WAIT ||
           (options.when_full == RANKSCOPE_WHEN_FULL_DEFAULT && level == RANKSCOPE_LEVEL_FULL)),
       captures_wait(options.when_full != RANKSCOPE_WHEN_FULL_DROP),
-      catch_signals((options.flags & RANKSCOPE_OPEN_CATCH_SIGNALS) != 0) {
+      catch_signals((options.flags & RANKSCOPE_OPEN_CATCH_SIGNALS) != 0),
+      traceback_descriptor(options.traceback_descriptor) {
   using std::to_string;
   require(!folder.empty(), "no trace directory was given");
   require(world_size <= trace::max_world_size, "world_size " + to_string(options.world_size) +

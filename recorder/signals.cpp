@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "recorder/process.h"
+#include "recorder/python_stack.h"
 #include "recorder/records.h"
 
 namespace rankscope::recorder {
@@ -129,6 +130,7 @@ void write_death(RingSet& rings, int signal, const siginfo_t* info,
       } else if (info != nullptr && is_fault(signal)) {
         out.number(field::death::fault_address, reinterpret_cast<uintptr_t>(info->si_addr));
       }
+      if (!addresses.empty()) put_python_frames(out, rings.traceback_descriptor());
       for (const uintptr_t address : addresses) put_frame(out, describe_address(address));
     });
   });

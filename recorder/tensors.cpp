@@ -168,6 +168,12 @@ void put_fingerprint(Encoder& out, const Fingerprint& print, std::span<const flo
   }
 }
 
+uint32_t flags_for_mask(const Fingerprint& print, uint32_t flags) {
+  const bool masked = (flags & RANKSCOPE_TENSOR_MAYBE_MASKED) != 0 &&
+                      print.negative_inf_count != 0 && print.positive_inf_count == 0;
+  return masked ? RANKSCOPE_TENSOR_INFINITY_ALLOWED : 0;
+}
+
 // Padding counts NaN and infinity together, so where infinity is allowed it raises nothing.
 uint32_t anomalies_of(const Fingerprint& print, uint32_t flags) {
   const bool allowed = (flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0;
@@ -283,7 +289,9 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
   uint64_t value_bytes = 0;
   if (described.readable() && ring != nullptr && !recording.stopped()) {
     projections = room_for_projections(recording, *ring, where, tensor, described);
-    print = kernels::fingerprint(placed, projections);
+    const bool known = (tensor.flags & RANKSCOPE_TENSOR_SAME_AS_LAST) != 0 && projections.empty();
+    print =
+        known && ring->last_print ? *ring->last_print : kernels::fingerprint(placed, projections);
     const uint64_t bytes = elements.count() * elements.width;
     const bool small = kernels::is_integer(placed.dtype) && bytes <= exact_integer_bytes;
     if ((selected && (small || recording.settings().level == RANKSCOPE_LEVEL_FULL)) ||
@@ -292,9 +300,12 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
     }
   }
 
+  if (ring != nullptr) ring->last_print = print;
+  const uint32_t flags = tensor.flags | (print ? flags_for_mask(*print, tensor.flags) : 0);
+
   const Envelope envelope{.where = &where,
                           .id = recording.next_id(),
-                          .anomalies = print ? anomalies_of(*print, tensor.flags) : 0};
+                          .anomalies = print ? anomalies_of(*print, flags) : 0};
   const bool written = recording.write(ring, priority, envelope, [&](Encoder& out) {
     out.nested(field::record::tensor, [&] {
       namespace f = field::tensor;
@@ -304,7 +315,7 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
       out.enumerator(f::reduction, tensor.reduction);
       out.nested(f::placement, [&] { put_placement(out, tensor, placed.axes); });
       if (tensor.scale != 0) out.real(f::scale, tensor.scale);
-      out.number(f::infinity_allowed, (tensor.flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0);
+      out.number(f::infinity_allowed, (flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0);
       put_device(out, f::device, tensor.device_kind, tensor.device_index, tensor.stream);
       if (print) out.nested(f::fingerprint, [&] { put_fingerprint(out, *print, projections); });
       out.number(f::pending, tensor.device_kind != RANKSCOPE_DEVICE_CPU);
@@ -314,7 +325,10 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
   if (written && value_bytes != 0) {
     write_values(recording, *ring, priority, where, envelope.id, elements);
   }
-  return {.id = written ? envelope.id : 0, .saw = envelope.anomalies};
+  const bool excused = print && (flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0 &&
+                       print->positive_inf_count + print->negative_inf_count != 0;
+  return {.id = written ? envelope.id : 0,
+          .saw = envelope.anomalies | (excused ? RANKSCOPE_SAW_ALLOWED_INFINITY : 0)};
 }
 
 void record_tensor_result(Recording& recording, const RankscopeWhere& where, RankscopeId id,

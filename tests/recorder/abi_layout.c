@@ -25,7 +25,7 @@ AT(ring_bytes, 72, 8);
 AT(segment_bytes, 80, 8);
 AT(capture_bytes, 88, 8);
 AT(when_full, 96, 4);
-AT(reserved, 100, 4);
+AT(traceback_descriptor, 100, 4);
 SIZE(104);
 #undef STRUCT
 

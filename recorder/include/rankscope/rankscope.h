@@ -60,7 +60,10 @@ enum {
 
 enum {
   /* Records fatal signals, then passes them on to the handlers that were there before. */
-  RANKSCOPE_OPEN_CATCH_SIGNALS = 1
+  RANKSCOPE_OPEN_CATCH_SIGNALS = 1,
+  /* If the process exits before rankscope_close, closes the trace with the exit code. The job's
+   * other threads must have stopped recording by then. */
+  RANKSCOPE_OPEN_CLOSE_AT_EXIT = 2
 };
 
 enum {
@@ -149,11 +152,20 @@ enum {
   RANKSCOPE_TENSOR_CAPTURE = 2,
   RANKSCOPE_TENSOR_INFINITY_ALLOWED = 4,
   /* The axes give the local shape only. */
-  RANKSCOPE_TENSOR_PLACEMENT_UNKNOWN = 8
+  RANKSCOPE_TENSOR_PLACEMENT_UNKNOWN = 8,
+  /* It may be masked: infinity is allowed if all of it is negative. */
+  RANKSCOPE_TENSOR_MAYBE_MASKED = 16,
+  /* Values and axes are those of the last tensor that this thread recorded, so the fingerprint need
+   * not be computed again. */
+  RANKSCOPE_TENSOR_SAME_AS_LAST = 32
 };
 
 /* What rankscope_tensor saw, so that the caller can capture the operation's inputs. */
-enum { RANKSCOPE_SAW_NON_FINITE = 1, RANKSCOPE_SAW_NON_FINITE_PADDING = 2 };
+enum {
+  RANKSCOPE_SAW_NON_FINITE = 1,
+  RANKSCOPE_SAW_NON_FINITE_PADDING = 2,
+  RANKSCOPE_SAW_ALLOWED_INFINITY = 4
+};
 
 enum {
   RANKSCOPE_COLLECTIVE_OTHER = 0,
@@ -208,7 +220,9 @@ typedef struct RankscopeOptions {
   uint64_t segment_bytes;           /* 0 means 64 MiB. */
   uint64_t capture_bytes;           /* The total for RANKSCOPE_TENSOR_CAPTURE. 0 means 64 MiB. */
   int32_t when_full;
-  int32_t reserved;
+  /* 0, or a file to which Python's faulthandler writes before it passes a signal on. Its frames are
+   * added to the record of that death. */
+  int32_t traceback_descriptor;
 } RankscopeOptions;
 
 typedef struct RankscopeAttribute {

@@ -34,8 +34,45 @@ std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<E
   return groups;
 }
 
+bool has_inferred_inputs(const Record& operation) {
+  return find_integer(operation.scope_begin().attributes(), "inferred_inputs") == 1;
+}
+
+Place origin_of(const Event& event) {
+  Place place = place_of(*event.record);
+  const Record* maker =
+      event.record->has_tensor() ? event.timeline->operation_of(*event.record) : nullptr;
+  const trace::TensorRole role = event.tensor().role();
+  if (maker == nullptr || !has_inferred_inputs(*maker) || maker->site() == place.site ||
+      role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
+      role == trace::TENSOR_ROLE_DATA || place.tensor.starts_with("cu_seqlens"))
+    return place;
+  if (place.site.starts_with(maker->site() + ".")) {
+    place.tensor = place.site.substr(maker->site().size() + 1) + "." + place.tensor;
+  } else if (role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
+    place.tensor = "grad_input";
+  } else {
+    place.tensor = place.site + "." + place.tensor;
+  }
+  place.site = maker->site();
+  return place;
+}
+
+void add_source_line(const Event& event, Finding& finding) {
+  const Record* operation = event.timeline->operation_of(*event.record);
+  if (operation == nullptr) return;
+  const auto source = find_value(operation->scope_begin().attributes(), "source");
+  if (!source) return;
+  const std::string& name = operation->scope_begin().name();
+  finding.details.push_back(
+      fmt::format("The operator is {}, {} {}.", name,
+                  phase_of(*operation) == Phase::backward ? "in the backward pass of" : "called at",
+                  text_of(*source)));
+  finding.evidence.insert(finding.evidence.end(), {{"operator", name}, {"source", *source}});
+}
+
 Clue clue_at(const StepView& view, const std::vector<Event>& events, Kind kind) {
-  return {{.kind = kind, .ranks = ranks_of(events), .place = place_of(*events.front().record)},
+  return {{.kind = kind, .ranks = ranks_of(events), .place = origin_of(events.front())},
           view.causality.time_of(events.front())};
 }
 

@@ -16,6 +16,16 @@ std::vector<Event> find_events(const StepView& view,
 std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
                                              const std::function<std::string(const Event&)>& key);
 
+// The recorder saw only the tensors at a module's boundary, and lists those that it may have read.
+bool has_inferred_inputs(const Record& operation);
+
+// Where an event's tensor was made. Hooks name a tensor after the module boundary at which they
+// first see it, which for an input or a gradient is not the code that made it.
+Place origin_of(const Event& event);
+
+// Names the operator that made the event's tensor and its line of source, if the trace has them.
+void add_source_line(const Event& event, Finding& finding);
+
 // An error at the place and time of the first event, with the ranks of all of them at fault.
 Clue clue_at(const StepView& view, const std::vector<Event>& events, Kind kind);
 

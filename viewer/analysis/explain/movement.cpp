@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/explain/collectives.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -40,9 +41,9 @@ const Record* first_short_input(const Timeline& timeline) {
   for (const Record& output : timeline.records()) {
     const Record* operation =
         flows_by_token(output.tensor()) ? timeline.operation_of(output) : nullptr;
-    if (operation == nullptr || std::any_of(operation, &output, [](const Record& record) {
-          return record.has_collective();
-        }))
+    if (operation == nullptr || has_inferred_inputs(*operation) ||
+        std::any_of(operation, &output,
+                    [](const Record& record) { return record.has_collective(); }))
       continue;
     const trace::Placement& made = output.tensor().placement();
     for (const Record* input : timeline.inputs(*operation)) {
@@ -64,6 +65,8 @@ std::vector<Clue> find_missing_movement(const StepView& view) {
       short_inputs.push_back({&timeline, input});
   }
   if (short_inputs.empty() || !view.run.is_whole()) return {};
+  // Where other members made the call, that names it.
+  if (!find_collective_mismatches(view).empty()) return {};
   const auto site = [](const Event& event) { return event.record->site(); };
   Clue clue =
       clue_at(view, group_events(view, short_inputs, site).front(), Kind::collective_mismatch);

@@ -42,6 +42,8 @@ std::string site_and_phase(const Event& event) {
 bool communicates(const Event& event) {
   const Record* operation = event.timeline->operation_of(*event.record);
   if (operation == nullptr || operation->has_collective()) return true;
+  if (has_inferred_inputs(*operation) && event.tensor().reduction() == trace::REDUCTION_AFTER)
+    return true;
   return std::any_of(operation, event.record,
                      [](const Record& record) { return record.has_collective(); });
 }
@@ -184,9 +186,9 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
   };
   for (const auto& hop : group_events(view, calls, key)) {
     const Record& call = *hop.front().record;
-    finding.path.push_back({ranks_of(hop), place_of(call), call.id(),
-                            fmt::format("{} over {}", name_of(call.collective().kind()),
-                                        call.collective().group())});
+    finding.path.push_back(
+        {ranks_of(hop), place_of(call), call.id(),
+         fmt::format("{} over {}", name_of(call.collective().kind()), call.collective().group())});
     path.push_back(fmt::format("to {} by the {} at {}", name_ranks(finding.path.back().ranks),
                                finding.path.back().carrier,
                                call.site().empty() ? "no site" : call.site()));
@@ -291,6 +293,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
   Finding& finding = clue.finding;
   const Record* operation = origin.timeline->operation_of(*origin.record);
   describe_first_element(origin, finding);
+  add_source_line(origin, finding);
   if (divides_by_no_tokens(origin)) {
     finding.message =
         fmt::format("0/0: {} {} no counted token and {} by {} own count", who(view, finding.ranks),

@@ -146,7 +146,13 @@ bool reads_partial_sum(const Timeline& timeline, const Record& operation, const 
                              timeline.inputs(operation), [](const Record* one) {
                                return one->tensor().reduction() == trace::REDUCTION_BEFORE;
                              }));
-    if (linear) continue;
+    // Hooks see both sides of a reduction, and not the call between them.
+    const bool reduces =
+        has_inferred_inputs(operation) && std::any_of(&operation, end, [](const Record& record) {
+          return record.tensor().role() == trace::TENSOR_ROLE_PARAMETER ||
+                 record.tensor().reduction() == trace::REDUCTION_AFTER;
+        });
+    if (linear || reduces) continue;
     term = input;
     return true;
   }

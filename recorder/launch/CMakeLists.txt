@@ -1,0 +1,15 @@
+# librankscope does not export the parser of its filters, which flags are checked with.
+add_executable(rankscope-record environment.cpp job.cpp main.cpp reach.cpp ../filters.cpp)
+target_include_directories(rankscope-record PRIVATE ../include)
+target_link_libraries(rankscope-record PRIVATE
+  rankscope_settings rankscope_text rankscope_trace_folder CLI11::CLI11 fmt::fmt)
+add_dependencies(rankscope-record rankscope)
+
+# The build tree has the shape of an installation, so that one look-up serves both.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/rankscope)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/recorder/python ${PROJECT_BINARY_DIR}/share/rankscope/python
+     SYMBOLIC)
+
+install(TARGETS rankscope-record RUNTIME)
+install(DIRECTORY ../python/rankscope DESTINATION share/rankscope/python
+        PATTERN __pycache__ EXCLUDE)

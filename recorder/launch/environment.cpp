@@ -1,0 +1,85 @@
+#include "recorder/launch/environment.h"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <initializer_list>
+#include <random>
+
+#include "formats/input_error.h"
+
+namespace rankscope::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// `folders` are relative to the one above this program's.
+fs::path find_installed(const char* name, std::initializer_list<const char*> folders) {
+  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  for (const char* folder : folders) {
+    std::error_code missing;
+    fs::path found = fs::canonical(prefix / folder / name, missing);
+    if (!missing) return found;
+  }
+  throw InputError(fmt::format("this installation is incomplete: {} is missing",
+                               (prefix / *folders.begin() / name).string()));
+}
+
+}  // namespace
+
+Environment environment_for(const Request& request) {
+  // In a wheel, bin/ and lib/ lie inside the package.
+  std::string path =
+      find_installed("_startup/sitecustomize.py", {"share/rankscope/python/rankscope", "."})
+          .parent_path();
+  if (path.find(':') != std::string::npos)
+    throw InputError(fmt::format("PYTHONPATH cannot hold {}, because of its colon", path));
+  if (const std::string others = variable("PYTHONPATH"); !others.empty()) path += ':' + others;
+  return {{"PYTHONPATH", path},
+          {"RANKSCOPE_LIBRARY", find_installed("librankscope.so.1", {"lib", "lib64"})},
+          {"RANKSCOPE_TRACE", request.folder},
+          {"RANKSCOPE_RUN_ID", request.run_id},
+          {"RANKSCOPE_LEVEL", request.level},
+          {"RANKSCOPE_STEPS", request.steps},
+          {"RANKSCOPE_SITES", request.sites},
+          {"RANKSCOPE_RANKS", request.ranks},
+          {"RANKSCOPE_ROW_PROJECTION_SITES", request.row_projection_sites},
+          {"RANKSCOPE_OPERATOR_STEPS", request.operator_steps},
+          {"RANKSCOPE_OPERATOR_SITES", request.operator_sites},
+          {"RANKSCOPE_RULES", request.rules},
+          {"RANKSCOPE_RECORDING_PARENT", ""}};
+}
+
+std::string shared_run_id() {
+  const auto several = [](const char* name) {
+    return std::strtol(variable(name).c_str(), nullptr, 10) > 1;
+  };
+  if (several("OMPI_COMM_WORLD_SIZE") && !variable("PMIX_NAMESPACE").empty())
+    return "mpi-" + variable("PMIX_NAMESPACE");
+  if (several("SLURM_STEP_NUM_TASKS"))
+    return fmt::format("slurm-{}.{}", variable("SLURM_JOB_ID"), variable("SLURM_STEP_ID"));
+  return {};
+}
+
+std::string random_run_id() {
+  std::random_device source;
+  return fmt::format("{:08x}{:08x}", source(), source());
+}
+
+std::string as_exports(const Environment& environment) {
+  std::string text;
+  for (const auto& [name, value] : environment) {
+    text += "export " + name + "='";
+    for (const char c : value) text += c == '\'' ? "'\\''" : std::string(1, c);
+    text += "'\n";
+  }
+  return text;
+}
+
+}  // namespace rankscope::launch

@@ -1,0 +1,129 @@
+// `rankscope record`: runs a command in an environment that makes its PyTorch processes record.
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <filesystem>
+#include <span>
+
+#include "formats/input_error.h"
+#include "formats/text/terminal.h"
+#include "formats/trace/folder.h"
+#include "recorder/filters.h"
+#include "recorder/launch/environment.h"
+#include "recorder/launch/job.h"
+#include "recorder/launch/reach.h"
+
+namespace rankscope::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int bad_usage = 2;
+
+void add_options(CLI::App& app, Request& request) {
+  const auto add = [&](const char* names, std::string& value, const char* type, const char* help) {
+    return app.add_option(names, value, help)->type_name(type);
+  };
+  add("-o,--output", request.folder, "DIR", "The trace folder")->required();
+  add("--level", request.level, "LEVEL", "What is kept of tensors; fingerprint by default")
+      ->check(CLI::IsMember({"events", "fingerprint", "full"}));
+  add("--trace-steps,--steps", request.steps, "LIST", "Only these steps, such as 0-2,100-/50");
+  add("--trace-sites,--sites", request.sites, "LIST", "Only tensors of these modules: '*.mlp.*'");
+  add("--trace-ranks,--ranks", request.ranks, "LIST", "Only these ranks");
+  add("--row-projections", request.row_projection_sites, "LIST",
+      "Also keep one number a token at these modules");
+  add("--operator-steps", request.operator_steps, "LIST",
+      "Record every operator, with its source line, in these steps");
+  add("--operator-sites", request.operator_sites, "LIST", "The same within these modules");
+  add("--rules", request.rules, "FILE", "Placements for hand-written parallel code")
+      ->check(CLI::ExistingFile);
+  add("--run-id", request.run_id, "TEXT", "Joins the hosts that each run this command, as one run");
+}
+
+void check_filters(const Request& request) {
+  using recorder::NumberFilter;
+  using recorder::SitePatterns;
+  NumberFilter("--trace-steps", request.steps);
+  NumberFilter("--trace-ranks", request.ranks);
+  NumberFilter("--operator-steps", request.operator_steps);
+  SitePatterns("--trace-sites", request.sites);
+  SitePatterns("--row-projections", request.row_projection_sites);
+  SitePatterns("--operator-sites", request.operator_sites);
+}
+
+// Where several hosts start at once, the trace in the folder may be a peer's. The library tells it
+// from another run's by the id.
+void prepare_folder(const fs::path& folder, bool shared, bool overwrite) {
+  if (shared && overwrite)
+    throw InputError("--overwrite could delete another host's part of this run; use a new folder");
+  if (shared) {
+    fs::create_directories(folder);
+    return;
+  }
+  trace::prepare_trace_folder(folder, overwrite);
+  fs::remove_all(folder / claims_folder);
+}
+
+int run(std::span<char*> words) {
+  CLI::App app("Records an unmodified PyTorch job, and exits with its code.", "rankscope record");
+  app.footer("The command follows --, as in: rankscope record -o trace -- torchrun ... train.py");
+  Request request;
+  bool overwrite = false;
+  bool print = false;
+  add_options(app, request);
+  app.add_flag("--overwrite", overwrite, "Replace a trace that is in the folder");
+  app.add_flag("--print-env", print, "Print the variables that start a recording; run nothing");
+
+  const auto dashes = std::ranges::find(words, std::string_view("--"));
+  const std::span<char*> command(dashes == words.end() ? dashes : dashes + 1, words.end());
+  try {
+    app.parse(static_cast<int>(dashes - words.begin()), words.data());
+  } catch (const CLI::ExtrasError& error) {
+    throw InputError(fmt::format("{}. The command to record goes after --", error.what()));
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    throw InputError(error.what());
+  }
+  if (print != command.empty()) {
+    throw InputError(print ? "--print-env runs no command"
+                           : "give the command after --, as in: -o trace -- python train.py");
+  }
+  if (request.folder.empty()) throw InputError("the trace folder's name is empty");
+  check_filters(request);
+
+  const fs::path folder = request.folder;
+  request.folder = fs::absolute(folder);
+  if (!request.rules.empty()) request.rules = fs::absolute(request.rules);
+  if (request.run_id.empty()) request.run_id = shared_run_id();
+  const bool shared = !request.run_id.empty();
+  if (!shared) request.run_id = random_run_id();
+  const Environment environment = environment_for(request);
+  prepare_folder(folder, shared, overwrite);
+  if (print) {
+    fmt::print("{}", as_exports(environment));
+    return 0;
+  }
+
+  const int code = run_job(command, environment);
+  try {
+    fmt::print(stderr, "{}", describe_reach(folder));
+  } catch (const InputError& error) {
+    fmt::print(stderr, "rankscope: {}\n", text::printable(error.what()));
+  }
+  std::error_code ignored;
+  if (!shared) fs::remove_all(folder / claims_folder, ignored);
+  return code;
+}
+
+}  // namespace
+}  // namespace rankscope::launch
+
+int main(int argc, char** argv) {
+  try {
+    return rankscope::launch::run({argv, static_cast<size_t>(argc)});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "rankscope: %s\n", rankscope::text::printable(error.what()).c_str());
+    return rankscope::launch::bad_usage;
+  }
+}

@@ -1,0 +1,116 @@
+"""The functions that a job may call itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _process
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from ._hooks.session import Session
+    from .layout import Placement
+
+
+class _Span:
+    """Something that has begun. A `with` block says where it ends."""
+
+    def __init__(self, end: Callable[[BaseException | None], object] = lambda error: None):
+        self._end = end
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+
+def _session() -> Session | None:
+    lifetime = sys.modules.get("rankscope._hooks.lifetime")
+    if lifetime is None or sys.modules["torch"].compiler.is_compiling():
+        return None
+    lifetime.start()
+    return _process.session
+
+
+def record(
+    folder: str | os.PathLike[str],
+    *,
+    level: str = "fingerprint",
+    steps: str = "",
+    sites: str = "",
+    ranks: str = "",
+    operator_steps: str = "",
+    operator_sites: str = "",
+    rules: str | os.PathLike[str] = "",
+) -> contextlib.AbstractContextManager[None]:
+    """Records this process until it exits, or until the end of a `with` block.
+
+    Call it on every rank, with the options of `rankscope record`. Under that command it changes
+    nothing. It never overwrites a trace.
+    """
+    if _process.settings is not None:
+        return _Span()
+    if level not in ("events", "fingerprint", "full"):
+        raise ValueError(f"the level is events, fingerprint or full, not {level!r}")
+    _process.attach(
+        Settings(
+            str(Path(folder).absolute()),
+            level=level,
+            steps=steps,
+            sites=sites,
+            ranks=ranks,
+            operator_steps=operator_steps,
+            operator_sites=operator_sites,
+            rules=os.fspath(rules),
+        )
+    )
+
+    def stop(error: BaseException | None) -> None:
+        if _process.session is not None:
+            sys.modules["rankscope._hooks.lifetime"].stop(error)
+        _process.settings = None
+
+    return _Span(stop)
+
+
+def step(number: int | None = None) -> contextlib.AbstractContextManager[None]:
+    """Begins a step: the next one, or `number`, as after resuming from a checkpoint.
+
+    From then on only this function ends a step. It works as a plain call and in a `with`.
+    """
+    if (session := _session()) is None:
+        return _Span()
+    session.run(session.steps.begin_explicitly, number)
+    return _Span(lambda error: error or session.run(session.weights.record_updated))
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Makes a block of code a site, named within the module that is running."""
+    session = _session()
+    frame = None if session is None else session.run(session.forward.enter_scope, name)
+    if session is None or frame is None:
+        yield
+        return
+    try:
+        yield
+    except BaseException as error:
+        session.run(session.forward.abandon, frame, error)
+        raise
+    session.run(session.forward.leave, frame, None)
+
+
+def tensor(name: str, value: Any, placement: Placement | None = None) -> None:
+    """Records a tensor at the current site, and its gradient when that comes.
+
+    Without a placement it is placed like a module's output. The names in docs/explain.md, such as
+    `loss_mask` and `cu_seqlens`, get their checks.
+    """
+    if (session := _session()) is not None:
+        session.run(session.forward.record_given, name, value, placement)

@@ -1,0 +1,1 @@
+"""What runs inside a PyTorch process. `install` patches PyTorch, and `session` holds the state."""

@@ -1,0 +1,143 @@
+"""Gives each module of the job a site, and each parameter a name."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._writer import encode
+from ..layout import Layout
+from .context import Frame
+
+
+class Weight:
+    """A parameter, reached through its module, since FSDP and `to` may put another in its place."""
+
+    def __init__(self, module: Any, attribute: str, site: str, name: str):
+        self.module = weakref.ref(module)
+        self._attribute = attribute
+        self.site = encode(site)
+        self.name = name
+        self.hooked: list[weakref.ref[Any]] = []
+        self.id = 0
+        self.recorded_in = -2
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self.users: dict[int, list[Frame]] = {}  # By microbatch.
+        self.terms: list[int] = []
+        self.only_term: tuple[int, int] | None = None  # Its address and version.
+        self.gradient: int | None = None
+        self.updated = False
+
+    def current(self) -> Any:
+        module = self.module()
+        return None if module is None else module._parameters.get(self._attribute)
+
+
+class Known:
+    """What stays the same between the calls of a module."""
+
+    def __init__(self, module: Any, site: str):
+        self.site = site
+        self.label = encode(site or "model")
+        self.kind = encode(type(module).__name__)
+        self.leaf = not any(child is not None for child in module._modules.values())
+        self.weights: dict[str, Weight] = {}
+        self.argument_names = _argument_names(module)
+
+
+def _argument_names(module: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return () if code is None else tuple(code.co_varnames[1 : code.co_argcount])
+
+
+def _instances(kind: type) -> Iterator[Any]:
+    # isinstance would wake lazy proxies.
+    return (item for item in gc.get_objects() if issubclass(type(item), kind))
+
+
+def _outermost(module: Any) -> Any:
+    """A script may call a model's parts, or its `forward`, and never the model itself."""
+    parents: dict[int, list[Any]] = {}
+    for parent in _instances(torch.nn.Module):
+        for child in vars(parent).get("_modules", {}).values():
+            parents.setdefault(id(child), []).append(parent)
+    passed = {id(module)}
+    while above := [parent for parent in parents.get(id(module), []) if id(parent) not in passed]:
+        module = max(above, key=lambda parent: sum(1 for _ in parent.modules()))
+        passed.add(id(module))
+    return module
+
+
+def has_optimizer() -> bool:
+    return any(True for _ in _instances(torch.optim.Optimizer))
+
+
+def owner_of(parameter: Any) -> Any:
+    for module in _instances(torch.nn.Module):
+        if any(own is parameter for own in vars(module).get("_parameters", {}).values()):
+            return module
+    return None
+
+
+class Models:
+    def __init__(self, layout: Layout):
+        self._layout = layout
+        self.known: dict[int, Known] = {}
+        self.weights: list[Weight] = []
+        self._prefixes: list[str] = []
+
+    def adopt(self, module: Any) -> list[Weight]:
+        """Names the model that an unknown module belongs to. Returns its new weights."""
+        self.weights = [weight for weight in self.weights if weight.current() is not None]
+        owned = {id(weight.current()): weight for weight in self.weights}
+        fresh = [p for p in module.parameters() if id(p) not in owned]
+        # `model[:2]` makes a new container at each call.
+        if not fresh and isinstance(module, torch.nn.Sequential):
+            return []
+        root = _outermost(module) if fresh else module
+        sites = list(self._layout.add_model(root))
+        named = [entry for entry in self._layout.parameters(root) if id(entry[0]) not in owned]
+        prefix = self._prefix_for(root, sites, named)
+        for member, site in sites:
+            if id(member) not in self.known:
+                self.known[id(member)] = Known(member, ".".join(filter(None, (prefix, site))))
+                weakref.finalize(member, self.known.pop, id(member), None).atexit = False
+        names = {id(parameter): (site, name) for parameter, site, name in named}
+        added = []
+        for member, _ in sites:
+            known = self.known[id(member)]
+            for attribute, parameter in member._parameters.items():
+                if id(parameter) not in owned and id(parameter) in names:
+                    site, name = names[id(parameter)]
+                    site = ".".join(filter(None, (prefix, site))) or "model"
+                    added.append(Weight(member, attribute, site, name))
+                    owned[id(parameter)] = added[-1]
+                if id(parameter) in owned:
+                    known.weights[attribute] = owned[id(parameter)]
+        self._name_wrapped_arguments(sites)
+        self.weights += added
+        return added
+
+    def _prefix_for(self, root: Any, sites: list[tuple[Any, str]], named: list[Any]) -> str:
+        if not self._prefixes:
+            self._prefixes.append("")
+            return ""
+        wrapped = next((self.known[id(m)] for m, site in sites if id(m) in self.known), None)
+        if wrapped is not None and not named:
+            return wrapped.site if wrapped.site in self._prefixes else ""
+        if self._layout.continues_model(root):
+            return ""
+        self._prefixes.append(f"model{len(self._prefixes) + 1}")
+        return self._prefixes[-1]
+
+    def _name_wrapped_arguments(self, sites: list[tuple[Any, str]]) -> None:
+        innermost = {site: self.known[id(member)].argument_names for member, site in sites}
+        for member, site in sites:
+            self.known[id(member)].argument_names = innermost[site]

@@ -1,0 +1,150 @@
+"""The finer mode: every operator's results, with the line of source that called it."""
+
+from __future__ import annotations
+
+import fnmatch
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from .. import _abi as abi
+from .._abi import Where
+from .._settings import Settings, list_holds
+from .._writer import attributes_of, encode
+from ..layout import Phase, Role
+from .backward import in_backward
+from .context import Context, unplaced
+from .values import Memory, is_readable, message_of, plain, tensors_in
+
+_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
+# Their results hold whatever the memory held, or wait for a collective.
+_UNWRITTEN = ("empty", "new_empty", "resize_", "set_")
+# Infinity that these write was asked for.
+_FILLING = (
+    "masked_fill",
+    "where",
+    "full",
+    "new_full",
+    "fill",
+    "scalar_tensor",
+    "index_put",
+    "lift",
+)
+
+
+def _source_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, operators: Operators, run: Callable[..., Any]):
+        super().__init__()
+        self._operators = operators
+        self._run = run
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        begun = self._run(self._operators.begin, operator, args)
+        try:
+            result = operator(*args, **(kwargs or {}))
+        except Exception as error:
+            if begun is not None:
+                self._run(self._operators.fail, begun[0], error)
+            raise
+        if begun is not None:
+            self._run(self._operators.end, *begun, result)
+        return result
+
+
+class Operators:
+    def __init__(self, context: Context, settings: Settings, run: Callable[..., Any]):
+        self._context = context
+        self._steps = settings.operator_steps
+        self._sites = [site.strip() for site in settings.operator_sites.split(",") if site.strip()]
+        self._mode = _Mode(self, run)
+        self._memory = Memory()
+        self._sources: dict[int, str] = {}  # By the number of the autograd node.
+        self._entered = False
+
+    def switch(self, computing: bool) -> None:
+        """Modes form a stack, so ours goes on and off only where the job has none of its own."""
+        wanted = computing and list_holds(self._steps, self._context.step)
+        current = _get_current_dispatch_mode()
+        if wanted and not self._entered and current is None:
+            self._sources.clear()
+            self._mode.__enter__()
+            self._entered = True
+        elif not wanted and self._entered and current is self._mode:
+            self._mode.__exit__(None, None, None)
+            self._entered = False
+
+    def _is_chosen(self, at: Where) -> bool:
+        site = at.site.decode()
+        return list_holds(self._steps, at.step) and (
+            not self._sites
+            or any(fnmatch.fnmatchcase(f"{site}.", f"{chosen}.*") for chosen in self._sites)
+        )
+
+    def begin(self, operator: Any, args: Sequence[Any]) -> tuple[Where, str, bool] | None:
+        context = self._context
+        at = context.here()
+        name = operator.overloadpacket.__name__
+        if at.phase not in (Phase.FORWARD, Phase.BACKWARD) or "c10d" in operator.namespace:
+            return None
+        if in_backward() and not context.stack:
+            node = torch._C._current_autograd_node()
+            if node is None or at.phase != Phase.BACKWARD:
+                return None
+            source = self._sources.get(node._sequence_nr(), node.name())
+        else:
+            source = _source_line()
+            self._sources.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+        if operator.is_view or name.startswith(_UNWRITTEN) or not self._is_chosen(at):
+            return None
+        given = [tensor for _, tensor in tensors_in(args, "")]
+        notes: list[Mapping[str, Any]] = [self._memory.notes_on(tensor, 0) for tensor in given]
+        # What was made before the mode began, or is seen through a view, is not known to be finite.
+        masked = name.startswith(_FILLING) or any(
+            note["masked"] if note else _has_infinity(tensor)
+            for note, tensor in zip(notes, given, strict=True)
+        )
+        inputs = [note.get("id", 0) for note in notes]
+        attributes = attributes_of({"inferred_inputs": 1, "source": source})
+        label = encode(f"{operator.namespace}::{name}")
+        at.scope = context.writer.begin(at, abi.OPERATION, label, inputs, attributes)
+        return at, name, masked
+
+    def fail(self, at: Where, error: BaseException) -> None:
+        self._context.writer.end(at, at.scope, abi.FAILED, message_of(error))
+
+    def end(self, at: Where, name: str, masked: bool, result: Any) -> None:
+        context = self._context
+        # An attention kernel's further results are scratch, and may be unwritten.
+        results = result[:1] if "attention" in name and isinstance(result, tuple) else result
+        for label, tensor in tensors_in(results, f"{name}.output"):
+            if not tensor.is_floating_point() or not is_readable(plain(tensor)):
+                continue
+            place = Where.from_buffer_copy(at)
+            context.number_repeat(place, label)
+            flags = abi.INFINITY_ALLOWED * masked
+            made = context.record(place, label, unplaced(tensor), Role.LOCAL, flags=flags)
+            infinite = bool(context.writer.saw.value & abi.SAW_ALLOWED_INFINITY)
+            notes = self._memory.notes_on(tensor, 0)
+            notes.update(id=made, masked=infinite or (masked and not tensor.is_cpu))
+        context.writer.end(at, at.scope)
+
+
+def _has_infinity(tensor: Any) -> bool:
+    local = plain(tensor)
+    if not local.is_floating_point() or not is_readable(local) or local.element_size() == 1:
+        return False
+    return not local.is_cpu or bool(local.isneginf().any())

@@ -1,0 +1,106 @@
+"""Finds the tensors in a call's arguments and results, and remembers which have been recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from .. import _abi as abi
+
+_DEEPEST = 3
+_MOST_ITEMS = 64
+_LONGEST_MESSAGE = 2000
+
+
+def message_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_MESSAGE]
+
+
+def plain(tensor: Any) -> Any:
+    """This rank's elements of a DTensor or of a functional collective's result."""
+    while type(tensor) is not torch.Tensor:
+        fields = getattr(tensor, "_local_tensor", None), getattr(tensor, "elem", None)
+        inner = next((field for field in fields if isinstance(field, torch.Tensor)), None)
+        if inner is None:
+            break
+        tensor = inner
+    return tensor
+
+
+def is_readable(tensor: Any) -> bool:
+    """It is strided memory of its own, and no stand-in such as a fake or a quantised tensor."""
+    return bool(
+        (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        # FSDP frees the storage under tensors that keep their shape.
+        and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
+        and not tensor._is_zerotensor()
+    )
+
+
+def device_of(tensor: Any) -> tuple[int, int, int | None]:
+    """Kind, index and current stream."""
+    if not tensor.is_cuda:
+        return abi.CPU, 0, None
+    index = tensor.device.index
+    return abi.CUDA, index, torch._C._cuda_getCurrentRawStream(index)
+
+
+def tensors_in(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+        return
+    if value is None or depth == _DEEPEST:
+        return
+    items: Any = ()
+    if isinstance(value, tuple | list):
+        items = enumerate(value)
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif dataclasses.is_dataclass(value):
+        items = getattr(value, "__dict__", {}).items()
+    for _, (key, item) in zip(range(_MOST_ITEMS), items, strict=False):
+        yield from tensors_in(item, f"{name}.{key}", depth + 1)
+
+
+def numbered(name: str, index: int) -> str:
+    return f"{name}{index or ''}"
+
+
+def outputs_in(result: Any) -> Iterator[tuple[str, Any]]:
+    items = result[:_MOST_ITEMS] if isinstance(result, tuple | list) else [result]
+    for index, item in enumerate(items):
+        yield from tensors_in(item, numbered("output", index))
+
+
+class Memory:
+    """Notes on tensors, which last until the storage is freed or written to. It keeps none alive."""
+
+    def __init__(self) -> None:
+        self._notes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def notes_on(self, tensor: Any, microbatch: int) -> dict[Any, Any]:
+        """Shared by the views that cover the same elements."""
+        local = plain(tensor)
+        # Nothing shows that an inference tensor was written to.
+        if tensor.is_inference() or not is_readable(local):
+            return {}
+        views = self._notes.setdefault(local.untyped_storage(), {})
+        key = (microbatch, tensor._version, local.data_ptr(), local.numel(), local.dtype)
+        notes: dict[Any, Any] = views.setdefault(key, {})
+        return notes
+
+    def forget(self, tensor: Any) -> None:
+        """For writes that raise no version, as those of collectives."""
+        if is_readable(tensor):
+            self._notes.pop(tensor.untyped_storage(), None)
+
+    def clear(self) -> None:
+        self._notes.clear()

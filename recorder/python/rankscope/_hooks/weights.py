@@ -1,0 +1,163 @@
+"""Parameters before the first step and after each, and their gradients after reduction."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import _abi as abi
+from .._abi import Where
+from ..layout import Layout, Phase, Piece, Reduction, Role
+from .context import INFERRED, Context, unplaced
+from .models import Models, Weight
+from .values import is_readable, plain
+
+_PROBES = 4
+_PROBE_BYTES = 4096
+
+
+def pieces_of(answer: Piece | list[Piece] | None) -> list[Piece]:
+    return [] if answer is None else answer if isinstance(answer, list) else [answer]
+
+
+def _first_bytes(tensor: Any) -> bytes:
+    local = plain(tensor)
+    if not (local.is_cpu and is_readable(local) and local.is_contiguous() and local.numel()):
+        return b""
+    return ctypes.string_at(local.data_ptr(), min(local.nbytes, _PROBE_BYTES))
+
+
+class Weights:
+    def __init__(self, context: Context, layout: Layout, models: Models):
+        self._context = context
+        self._layout = layout
+        self._models = models
+        self._probes: list[tuple[Any, int, bytes]] = []
+        self._held: list[Any] = []
+
+    def _existing(self, among: Iterable[Any] | None = None) -> list[tuple[Weight, Any]]:
+        """Those among the given parameters; all, if an optimizer holds copies of its own."""
+        pairs = [(weight, weight.current()) for weight in self._models.weights]
+        pairs = [(w, p) for w, p in pairs if p is not None and not torch.nn.parameter.is_lazy(p)]
+        chosen = {id(parameter) for parameter in among or ()}
+        return [(w, p) for w, p in pairs if id(p) in chosen] or pairs
+
+    def _record(
+        self, at: Where, name: str, pieces: list[Piece], role: Role, **options: Any
+    ) -> list[int]:
+        return [self._context.record(at, name, piece, role, **options) for piece in pieces]
+
+    def record_initial(self) -> None:
+        """Whatever the step before has not recorded. Frozen weights are recorded once."""
+        context = self._context
+        for weight, parameter in self._existing():
+            frozen = weight.id != 0 and not parameter.requires_grad
+            if frozen or weight.recorded_in >= context.step - 1:
+                continue
+            at = context.at(Phase.NONE, weight.site)
+            if context.writer.wants_tensors(at):
+                pieces = pieces_of(self._layout.parameter(parameter))
+                weight.id = max(self._record(at, weight.name, pieces, Role.PARAMETER), default=0)
+                weight.recorded_in = context.step
+
+    def record_reduced(self, among: Iterable[Any] | None = None, scale: float = 1.0) -> None:
+        context = self._context
+        for weight, parameter in self._existing(among):
+            at = context.at(Phase.BACKWARD, weight.site)
+            if weight.gradient is not None or not parameter.requires_grad:
+                continue
+            if self._is_its_only_term(weight, parameter):
+                weight.gradient = weight.terms[0]
+            elif context.writer.wants_tensors(at) and (
+                pieces := pieces_of(self._layout.gradient(parameter, None))
+            ):
+                at.scope = context.writer.begin(
+                    at, abi.OPERATION, b"reduction", weight.terms[-64:], INFERRED
+                )
+                name, role = f"{weight.name}.grad", Role.PARAMETER_GRADIENT
+                ids = self._record(at, name, pieces, role, reduction=Reduction.AFTER, scale=scale)
+                weight.gradient = ids[0]
+                context.writer.end(at, at.scope)
+
+    def _is_its_only_term(self, weight: Weight, parameter: Any) -> bool:
+        gradient = parameter.grad
+        return (
+            self._context.world_size == 1
+            and len(weight.terms) == 1
+            and type(gradient) is torch.Tensor
+            and is_readable(gradient)
+            and weight.only_term == (gradient.data_ptr(), gradient._version)
+        )
+
+    def record_updated(self, among: Iterable[Any] | None = None) -> None:
+        context = self._context
+        for weight, parameter in self._existing(among):
+            at = context.at(Phase.OPTIMIZER, weight.site)
+            if weight.updated or not parameter.requires_grad:
+                continue
+            weight.updated = True
+            weight.users = {}
+            if not context.writer.wants_tensors(at):
+                continue
+            inputs = [weight.id, *([weight.gradient] if weight.gradient else weight.terms[-64:])]
+            at.scope = context.writer.begin(at, abi.OPERATION, b"update", inputs, INFERRED)
+            pieces = pieces_of(self._layout.parameter(parameter))
+            weight.id = max(self._record(at, weight.name, pieces, Role.PARAMETER), default=0)
+            weight.recorded_in = context.step
+            context.writer.end(at, at.scope)
+
+    def record_norm(self, norm: Any, clipped: list[Any], norm_type: float) -> None:
+        """`grad_norm` is checked against all recorded gradients, so only a norm of all gets that name."""
+        context = self._context
+        at = context.at(Phase.OPTIMIZER, b"optimizer")
+        if type(norm) is not torch.Tensor or not context.writer.wants_tensors(at):
+            return
+        chosen = {id(parameter) for parameter in clipped}
+        with_gradients = [(w, p) for w, p in self._existing() if p.grad is not None]
+        whole = (
+            all(
+                id(p) in chosen and w.gradient not in (0, None, *w.terms) for w, p in with_gradients
+            )
+            and len(with_gradients) == sum(p.grad is not None for p in clipped)
+            and all(p.grad.dtype == torch.float32 for _, p in with_gradients)
+        )
+        context.number_repeat(at, "norm")
+        inputs = [w.gradient or 0 for w, p in with_gradients if id(p) in chosen]
+        length = max((p.numel() for p in clipped), default=0)
+        at.scope = context.writer.begin(at, abi.OPERATION, b"clip", inputs, INFERRED, length)
+        piece = unplaced(norm)
+        if whole and norm_type == 2 and at.call == 0:
+            context.record(at, "grad_norm", piece, Role.LOCAL)
+        placed = Piece(norm, piece.placement._replace(unknown=False))
+        context.record(at, "total_norm", placed, Role.ACTIVATION)
+        context.writer.end(at, at.scope)
+        if norm.is_cpu and at.call == 0:
+            context.metric("grad_norm", float(norm))
+
+    def watch_for_updates(self) -> None:
+        """For a job without an optimizer, whose model may also be gone by the time that it exits."""
+        trained = [(weight, p) for weight, p in self._existing() if p.requires_grad]
+        self._held = [weight.module() for weight, _ in trained]
+        self._probes = [(p, p._version, _first_bytes(p)) for _, p in trained[-_PROBES:]]
+
+    def were_updated_or_reset(self) -> bool:
+        """Writes through `.data` raise no version, so some values are looked at too."""
+        if any((p._version, _first_bytes(p)) != (v, start) for p, v, start in self._probes):
+            return True
+        # Megatron and FSDP keep what they accumulate elsewhere.
+        gradients = [
+            p.grad
+            for p, _, _ in self._probes
+            if type(p) is torch.nn.Parameter and not hasattr(p, "main_grad")
+        ]
+        return bool(gradients) and all(
+            gradient is None or set(_first_bytes(gradient)) == {0} for gradient in gradients
+        )
+
+    def end_step(self) -> None:
+        self._probes, self._held = [], []
+        for weight in self._models.weights:
+            weight.begin_step()

@@ -1,0 +1,189 @@
+"""One open recorder of librankscope."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from . import _abi as abi
+from ._abi import Where
+from ._settings import Identity, Settings
+from .layout import Placement, Value
+
+_Struct = TypeVar("_Struct", bound=ctypes.Structure)
+_WHERE_SIZE = ctypes.sizeof(Where)
+_MOST_INPUTS = 256
+
+
+def make(kind: type[_Struct], /, **fields: Any) -> _Struct:
+    return kind(ctypes.sizeof(kind), **fields)
+
+
+def array(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="replace").replace(b"\0", b"?")
+
+
+def where(
+    phase: int, step: int, site: bytes = b"", scope: int = 0, microbatch: int = -1, call: int = 0
+) -> Where:
+    return Where(_WHERE_SIZE, phase, step, microbatch, call, 0, 0, site, scope)
+
+
+def attributes_of(values: Mapping[str, Value]) -> Any:
+    def convert(key: str, value: Value) -> abi.Attribute:
+        if isinstance(value, int):
+            return make(abi.Attribute, key=encode(key), type=0, integer=value)
+        if isinstance(value, float):
+            return make(abi.Attribute, key=encode(key), type=1, real=value)
+        return make(abi.Attribute, key=encode(key), type=2, text=encode(value))
+
+    return array(abi.Attribute, [convert(*entry) for entry in values.items()])
+
+
+def describe_tensor(
+    placement: Placement, shape: Sequence[int], strides: Sequence[int], dtype: int
+) -> abi.Tensor:
+    """Everything about a tensor but its name, role, flags and address."""
+    if len(placement.axes) != len(shape):
+        raise ValueError(f"a placement of {len(placement.axes)} axes for the shape {tuple(shape)}")
+    axes = [
+        make(
+            abi.Axis,
+            role=axis.role,
+            size=size,
+            stride=stride,
+            extent=axis.extent,
+            ranges=array(ctypes.c_int64, [number for pair in axis.ranges for number in pair]),
+            range_count=len(axis.ranges),
+            indices=None if axis.indices is None else axis.indices.data_ptr(),
+        )
+        for axis, size, stride in zip(placement.axes, shape, strides, strict=True)
+    ]
+    return make(
+        abi.Tensor,
+        dtype=dtype,
+        axis_count=len(axes),
+        axes=array(abi.Axis, axes),
+        replicated_over=encode(placement.replicated_over),
+        partial_over=encode(placement.partial_over),
+    )
+
+
+class Writer:
+    """Raises OSError if it cannot open. Once closed, its methods do nothing."""
+
+    def __init__(self, settings: Settings, identity: Identity, attempt: int, traceback: int):
+        if settings.level not in abi.LEVELS:
+            raise ValueError(f"the level is events, fingerprint or full, not {settings.level!r}")
+        self._library = abi.load()
+        self._handle = ctypes.c_void_p()
+        self._inputs = (ctypes.c_uint64 * _MOST_INPUTS)()
+        self._scope = make(abi.Scope, inputs=self._inputs)
+        self.saw = ctypes.c_uint32()
+        texts = ("run_id", "steps", "sites", "ranks", "row_projection_sites")
+        options = make(
+            abi.Options,
+            flags=abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT,
+            directory=os.fsencode(settings.trace),
+            rank=identity.rank,
+            world_size=identity.world_size,
+            attempt=attempt,
+            level=abi.LEVELS[settings.level],
+            traceback_descriptor=traceback,
+            **{name: encode(getattr(settings, name)) for name in texts},
+        )
+        if self._library.rankscope_open(options, self._handle) != 0:
+            raise OSError(self._library.rankscope_last_error().decode(errors="replace"))
+
+    def close(self, exit_code: int, flags: int = 0) -> None:
+        handle, self._handle = self._handle, ctypes.c_void_p()
+        self._library.rankscope_close(handle, exit_code, flags)
+
+    def describe(self, section: int, values: Mapping[str, Value]) -> None:
+        self._library.rankscope_describe(self._handle, section, attributes_of(values), len(values))
+
+    def declare_group(self, name: str, ranks: Sequence[int]) -> None:
+        members = array(ctypes.c_int32, ranks)
+        self._library.rankscope_declare_group(self._handle, encode(name), members, len(ranks))
+
+    def begin(
+        self,
+        at: Where,
+        kind: int,
+        name: bytes,
+        inputs: Sequence[int] = (),
+        attributes: Any = None,
+        reduction_length: int = 0,
+    ) -> int:
+        scope = self._scope
+        count = min(len(inputs), _MOST_INPUTS)
+        self._inputs[:count] = inputs[:count]
+        scope.kind, scope.name, scope.input_count = kind, name, count
+        scope.attributes, scope.attribute_count = attributes, len(attributes or ())
+        scope.reduction_length = reduction_length
+        return int(self._library.rankscope_begin_scope(self._handle, at, scope))
+
+    def begin_collective(self, at: Where, collective: abi.Collective) -> int:
+        return int(self._library.rankscope_begin_collective(self._handle, at, collective))
+
+    def end(self, at: Where, scope: int, outcome: int = abi.DONE, message: str = "") -> None:
+        text = encode(message) if message else None
+        self._library.rankscope_end(self._handle, at, scope, outcome, text)
+
+    def complete(self, at: Where, scope: int, outcome: int, message: str) -> None:
+        completion = make(abi.Completion, outcome=outcome, message=encode(message))
+        self._library.rankscope_complete(self._handle, at, scope, completion)
+
+    def wants_tensors(self, at: Where) -> bool:
+        return bool(self._library.rankscope_wants_tensors(self._handle, at))
+
+    def tensor(self, at: Where, tensor: abi.Tensor) -> int:
+        return int(self._library.rankscope_tensor(self._handle, at, tensor, self.saw))
+
+    def decision(self, at: Where, decision: abi.Decision) -> None:
+        self._library.rankscope_decision(self._handle, at, decision)
+
+    def failed_check(self, at: Where, rule: str, tensor: str, facts: Mapping[str, Value]) -> None:
+        check = make(
+            abi.FailedCheck,
+            rule=encode(rule),
+            tensor=encode(tensor),
+            evidence=attributes_of(facts),
+            evidence_count=len(facts),
+        )
+        self._library.rankscope_failed_check(self._handle, at, check)
+
+    def metric(self, at: Where, name: str, value: float) -> None:
+        self._library.rankscope_metric(self._handle, at, encode(name), value)
+
+    def death(
+        self,
+        at: Where,
+        kind: int,
+        message: str,
+        stack: Sequence[tuple[str, str, int]],
+        signal: int = 0,
+    ) -> None:
+        """`stack` holds function, file and line, innermost first."""
+        frames = [
+            make(abi.Frame, function=encode(function), file=encode(file), line=line)
+            for function, file, line in stack
+        ]
+        death = make(
+            abi.Death,
+            kind=kind,
+            signal=signal,
+            message=encode(message),
+            frames=array(abi.Frame, frames),
+            frame_count=len(frames),
+        )
+        self._library.rankscope_death(self._handle, at, death)
+
+    def count_lost(self) -> None:
+        self._library.rankscope_count_lost(self._handle, 1)

@@ -1,0 +1,107 @@
+"""Runs a PyTorch program on several ranks as torchrun would, but forked from one warm process."""
+
+import dataclasses
+import functools
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import runpy
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench.accuracy.harness import rankscope
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.pytorch.warm"])
+
+
+@dataclasses.dataclass
+class Job:
+    """Each list is by rank."""
+
+    trace: Path | None
+    codes: list
+    results: list
+    outputs: list
+
+    @property
+    def output(self):
+        return "".join(self.outputs)
+
+
+def _rank(program, args, rank, ranks, folder, environment):
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    import torch.distributed as dist
+
+    # A TCP store would listen on every interface.
+    meeting = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": ranks}
+    dist.init_process_group = functools.partial(dist.init_process_group, **meeting)
+    from rankscope import _process
+
+    if "RANKSCOPE_TRACE" in environment:
+        _process.attach_from_environment()
+    try:
+        if callable(program):
+            (folder / f"{rank}.result").write_bytes(pickle.dumps(program(*args)))
+        else:
+            sys.argv = [str(program), *map(str, args)]
+            runpy.run_path(str(program), run_name="__main__")
+    except BaseException as error:
+        sys.modules["rankscope._hooks.lifetime"].report_exception(error)
+        raise
+
+
+def run(program, *args, ranks=1, trace=None, check=True, timeout=300, env=None, **options):
+    """Runs `program(*args)`, or a script with those arguments, recorded if `trace` is given.
+
+    The program calls `init_process_group("gloo")` itself. `options` are those of `rankscope
+    record` by their variables' names, such as level="full" or rules=PATH. Once a rank fails or the
+    time is up, the others get SIGTERM. With `check`, ranks and recorder must all succeed.
+    """
+    environment = dict(env or {})
+    if trace is not None:
+        options = {"trace": trace, "run_id": "test", **options}
+        environment |= {f"RANKSCOPE_{name.upper()}": str(value) for name, value in options.items()}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        workers = [
+            _context.Process(target=_rank, args=(program, args, rank, ranks, folder, environment))
+            for rank in range(ranks)
+        ]
+        for worker in workers:
+            worker.start()
+        deadline = time.monotonic() + timeout
+        while running := [worker.sentinel for worker in workers if worker.exitcode is None]:
+            if any(worker.exitcode for worker in workers):
+                deadline = min(deadline, time.monotonic() + 1)
+            if not multiprocessing.connection.wait(running, max(deadline - time.monotonic(), 0)):
+                break
+        for stop in ("terminate", "kill"):
+            for worker in workers:
+                getattr(worker, stop)()
+            for worker in workers:
+                worker.join(10)
+        results = [folder / f"{rank}.result" for rank in range(ranks)]
+        job = Job(
+            trace,
+            [worker.exitcode for worker in workers],
+            [pickle.loads(path.read_bytes()) if path.exists() else None for path in results],
+            [(folder / f"{rank}.log").read_text(errors="replace") for rank in range(ranks)],
+        )
+    for complaint in ("stops recording", "is not recorded", "cannot attach"):
+        assert not check or complaint not in job.output, job.output
+    assert not check or not any(job.codes), f"{job.codes}\n{job.output}"
+    return job
+
+
+def records(trace, kind):
+    """The records of one type, as `rankscope dump` prints them."""
+    lines = rankscope("dump", trace, "--type", kind).stdout.splitlines()
+    return [json.loads(line) for line in lines]
