@@ -106,6 +106,8 @@ void put_body(Encoder& out, const RankscopeCompletion& completion) {
     out.text(f::message, completion.message);
     out.number(f::device_start_ns, completion.device_start_ns);
     out.number(f::device_end_ns, completion.device_end_ns);
+    out.number(f::static_shared_bytes, completion.static_shared_bytes);
+    out.number(f::registers, completion.registers);
   });
 }
 

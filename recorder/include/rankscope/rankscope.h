@@ -328,6 +328,9 @@ typedef struct RankscopeCompletion {
   const char* message;
   uint64_t device_start_ns;
   uint64_t device_end_ns;
+  uint64_t static_shared_bytes; /* Of a launch, if they were not known when it was made. */
+  uint32_t registers;
+  uint32_t reserved;
 } RankscopeCompletion;
 
 typedef struct RankscopeCandidate {
