@@ -76,22 +76,36 @@ std::unique_ptr<Dataset> open_text_format(const fs::path& path) {
   return open_plain_text(std::move(file));
 }
 
+bool names_pair(const fs::path& path) {
+  return path.extension() == ".bin" || path.extension() == ".idx";
+}
+
+// A prefix may itself end in .bin, as in corpus.bin.idx.
+fs::path prefix_of(const fs::path& path) {
+  return names_pair(path) && !has_indexed_file(path) ? fs::path(path).replace_extension() : path;
+}
+
+bool is_text_file(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error)) && !fs::is_directory(path, error) &&
+         !names_pair(path);
+}
+
+bool has_multi_key_file(const fs::path& set) {
+  return std::ranges::any_of(
+      multi_keys, [&](auto key) { return has_indexed_file(multi_key_prefix(set, key)); });
+}
+
 std::unique_ptr<Dataset> open_any(const fs::path& path) {
-  const bool names_pair = path.extension() == ".bin" || path.extension() == ".idx";
-  // A prefix may itself end in .bin, as in corpus.bin.idx.
-  const fs::path prefix =
-      names_pair && !has_indexed_file(path) ? fs::path(path).replace_extension() : path;
+  if (is_text_file(path)) return open_text_format(path);
+  const fs::path prefix = prefix_of(path);
   std::error_code error;
   const bool is_folder = fs::is_directory(path, error);
   const auto status = fs::symlink_status(path, error);
-  if (fs::exists(status) && !is_folder && !names_pair) return open_text_format(path);
 
   const fs::path set = without_multi_key_suffix(prefix);
   if (set == prefix && has_indexed_file(prefix)) return open_indexed(prefix);
-  if (std::ranges::any_of(multi_keys,
-                          [&](auto key) { return has_indexed_file(multi_key_prefix(set, key)); })) {
-    return open_multi_key(set);
-  }
+  if (has_multi_key_file(set)) return open_multi_key(set);
 
   if (is_folder) {
     const std::string inside = list_datasets(path, "");
@@ -111,6 +125,13 @@ std::vector<Document> Dataset::documents(int64_t sequence) const {
   return {{0, length(sequence)}};
 }
 
+IdRange Dataset::token_range(int64_t sequence, int64_t offset, int64_t count) const {
+  std::vector<int64_t> tokens(count);
+  read_tokens(sequence, offset, tokens);
+  const auto [least, most] = std::ranges::minmax(tokens);
+  return {least, most};
+}
+
 std::string Dataset::locate(int64_t sequence) const {
   return "sequence " + std::to_string(sequence);
 }
@@ -123,6 +144,12 @@ std::vector<Document> documents_of_mask(std::span<const int64_t> mask) {
     ++documents.back().length;
   }
   return documents;
+}
+
+bool is_indexed(const fs::path& path) {
+  const fs::path prefix = prefix_of(path);
+  return !is_text_file(path) &&
+         (has_indexed_file(prefix) || has_multi_key_file(without_multi_key_suffix(prefix)));
 }
 
 std::unique_ptr<Dataset> open_dataset(const fs::path& path) {

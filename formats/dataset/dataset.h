@@ -21,6 +21,11 @@ struct Document {
   bool operator==(const Document&) const = default;
 };
 
+struct IdRange {
+  int64_t least = 0;
+  int64_t most = 0;
+};
+
 // Sequences of token ids, numbered from 0 as the file stores them. Ids are returned as stored and
 // never checked against a vocabulary: the trainer has to meet a bad id to record it.
 // An object serves one thread at a time.
@@ -51,6 +56,15 @@ class Dataset {
     read_tokens(sequence, offset, out);
   }
 
+  // Of `count` tokens, which must be at least one. Faster than reading them, where a format can be.
+  [[nodiscard]] virtual IdRange token_range(int64_t sequence, int64_t offset, int64_t count) const;
+
+  // A pass over a large file calls this now and then, so that its memory stays constant.
+  virtual void release_pages() const {}
+
+  // True if the file holds text, whose bytes stand in for tokens.
+  [[nodiscard]] virtual bool is_text() const { return false; }
+
   // Where a person finds the sequence: "sequence 12", or "line 14" in a text format.
   [[nodiscard]] virtual std::string locate(int64_t sequence) const;
 };
@@ -58,6 +72,9 @@ class Dataset {
 // Opens a .bin/.idx prefix, a multi-key prefix, JSON Lines, a JSON array or plain text, and checks
 // its structure. Throws InputError, also for a file without tokens.
 std::unique_ptr<Dataset> open_dataset(const std::filesystem::path& path);
+
+// True if open_dataset() would take `path` for .bin/.idx files, and one of them exists.
+bool is_indexed(const std::filesystem::path& path);
 
 // The bytes of `text` as tokens, with documents split at blank lines. `text` must outlive it.
 std::unique_ptr<Dataset> dataset_from_text(std::string_view text);

@@ -39,6 +39,15 @@ class IndexedDataset final : public Dataset {
   void read_labels(int64_t sequence, int64_t offset, std::span<int64_t> out) const override {
     (labels_ ? *labels_ : tokens_).read(sequence, offset, out);
   }
+  [[nodiscard]] IdRange token_range(int64_t sequence, int64_t offset,
+                                    int64_t count) const override {
+    return tokens_.range(sequence, offset, count);
+  }
+  void release_pages() const override {
+    tokens_.release_pages();
+    if (labels_) labels_->release_pages();
+    if (mask_) mask_->release_pages();
+  }
 
  private:
   void check_parallel(const IndexedFile& other) const {
@@ -122,6 +131,7 @@ class PaiDataset final : public Dataset {
     file_.read(sequence, length(sequence) + offset - 1, out);
     if (offset == 0) out[0] = ignored_label;
   }
+  void release_pages() const override { file_.release_pages(); }
 
  private:
   IndexedFile file_;

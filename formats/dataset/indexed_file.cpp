@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -19,6 +20,7 @@ static_assert(std::endian::native == std::endian::little, "the files are little-
 
 constexpr std::string_view magic{"MMIDIDX\0\0", 9};
 constexpr size_t header_bytes = 34;
+constexpr int64_t entries_between_releases = 1 << 20;
 
 // Nothing in an index is aligned.
 template <typename T>
@@ -36,6 +38,30 @@ void widen(const char* from, std::span<int64_t> to) {
   }
 }
 
+// Lanes of a fixed number let the compiler vectorise this at -O2.
+template <typename T>
+IdRange range_of(const char* from, int64_t count) {
+  constexpr int64_t lanes = 16 / sizeof(T);
+  std::array<T, lanes> least;
+  least.fill(load<T>(from));
+  std::array<T, lanes> most = least;
+  int64_t at = 0;
+  for (; at + lanes <= count; at += lanes) {
+    const auto block = load<std::array<T, lanes>>(from + at * sizeof(T));
+    for (int64_t i = 0; i < lanes; ++i) {
+      least[i] = block[i] < least[i] ? block[i] : least[i];
+      most[i] = block[i] > most[i] ? block[i] : most[i];
+    }
+  }
+  T low = std::ranges::min(least);
+  T high = std::ranges::max(most);
+  for (; at < count; ++at) {
+    low = std::min(low, load<T>(from + at * sizeof(T)));
+    high = std::max(high, load<T>(from + at * sizeof(T)));
+  }
+  return {static_cast<int64_t>(low), static_cast<int64_t>(high)};
+}
+
 std::filesystem::path with_suffix(std::filesystem::path prefix, const char* suffix) {
   return prefix += suffix;
 }
@@ -47,6 +73,7 @@ struct IndexedFile::ElementType {
   int64_t bytes;
   bool floating;
   void (*widen)(const char* from, std::span<int64_t> to);
+  IdRange (*range)(const char* from, int64_t count);
 };
 
 IndexedFile::IndexedFile(const std::filesystem::path& prefix)
@@ -82,10 +109,14 @@ void IndexedFile::read_header() {
   }
 
   static constexpr ElementType types[] = {
-      {"uint8", 1, false, widen<uint8_t>}, {"int8", 1, false, widen<int8_t>},
-      {"int16", 2, false, widen<int16_t>}, {"int32", 4, false, widen<int32_t>},
-      {"int64", 8, false, widen<int64_t>}, {"float64", 8, true, widen<double>},
-      {"float32", 4, true, widen<float>},  {"uint16", 2, false, widen<uint16_t>}};
+      {"uint8", 1, false, widen<uint8_t>, range_of<uint8_t>},
+      {"int8", 1, false, widen<int8_t>, range_of<int8_t>},
+      {"int16", 2, false, widen<int16_t>, range_of<int16_t>},
+      {"int32", 4, false, widen<int32_t>, range_of<int32_t>},
+      {"int64", 8, false, widen<int64_t>, range_of<int64_t>},
+      {"float64", 8, true, widen<double>, range_of<double>},
+      {"float32", 4, true, widen<float>, range_of<float>},
+      {"uint16", 2, false, widen<uint16_t>, range_of<uint16_t>}};
   const size_t code = load<uint8_t>(&bytes[17]);
   if (code < 1 || code > std::size(types)) {
     refuse(index_path_, fmt::format("dtype code {} is unknown; Megatron has 1 to 8", code));
@@ -120,6 +151,7 @@ void IndexedFile::check_sequences() {
   uint64_t total = 0;
   int64_t first_outside = -1;
   for (int64_t sequence = 0; sequence < sequence_count_; ++sequence) {
+    if (sequence % entries_between_releases == 0) release_pages();
     const int64_t elements = length(sequence);
     const int64_t offset = byte_offset(sequence);
     if (elements < 0) {
@@ -158,6 +190,7 @@ void IndexedFile::check_document_boundaries() const {
   const char* table = index_.bytes().data() + header_bytes + 12 * sequence_count_;
   int64_t previous = 0;
   for (int64_t i = 0; i < boundary_count_; ++i) {
+    if (i % entries_between_releases == 0) release_pages();
     const auto boundary = load<int64_t>(table + 8 * i);
     const int64_t highest = i == 0 ? 0 : sequence_count_;
     if (boundary < previous || boundary > highest) {
@@ -202,6 +235,15 @@ int64_t IndexedFile::byte_offset(int64_t sequence) const {
 
 void IndexedFile::read(int64_t sequence, int64_t offset, std::span<int64_t> out) const {
   type_->widen(data_.bytes().data() + byte_offset(sequence) + offset * type_->bytes, out);
+}
+
+IdRange IndexedFile::range(int64_t sequence, int64_t offset, int64_t count) const {
+  return type_->range(data_.bytes().data() + byte_offset(sequence) + offset * type_->bytes, count);
+}
+
+void IndexedFile::release_pages() const {
+  index_.release_pages();
+  data_.release_pages();
 }
 
 std::vector<int64_t> IndexedFile::read_all(int64_t sequence) const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/dataset/dataset.h"
 #include "formats/text/mapped_file.h"
 
 namespace rankscope::dataset {
@@ -24,6 +25,8 @@ class IndexedFile {
   [[nodiscard]] int64_t length(int64_t sequence) const;
   void read(int64_t sequence, int64_t offset, std::span<int64_t> out) const;
   [[nodiscard]] std::vector<int64_t> read_all(int64_t sequence) const;
+  [[nodiscard]] IdRange range(int64_t sequence, int64_t offset, int64_t count) const;
+  void release_pages() const;
 
  private:
   struct ElementType;

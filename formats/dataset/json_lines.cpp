@@ -13,6 +13,7 @@ namespace rankscope::dataset {
 namespace {
 
 constexpr size_t max_record_bytes = size_t{64} << 20;
+constexpr size_t bytes_between_releases = size_t{16} << 20;
 constexpr size_t npos = std::string_view::npos;
 
 // A mark in the middle comes of joining files with cat.
@@ -77,10 +78,15 @@ class JsonDataset final : public Dataset {
     is_array_ = text_.substr(at).starts_with('[');
     if (is_array_) at = skip_blanks(text_, at + 1);
     ShiftEvidence shifted;
+    size_t released = 0;
     while (at < text_.size() && !(is_array_ && text_[at] == ']')) {
       at = skip_blanks(text_, at + add_record(at));
       if (text_.substr(at).starts_with(',')) at = skip_blanks(text_, at + 1);
       shifted.add(record_);
+      if (at - released > bytes_between_releases) {
+        file_.release_pages();
+        released = at;
+      }
     }
     if (is_array_) {
       if (at == text_.size()) text::refuse(path_, "truncated: its JSON array is never closed");
@@ -118,6 +124,8 @@ class JsonDataset final : public Dataset {
   [[nodiscard]] std::string locate(int64_t sequence) const override {
     return place(entries_[sequence].start, sequence);
   }
+  void release_pages() const override { file_.release_pages(); }
+  [[nodiscard]] bool is_text() const override { return from_text_; }
 
  private:
   struct Entry {

@@ -44,6 +44,7 @@ class PlainText final : public Dataset {
     const auto offset = static_cast<size_t>(paragraphs_[sequence].data() - text_.data());
     return "line " + std::to_string(text::line_number(text_, offset));
   }
+  [[nodiscard]] bool is_text() const override { return true; }
 
  private:
   std::optional<text::TextFile> file_;

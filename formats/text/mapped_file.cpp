@@ -64,6 +64,11 @@ MappedFile::MappedFile(int descriptor, const std::filesystem::path& name) {
   data_.reset(static_cast<char*>(address), [size = size_](char* data) { munmap(data, size); });
 }
 
+void MappedFile::release_pages() const {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): madvise does not write.
+  if (size_ > 0) madvise(const_cast<char*>(data_.get()), size_, MADV_DONTNEED);
+}
+
 void refuse(const std::filesystem::path& name, std::string_view problem) {
   throw InputError(printable(name.string() + ": " + std::string(problem)));
 }

@@ -18,6 +18,9 @@ class MappedFile {
 
   [[nodiscard]] std::string_view bytes() const { return {data_.get(), size_}; }
 
+  // Takes the pages that were read out of the process's memory. They come back when read again.
+  void release_pages() const;
+
  private:
   std::shared_ptr<const char> data_;
   size_t size_ = 0;

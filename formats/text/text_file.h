@@ -27,6 +27,10 @@ class TextFile {
     return mapped_ ? mapped_->bytes().substr(skipped_) : converted_;
   }
 
+  void release_pages() const {
+    if (mapped_) mapped_->release_pages();
+  }
+
  private:
   std::optional<MappedFile> mapped_;
   size_t skipped_ = 0;

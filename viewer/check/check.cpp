@@ -1,0 +1,198 @@
+#include "viewer/check/check.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "formats/input_error.h"
+#include "viewer/analysis/words.h"
+#include "viewer/check/combinations.h"
+
+namespace rankscope::check {
+namespace {
+
+using namespace analysis;
+
+constexpr size_t most_launches = 64;
+
+struct Checked {
+  const Launch* launch = nullptr;
+  Findings findings;
+  Job job;
+  std::optional<Layout> layout;
+  std::optional<Attention> attention;
+
+  [[nodiscard]] int gravity() const {
+    return findings.failed() ? 2 : findings.open.empty() ? 0 : 1;
+  }
+};
+
+bool gives_layout(const Flags& flags) {
+  return flags.has_any({"tensor-model-parallel-size", "pipeline-model-parallel-size",
+                        "context-parallel-size", "expert-model-parallel-size",
+                        "data-parallel-size"});
+}
+
+// An unknown word among the flags could hold any of them. A variable that nothing sets holds none,
+// unless the layout is missing and so probably belongs there.
+void check_loose_words(const Job& job, Findings& findings) {
+  Names unset;
+  for (const shell::Unknown& word : job.flags.loose()) {
+    if (word.unset && gives_layout(job.flags)) {
+      unset.insert(word.names.begin(), word.names.end());
+    } else {
+      findings.unsettled("the flags that it may hold", word.names);
+    }
+  }
+  if (!unset.empty()) {
+    findings.warning(
+        fmt::format("nothing sets {}, so no flags were taken from there", listed(unset)),
+        "If your environment does, set the same for this command.");
+  }
+  for (const char* flag : {"yaml-cfg", "config", "use-checkpoint-args"}) {
+    if (job.flags.has(flag) && !job.flags.typed(flag))
+      findings.unsettled("the flags that it may hold",
+                         {"what " + job.flags.spelling(flag) + " loads"});
+  }
+}
+
+Checked check_launch(const Launch& launch, const Request& request) {
+  Checked checked{&launch, launch.findings};
+  Findings& findings = checked.findings;
+  checked.job = resolve_job(launch, request.flags, findings);
+  checked.layout = check_layout(checked.job, findings);
+  check_combinations(checked.job, findings);
+  checked.attention = check_attention(checked.job, findings);
+  check_loose_words(checked.job, findings);
+  return checked;
+}
+
+Finding open_questions(const Findings& findings, const shell::Script& script) {
+  constexpr size_t most_subjects = 3;
+  Names names;
+  Finding finding;
+  for (const auto& [name, subjects] : findings.open) {
+    names.insert(name);
+    Words shown(subjects.begin(), subjects.end());
+    if (shown.size() > most_subjects) {
+      shown[most_subjects] = fmt::format("and {} more", shown.size() - most_subjects);
+      shown.resize(most_subjects + 1);
+    }
+    finding.details.push_back(
+        fmt::format("Without {}, not checked: {}.", name, shell::join(shown, "; ")));
+  }
+  for (const std::string& file : Names(script.unread.begin(), script.unread.end())) {
+    finding.details.push_back(fmt::format("The script names {}, which could not be read.", file));
+  }
+  finding.kind = Kind::config;
+  finding.severity = Severity::warning;
+  finding.confidence = Confidence::unknown;
+  finding.message = "unknown: " + listed(names);
+  finding.evidence = {{"unknown", Words(names.begin(), names.end())}};
+  finding.advice = std::ranges::any_of(names, [](auto& name) { return name.starts_with('$'); })
+                       ? "Set variables in the environment, put the script's arguments after --, "
+                         "or add the flags themselves, such as --world-size N."
+                       : "Add what is missing to this command.";
+  return finding;
+}
+
+std::string summary_of(const Result& result, const Checked& checked) {
+  const auto errors =
+      std::ranges::count(result.report.findings, Severity::error, &Finding::severity);
+  if (errors > 0) return fmt::format("Found {}.", counted(errors, "error"));
+  if (!checked.findings.open.empty()) return "Found no error, but some checks lack a value.";
+  const std::string data = counted(std::ssize(result.data), "dataset");
+  if (checked.job.data_only) return fmt::format("Found no error in {}.", data);
+  return result.data.empty() ? "Found no error in the flags. No data was checked."
+                             : fmt::format("Found no error in the flags or in {}.", data);
+}
+
+Result without_launch(const Request& request, const shell::Script& script) {
+  Result result;
+  result.report.summary = fmt::format(
+      "Found no Megatron, ms-swift or MindSpeed training command in {}.", request.script.string());
+  Findings findings;
+  for (const shell::Command& command : script.commands)
+    result.unknown.merge(shell::unknown_in(shell::join(command.words)).names);
+  for (const std::string& file : Names(script.unread.begin(), script.unread.end()))
+    findings.warning("the script names " + file + ", which could not be read");
+  result.report.findings = std::move(findings.list);
+  return result;
+}
+
+// An error is only as sure as the guesses on the way to it.
+void qualify(std::vector<Finding>& findings, const Launch& launch, const shell::Script& script) {
+  for (Finding& finding : findings) {
+    if (finding.severity != Severity::error || finding.kind != Kind::config) continue;
+    if (!launch.depends_on.empty())
+      finding.details.push_back(
+          fmt::format("Whether this command runs depends on {}.", listed(launch.depends_on)));
+    if (!launch.depends_on.empty() || !script.taken_as_unset.empty())
+      finding.confidence = Confidence::likely;
+  }
+}
+
+}  // namespace
+
+Result check(const Request& request) {
+  shell::Script script;
+  std::vector<Launch> launches(1);
+  if (!request.script.empty()) {
+    script = shell::read_script(
+        request.script, {request.script_arguments, request.environment, watched_variables()});
+    launches = find_launches(script);
+    if (launches.empty()) return without_launch(request, script);
+  }
+  Checked worst = check_launch(launches[0], request);
+  for (size_t i = 1; i < std::min(launches.size(), most_launches); ++i) {
+    Checked other = check_launch(launches[i], request);
+    if (other.gravity() > worst.gravity()) worst = std::move(other);
+  }
+  const Launch& launch = *worst.launch;
+  const Job& job = worst.job;
+  Findings& findings = worst.findings;
+  if (request.script.empty() && !job.data_only && !gives_layout(job.flags) && !job.heads.value &&
+      !job.global_batch.value) {
+    throw InputError(
+        "there is nothing to check: give a launch script, training flags or --data-path; see "
+        "`rankscope check --help`");
+  }
+  if (launches.size() > most_launches)
+    findings.unsettled("the later commands",
+                       {fmt::format("a script of at most {} training commands", most_launches)});
+  if (launches.size() > 1) {
+    findings.add(Severity::note, fmt::format("the script has {} training commands; this report, "
+                                             "and any check of data, is for the worst, at {}",
+                                             launches.size(), launch.place));
+  }
+
+  Result result{.framework = std::string(name_of(job.framework)),
+                .program = launch.program,
+                .place = launch.place,
+                .world_source = job.world.label,
+                .sequence_parallel = job.sequence_parallel,
+                .attention = worst.attention};
+  result.data = check_data(job, request.progress, findings);
+  if (worst.layout && (!job.data_only || gives_layout(job.flags))) {
+    result.layout = worst.layout;
+    result.small_run = plan_small_run(job, *worst.layout, result.data);
+  }
+  result.unknown = shell::unknown_in(shell::join(launch.arguments)).names;
+  result.unknown.insert(launch.world.needs.begin(), launch.world.needs.end());
+  result.taken_as_unset = script.taken_as_unset;
+  result.from_environment = script.from_environment;
+
+  Report& report = result.report;
+  report.findings = findings.list;
+  if (!findings.open.empty())
+    report.findings.insert(report.findings.begin(), open_questions(findings, script));
+  qualify(report.findings, launch, script);
+  sort_by_severity(report.findings);
+  report.verdict = findings.failed()       ? Verdict::failed
+                   : findings.open.empty() ? Verdict::ok
+                                           : Verdict::inconclusive;
+  report.summary = summary_of(result, worst);
+  return result;
+}
+
+}  // namespace rankscope::check

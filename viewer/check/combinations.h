@@ -1,0 +1,10 @@
+#pragma once
+
+#include "viewer/check/job.h"
+
+namespace rankscope::check {
+
+// Flags that the framework refuses together, and flags that are probably misspelt.
+void check_combinations(const Job& job, Findings& findings);
+
+}  // namespace rankscope::check
