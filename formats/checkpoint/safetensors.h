@@ -55,7 +55,7 @@ class SafetensorsReader {
 // Holds no tensor in memory. A failed write, such as to a full disk, throws InputError.
 class SafetensorsWriter {
  public:
-  // Replaces any file at `path`. Each dtype is F32, BF16 or F16.
+  // Replaces any file at `path`. `append` needs a dtype of F32, BF16 or F16.
   SafetensorsWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
                     const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
   SafetensorsWriter(SafetensorsWriter&&) noexcept;
@@ -65,6 +65,9 @@ class SafetensorsWriter {
   // Adds the tensor's next values in row-major order, rounded to its dtype. Tensors may come in any
   // order, each in any number of pieces.
   void append(std::string_view name, std::span<const float> values);
+
+  // The same for elements of any dtype that are already as the file stores them.
+  void append_stored(std::string_view name, std::string_view bytes);
 
   // Throws std::logic_error if a tensor is incomplete.
   void finish();

@@ -35,6 +35,14 @@ struct Remainder {
 struct SafetensorsWriter::State {
   explicit State(const std::filesystem::path& path) : file(path) {}
 
+  Remainder& remainder_of(std::string_view name) {
+    const auto found = remainders.find(name);
+    if (found == remainders.end()) {
+      throw std::invalid_argument(fmt::format("tensor {} was not listed", name));
+    }
+    return found->second;
+  }
+
   OutputFile file;
   int64_t data_start = 0;
   std::map<std::string, Remainder, std::less<>> remainders;
@@ -53,10 +61,10 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
   header += '}';
   // Wide elements go first, which keeps every tensor aligned.
   int64_t offset = 0;
-  for (const int64_t width : {4, 2}) {
+  for (const int64_t width : {8, 4, 2, 1}) {
     for (const TensorSpec& spec : tensors) {
       const StoredDtype* dtype = find_stored_dtype(spec.dtype);
-      if (dtype == nullptr || dtype->narrow == nullptr) {
+      if (dtype == nullptr) {
         throw std::invalid_argument(fmt::format("cannot write {} as {}", spec.name, spec.dtype));
       }
       if (dtype->bytes != width) continue;
@@ -84,11 +92,10 @@ SafetensorsWriter& SafetensorsWriter::operator=(SafetensorsWriter&&) noexcept = 
 SafetensorsWriter::~SafetensorsWriter() = default;
 
 void SafetensorsWriter::append(std::string_view name, std::span<const float> values) {
-  const auto found = state_->remainders.find(name);
-  if (found == state_->remainders.end()) {
-    throw std::invalid_argument(fmt::format("tensor {} was not listed", name));
+  auto& [dtype, next, end] = state_->remainder_of(name);
+  if (dtype->narrow == nullptr) {
+    throw std::invalid_argument(fmt::format("cannot round {} to {}", name, dtype->name));
   }
-  auto& [dtype, next, end] = found->second;
   if (std::ssize(values) * dtype->bytes > end - next) {
     throw std::invalid_argument(fmt::format("tensor {} gets too many values", name));
   }
@@ -102,6 +109,15 @@ void SafetensorsWriter::append(std::string_view name, std::span<const float> val
     next += std::ssize(buffer);
     values = values.subspan(block.size());
   }
+}
+
+void SafetensorsWriter::append_stored(std::string_view name, std::string_view bytes) {
+  Remainder& remainder = state_->remainder_of(name);
+  if (std::ssize(bytes) > remainder.end - remainder.next) {
+    throw std::invalid_argument(fmt::format("tensor {} gets too many bytes", name));
+  }
+  state_->file.write(state_->data_start + remainder.next, bytes);
+  remainder.next += std::ssize(bytes);
 }
 
 void SafetensorsWriter::finish() {

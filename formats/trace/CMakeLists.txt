@@ -33,3 +33,8 @@ target_link_libraries(rankscope_trace_reader
   PUBLIC rankscope_settings rankscope_schema rankscope_trace_container
   PRIVATE fmt::fmt)
 rankscope_precompile(rankscope_trace_reader)
+
+add_library(rankscope_trace_archive STATIC archive.cpp)
+target_link_libraries(rankscope_trace_archive
+  PUBLIC rankscope_settings
+  PRIVATE rankscope_trace_container fmt::fmt ZLIB::ZLIB)

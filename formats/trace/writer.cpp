@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "formats/trace/ring_format.h"
+
 namespace rankscope::trace {
 namespace {
 
@@ -30,7 +32,8 @@ Bytes serialize(const Record& record) {
 }  // namespace
 
 Writer::Writer(const std::filesystem::path& folder, Header header, uint64_t segment_bytes)
-    : header_(completed(std::move(header))),
+    : folder_(folder),
+      header_(completed(std::move(header))),
       segments_(folder, {header_.process_id(), header_.rank(), header_.attempt()}, segment_bytes),
       last_time_ns_(header_.start_time_ns()) {
   std::filesystem::create_directories(folder);
@@ -59,6 +62,33 @@ void Writer::cut(uint32_t number, Stream& stream) {
 
 void Writer::flush() {
   for (auto& [number, stream] : streams_) cut(number, stream);
+}
+
+void Writer::lose(const LostRecords& lost) {
+  Record record = own_record(last_time_ns_);
+  record.set_anomalies(ANOMALY_LOST_RECORDS);
+  *record.mutable_lost_records() = lost;
+  ChunkBuilder chunk;
+  chunk.add(serialize(record));
+  segments_.write_own(chunk);
+}
+
+void Writer::abandon(uint64_t heartbeat_unix_ns) {
+  flush();
+  RingHeader ring{.data_offset = sizeof(RingHeader),
+                  .capacity = commit_bytes,
+                  .process_id = header_.process_id(),
+                  .rank = header_.rank(),
+                  .stream = process_stream,
+                  .heartbeat_unix_us = guard(heartbeat_unix_ns / 1000),
+                  .own_position = guard(segments_.own_position())};
+  ring.hash = hash_ring_header(ring);
+  ring.lost.fill(guard(0));
+  const ProcessIdentity identity{header_.process_id(), header_.rank(), header_.attempt()};
+  const File file = File::create(
+      folder_ / (identity.file_prefix() + "stream" + std::to_string(process_stream) + ".ring"));
+  file.allocate(ring.data_offset + ring.capacity);
+  file.write(0, {reinterpret_cast<const uint8_t*>(&ring), sizeof ring});
 }
 
 void Writer::close(int32_t exit_code, bool interrupted) {

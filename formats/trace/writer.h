@@ -22,7 +22,11 @@ class Writer {
   void add(const Record& record, uint32_t stream = 1);
   // Ends the open chunk of each stream.
   void flush();
+  // Notes records that should have been written. `lost.count` is a running total.
+  void lose(const LostRecords& lost);
   void close(int32_t exit_code = 0, bool interrupted = false);
+  // In place of `close`: ends the trace as that of a process killed after this sign of life.
+  void abandon(uint64_t heartbeat_unix_ns);
 
  private:
   struct Stream {
@@ -32,6 +36,7 @@ class Writer {
 
   void cut(uint32_t number, Stream& stream);
 
+  std::filesystem::path folder_;
   Header header_;
   SegmentWriter segments_;
   std::map<uint32_t, Stream> streams_;

@@ -4,12 +4,14 @@
 #include <map>
 #include <set>
 
+#include "formats/trace/origin.h"
 #include "viewer/analysis/run.h"
 
 namespace rankscope::analysis {
 namespace {
 
 std::string ending_of(const Run& run) {
+  if (!trace::origin_of(run.header()).empty()) return "unknown";
   bool open = false;
   bool interrupted = false;
   for (const size_t index : run.processes()) {

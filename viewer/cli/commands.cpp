@@ -1,19 +1,18 @@
 #include "viewer/cli/commands.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "formats/input_error.h"
-#include "formats/text/terminal.h"
 #include "viewer/analysis/diff/diff.h"
 #include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/run.h"
 #include "viewer/analysis/words.h"
+#include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
+#include "viewer/cli/terminal_style.h"
+#include "viewer/logs/explain_logs.h"
 #include "viewer/report/html.h"
 #include "viewer/report/json.h"
 #include "viewer/report/junit.h"
@@ -23,23 +22,12 @@ namespace rankscope::cli {
 namespace {
 
 using analysis::shell_word;
-
-report::TextStyle terminal_style(const Output& output) {
-  report::TextStyle style{.verbose = output.verbose};
-  if (isatty(STDOUT_FILENO) == 0) return style;
-  const char* terminal = std::getenv("TERM");
-  style.colour = std::getenv("NO_COLOR") == nullptr && terminal != nullptr &&
-                 std::string_view(terminal) != "dumb";
-  winsize size{};
-  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0)
-    style.width = std::min<size_t>(size.ws_col, 120);
-  return style;
-}
+using Paths = std::vector<std::filesystem::path>;
 
 template <typename Result>
 void print(const Result& result, const Output& output) {
   fmt::print("{}", output.json ? report::to_json(result)
-                               : report::to_text(result, terminal_style(output)));
+                               : report::to_text(result, terminal_style(output.verbose)));
 }
 
 std::vector<report::MappedRank> map_ranks(const trace::Reader& reader) {
@@ -63,35 +51,85 @@ void write_html(const Result& result, const std::string& command, const trace::R
 
 analysis::Report diff_runs(const trace::Reader& a, const trace::Reader& b,
                            const DiffArguments& arguments) {
-  std::optional<trace::Reader> noise;
+  std::optional<imports::OpenTrace> noise;
   analysis::DiffOptions options{.exact = arguments.exact};
-  if (!arguments.noise.empty()) options.noise = &noise.emplace(arguments.noise);
+  if (!arguments.noise.empty())
+    options.noise = &noise.emplace(open_trace(arguments.noise)).reader();
   if (!arguments.tolerances.empty()) options.overrides = analysis::Overrides(arguments.tolerances);
   return analysis::diff(a, b, options);
 }
 
+// Dumps show where a job stopped. The logs beside them may say why, or show a failure that the
+// dumps do not.
+void consult_logs(const Paths& paths, analysis::Report& result) {
+  analysis::Report logs;
+  try {
+    logs = logs::explain_logs(paths);
+  } catch (const InputError&) {
+    return;  // the other files are no logs
+  }
+  if (logs.verdict != analysis::Verdict::failed) return;
+  const analysis::Finding& cause = logs.findings.front();
+  const bool explains =
+      result.verdict != analysis::Verdict::failed ||
+      (cause.kind != analysis::Kind::hang && cause.kind != analysis::Kind::collective_mismatch &&
+       !cause.ranks.empty() &&
+       analysis::without(cause.ranks, result.findings.front().ranks).empty());
+  if (!explains) {
+    result.findings.push_back(cause);
+    result.findings.back().message.insert(0, "From the logs: ");
+  } else if (result.verdict == analysis::Verdict::failed) {
+    logs.findings.insert(logs.findings.begin() + 1, result.findings.front());
+  }
+  if (explains) result = std::move(logs);
+  analysis::sort_by_severity(result.findings);
+}
+
+// A report names what the user named, and not the scratch folder that it was converted in.
+profile::Result profile_of(const imports::OpenTrace& trace, const std::string& path) {
+  profile::Result result = profile::profile(trace.reader());
+  const std::string scratch = shell_word(trace.reader().folder().string());
+  for (analysis::Finding& finding : result.report.findings) {
+    const size_t at = finding.advice.find("explain " + scratch);
+    if (at != std::string::npos) finding.advice.replace(at + 8, scratch.size(), shell_word(path));
+  }
+  result.runs.front().trace = path;
+  return result;
+}
+
 }  // namespace
 
-int run_info(const std::string& folder, const Output& output) {
-  const analysis::Summary summary = analysis::summarize(trace::Reader(folder));
+int run_info(const std::string& path, const Output& output) {
+  const analysis::Summary summary = analysis::summarize(open_trace(path).reader());
   print(summary, output);
   return summary.gaps.empty() ? 0 : 2;
 }
 
-int run_dump(const std::string& folder, const report::DumpFilter& filter) {
-  const trace::Reader reader(folder);
-  report::dump(reader, filter, stdout);
-  const std::vector<trace::Damage> damage = reader.damage();
-  for (const trace::Damage& part : damage)
-    fmt::print(stderr, "rankscope: {}\n", text::printable(part.message));
+int run_dump(const std::string& path, const report::DumpFilter& filter) {
+  const imports::OpenTrace trace = open_trace(path);
+  report::dump(trace.reader(), filter, stdout);
+  const std::vector<trace::Damage> damage = trace.reader().damage();
+  for (const trace::Damage& part : damage) warn(part.message);
   return damage.empty() ? 0 : 2;
 }
 
-int run_explain(const std::string& folder, const Output& output) {
-  check_output(output.html, {});
-  const trace::Reader reader(folder);
-  const analysis::Report result = analysis::explain(reader);
-  write_html(result, "explain " + shell_word(folder), reader, output);
+int run_explain(const std::vector<std::string>& names, const Output& output) {
+  const Paths paths(names.begin(), names.end());
+  const imports::Source source = imports::recognise(paths, imports::Format::flight_recorder);
+  check_output(output.html, paths);
+  check_output(output.html, source.files);
+  report::Subject subject{"rankscope explain"};
+  for (const std::string& name : names) subject.command += " " + shell_word(name);
+  analysis::Report result;
+  if (source.format == imports::Format::unknown) {
+    result = logs::explain_logs(paths);
+  } else {
+    const imports::OpenTrace trace = open_trace(source);
+    result = analysis::explain(trace.reader());
+    subject.ranks = map_ranks(trace.reader());
+    if (source.has_other_files) consult_logs(paths, result);
+  }
+  if (!output.html.empty()) write_output(output.html, report::to_html(result, subject));
   print(result, output);
   return analysis::exit_code(result.verdict);
 }
@@ -100,8 +138,8 @@ int run_diff(const DiffArguments& arguments, const Output& output) {
   if (arguments.b.empty() == arguments.ranks.empty()) {
     throw InputError("diff needs two traces, or one trace and --ranks I,J");
   }
-  check_output(output.html, {arguments.tolerances, output.junit});
-  check_output(output.junit, {arguments.tolerances});
+  check_output(output.html, {arguments.a, arguments.b, arguments.tolerances, output.junit});
+  check_output(output.junit, {arguments.a, arguments.b, arguments.tolerances});
   const std::string pair =
       shell_word(arguments.a) + " " +
       (arguments.ranks.empty()
@@ -112,12 +150,12 @@ int run_diff(const DiffArguments& arguments, const Output& output) {
   };
   analysis::Report result;
   try {
-    const trace::Reader a(arguments.a);
-    std::optional<trace::Reader> b;
-    if (arguments.ranks.empty()) b.emplace(arguments.b);
-    result = b ? diff_runs(a, *b, arguments)
-               : analysis::diff_ranks(a, arguments.ranks[0], arguments.ranks[1]);
-    write_html(result, "diff " + pair, b ? *b : a, output);
+    const imports::OpenTrace a = open_trace(arguments.a);
+    std::optional<imports::OpenTrace> b;
+    if (arguments.ranks.empty()) b = open_trace(arguments.b);
+    result = b ? diff_runs(a.reader(), b->reader(), arguments)
+               : analysis::diff_ranks(a.reader(), arguments.ranks[0], arguments.ranks[1]);
+    write_html(result, "diff " + pair, (b ? *b : a).reader(), output);
   } catch (const std::exception& error) {
     // CI must not find an earlier run's success in the file.
     write_junit({.summary = error.what()});
@@ -129,14 +167,14 @@ int run_diff(const DiffArguments& arguments, const Output& output) {
 }
 
 int run_profile(const std::string& folder, const std::string& other, const Output& output) {
-  check_output(output.html, {});
-  const trace::Reader a(folder);
-  std::optional<trace::Reader> b;
-  if (!other.empty()) b.emplace(other);
-  profile::Result result = profile::profile(a);
-  if (b) result = profile::compare(std::move(result), profile::profile(*b));
+  check_output(output.html, {folder, other});
+  const imports::OpenTrace a = open_trace(folder);
+  std::optional<imports::OpenTrace> b;
+  if (!other.empty()) b = open_trace(other);
+  profile::Result result = profile_of(a, folder);
+  if (b) result = profile::compare(std::move(result), profile_of(*b, other));
   write_html(result, "profile " + shell_word(folder) + (b ? " " + shell_word(other) : ""),
-             b ? *b : a, output);
+             (b ? *b : a).reader(), output);
   print(result, output);
   return analysis::exit_code(result.report.verdict);
 }

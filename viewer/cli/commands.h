@@ -28,7 +28,7 @@ struct DiffArguments {
 
 int run_info(const std::string& folder, const Output& output);
 int run_dump(const std::string& folder, const report::DumpFilter& filter);
-int run_explain(const std::string& folder, const Output& output);
+int run_explain(const std::vector<std::string>& paths, const Output& output);
 int run_diff(const DiffArguments& arguments, const Output& output);
 // `other` may be empty.
 int run_profile(const std::string& folder, const std::string& other, const Output& output);

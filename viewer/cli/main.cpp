@@ -11,14 +11,16 @@
 
 #include "formats/input_error.h"
 #include "formats/text/terminal.h"
+#include "viewer/cli/check_command.h"
 #include "viewer/cli/commands.h"
+#include "viewer/cli/exchange_commands.h"
 
 namespace rankscope::cli {
 namespace {
 
 constexpr int cannot_judge = 2;
 
-// Subcommands that need MPI or the kernels live in programs of their own, so that this one runs
+// Subcommands that need MPI, GL or the kernels live in programs of their own, so that this one runs
 // anywhere.
 struct Sibling {
   const char* command;
@@ -26,6 +28,8 @@ struct Sibling {
 };
 constexpr Sibling siblings[] = {
     {"train", "Train with the built-in runtime; `rankscope train --help` lists its flags"},
+    {"record", "Record an unmodified PyTorch job"},
+    {"view", "Open one run, or a diff of two, in the desktop viewer"},
     {"replay", "Run a recorded operation again, against a float64 reference"},
 };
 
@@ -45,7 +49,8 @@ void quicken_start_up() {
   std::vector<char*> words{name.data()};
   words.insert(words.end(), arguments.begin(), arguments.end());
   words.push_back(nullptr);
-  quicken_start_up();
+  // A recorded job keeps its own environment.
+  if (command != "record") quicken_start_up();
   std::error_code ignored;
   const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
   execv(beside.c_str(), words.data());
@@ -69,6 +74,50 @@ void add_output(CLI::App& command, Output& output) {
   add_file(command, "--html", output.html, "Also write a self-contained report with plots");
 }
 
+constexpr const char* any_run =
+    "A trace folder, profiler traces, Flight Recorder dumps or a bundle";
+
+void add_examples(CLI::App& command, std::initializer_list<const char*> lines) {
+  std::string text = "Examples:";
+  for (const char* line : lines) text += fmt::format("\n  rankscope {}", line);
+  command.footer(text);
+}
+
+void add_import_options(CLI::App& command, ImportArguments& arguments) {
+  command
+      .add_option("PATH", arguments.paths,
+                  "PyTorch profiler traces, Flight Recorder dumps, a folder of either, or a bundle")
+      ->required();
+  command.add_option("-o,--output", arguments.output, "The trace folder to write")
+      ->type_name("DIR")
+      ->required();
+  command.add_flag("--overwrite", arguments.overwrite, "Replace a trace that is already there");
+  add_examples(command,
+               {"import tensorboard_logs/ -o run", "import /tmp/nccl_trace_rank_* -o hang"});
+}
+
+void add_export_options(CLI::App& command, ExportArguments& arguments) {
+  command.add_option("TRACE", arguments.trace, any_run)->required();
+  command.add_option("--format", arguments.format, "perfetto, npy, safetensors, csv or bundle")
+      ->required();
+  command
+      .add_option("-o,--output", arguments.output, "The file to write; for npy and csv, a folder")
+      ->type_name("PATH")
+      ->required();
+  command.add_flag("--overwrite", arguments.overwrite, "Replace files that are already there");
+  command.add_option("--rank", arguments.rank, "Only this rank; of tensors, its own pieces");
+  command.add_option("--step", arguments.step, "Only this step");
+  command.add_option("--site", arguments.site, "Only sites that match this shell pattern");
+  command.add_option("--tensor", arguments.tensor, "Only tensors that match this shell pattern");
+  command.add_option("--table", arguments.table,
+                     "Only this CSV table: tensors, metrics, operations, collectives or kernels");
+  command.add_option("--attempt", arguments.attempt, "This attempt, and not the last");
+  add_examples(command, {"export run --format perfetto -o run.json.gz",
+                         "export run --format npy --step 3 --site 'layers.2.*' -o tensors",
+                         "export run --format csv --table metrics -o loss.csv",
+                         "export run --format bundle -o report.tar.gz"});
+}
+
 int run(std::span<char*> words) {
   CLI::App app("Names the first thing that went wrong in a distributed training run.", "rankscope");
   app.set_version_flag("--version", "rankscope " RANKSCOPE_VERSION);
@@ -82,6 +131,9 @@ int run(std::span<char*> words) {
 
   std::string folder;
   std::string other;
+  std::vector<std::string> paths;
+  ImportArguments imported;
+  ExportArguments exported;
   Output output;
   DiffArguments pair;
   report::DumpFilter filter;
@@ -94,8 +146,15 @@ int run(std::span<char*> words) {
   };
 
   CLI::App* explain = add_command("explain", "Name the root cause in one run",
-                                  [&] { return run_explain(folder, output); });
-  explain->add_option("TRACE", folder, "A trace folder")->required();
+                                  [&] { return run_explain(paths, output); });
+  explain
+      ->add_option(
+          "PATH", paths,
+          "A trace, Flight Recorder dumps or a bundle; or logs: files, gzip, folders, or - "
+          "for standard input")
+      ->required();
+  add_examples(*explain, {"explain run", "explain slurm-4711.out",
+                          "explain logs/ --html report.html", "explain /tmp/nccl_trace_rank_*"});
   add_output(*explain, output);
 
   CLI::App* diff = add_command("diff", "Compare two runs of any layouts, or two ranks of one",
@@ -115,28 +174,45 @@ int run(std::span<char*> words) {
                    "Lines of SITE [TENSOR] LIMIT that replace the built-in limits")
       ->type_name("FILE")
       ->excludes(ranks);
+  add_examples(*diff, {"diff one-rank tp2-cp2", "diff before after --exact --junit result.xml",
+                       "diff run --ranks 0,1"});
   add_output(*diff, output);
   add_file(*diff, "--junit", output.junit, "Also write the verdict as JUnit XML");
 
   CLI::App* profile =
       add_command("profile", "Show where time and memory go, and who waits for whom",
                   [&] { return run_profile(folder, other, output); });
-  profile->add_option("TRACE", folder, "A trace folder")->required();
+  profile->add_option("TRACE", folder, any_run)->required();
   profile->add_option("OTHER", other, "A second trace, to compare with the first");
   add_output(*profile, output);
+  add_examples(*profile, {"profile run --html profile.html", "profile fast slow",
+                          "profile rank0.pt.trace.json.gz"});
 
   CLI::App* info =
       add_command("info", "Summarise a trace", [&] { return run_info(folder, output); });
-  info->add_option("TRACE", folder, "A trace folder")->required();
+  info->add_option("TRACE", folder, any_run)->required();
   info->add_flag("--json", output.json, "Print JSON");
 
   CLI::App* dump = add_command("dump", "Print every record as JSON Lines",
                                [&] { return run_dump(folder, filter); });
-  dump->add_option("TRACE", folder, "A trace folder")->required();
+  dump->add_option("TRACE", folder, any_run)->required();
   dump->add_option("--rank", filter.rank, "Only this rank");
   dump->add_option("--step", filter.step, "Only this step");
   dump->add_option("--site", filter.site, "Only sites that match this shell pattern");
   dump->add_option("--type", filter.kind, "Only records of this type, such as tensor or launch");
+  add_examples(*dump, {"dump run --type metric --rank 0", "dump run --step 3 --site 'layers.2.*'"});
+
+  add_import_options(*add_command("import", "Convert PyTorch's profiler traces or dumps to a trace",
+                                  [&] { return run_import(imported); }),
+                     imported);
+  add_export_options(
+      *add_command("export", "Write a trace for Perfetto, NumPy, a spreadsheet or a bug report",
+                   [&] { return run_export(exported); }),
+      exported);
+  // It takes any framework's flags, so it parses its own.
+  app.add_subcommand("check", "Check a launch script, flags or a dataset before any GPU is booked");
+  if (words.size() > 1 && std::string_view(words[1]) == "check")
+    action = [&] { return run_check(words.subspan(2)); };
 
   if (words.size() > 1 && words[1][0] != '-' &&
       app.get_subcommands([&](const CLI::App* command) { return command->check_name(words[1]); })
@@ -145,7 +221,7 @@ int run(std::span<char*> words) {
         fmt::format("there is no command \"{}\"; `rankscope --help` lists them", words[1]));
   }
   try {
-    app.parse(static_cast<int>(words.size()), words.data());
+    if (!action) app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     throw InputError(error.what());

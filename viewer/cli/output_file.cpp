@@ -36,7 +36,7 @@ void check_output(const fs::path& path, const std::vector<fs::path>& other_files
     refuse(path, "that is the name of a trace's file");
   for (const fs::path& other : other_files) {
     if (!other.empty() && resolved(other) == target)
-      refuse(path, "another option names the same file");
+      refuse(path, "an input or another option names the same file");
   }
   const fs::path checked = fs::exists(path, ignored) ? path : target.parent_path();
   if (access(checked.c_str(), W_OK) != 0)

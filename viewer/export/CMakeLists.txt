@@ -1,0 +1,7 @@
+add_library(rankscope_export STATIC
+  bundle.cpp common_clock.cpp perfetto.cpp scrubber.cpp selection.cpp sink.cpp tables.cpp
+  tensors.cpp)
+target_link_libraries(rankscope_export
+  PUBLIC rankscope_profile
+  PRIVATE rankscope_checkpoint rankscope_trace_archive ZLIB::ZLIB)
+rankscope_precompile(rankscope_export)

@@ -1,0 +1,77 @@
+#include <fmt/format.h>
+
+#include "formats/trace/archive.h"
+#include "formats/trace/origin.h"
+#include "formats/trace/writer.h"
+#include "viewer/analysis/explain/explain.h"
+#include "viewer/analysis/words.h"
+#include "viewer/export/exports.h"
+#include "viewer/export/scrubber.h"
+
+namespace rankscope::exports {
+namespace {
+
+using namespace analysis;
+
+// Without the message, which may quote values.
+std::string headline(const Report& report) {
+  if (report.verdict != Verdict::failed) return std::string(name_of(report.verdict));
+  const Finding& cause = report.findings.front();
+  const std::string place = describe(cause.place);
+  return fmt::format("{}{}{}", name_of(cause.kind),
+                     cause.ranks.empty() ? "" : " on " + name_ranks(cause.ranks),
+                     place.empty() ? "" : " (" + place + ")");
+}
+
+void copy_process(const trace::Reader& trace, size_t index, const std::string& verdict,
+                  Scrubber& scrubber, const std::filesystem::path& folder) {
+  const trace::Process& process = trace.processes()[index];
+  trace::Header header = scrubber.scrub(process.header);
+  if (trace::library_text(header, trace::bundle_key).empty())
+    trace::add_text(*header.mutable_libraries(), trace::bundle_key, verdict);
+  trace::Writer writer(folder, std::move(header));
+  trace.read(index, {}, [&](Record& record, uint32_t stream) {
+    if (stream != trace::own_stream && scrubber.scrub(record)) writer.add(record, stream);
+  });
+  for (const trace::LostRecords& lost : process.lost) writer.lose(lost);
+  // Records that are gone must not pass for events that did not happen.
+  trace::LostRecords damaged;
+  damaged.set_cause(trace::LOSS_CAUSE_UPSTREAM);
+  for (const trace::Damage& damage : trace.damage()) {
+    if (damage.rank ? *damage.rank == process.header.rank() : index == 0)
+      damaged.set_count(damaged.count() + 1);
+  }
+  if (damaged.count() > 0) writer.lose(damaged);
+  if (process.close) {
+    writer.close(process.close->exit_code(), process.close->interrupted());
+  } else if (process.heartbeat_unix_ns != 0) {
+    writer.abandon(process.heartbeat_unix_ns);
+  } else {
+    writer.flush();
+  }
+}
+
+}  // namespace
+
+Notes write_bundle(const trace::Reader& trace, const std::filesystem::path& file) {
+  Scrubber scrubber(trace);
+  const std::string verdict = scrubber.scrub(headline(explain(trace)));
+  const trace::ScratchFolder scratch(file.parent_path());
+  for (size_t index = 0; index < trace.processes().size(); ++index)
+    copy_process(trace, index, verdict, scrubber, scratch.path());
+  trace::pack_archive(scratch.path(), file);
+
+  Notes notes{fmt::format("{}, without token ids, values, paths or host names",
+                          bytes_text(static_cast<double>(std::filesystem::file_size(file)))),
+              "It keeps the names of modules, functions and source files; `rankscope dump` shows "
+              "all that it holds"};
+  const Report again = explain(trace::Reader(scratch.path()));
+  if (verdict != "ok" && scrubber.scrub(headline(again)) != verdict) {
+    notes.push_back(fmt::format(
+        "Without values, explain cannot find the cause again. The bundle only states it: {}",
+        verdict));
+  }
+  return notes;
+}
+
+}  // namespace rankscope::exports

@@ -1,0 +1,85 @@
+#include "viewer/export/common_clock.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "viewer/profile/clocks.h"
+
+namespace rankscope::exports {
+namespace {
+
+using namespace analysis;
+
+bool has_device_times(const Record& record) {
+  const trace::Completion& done = record.completion();
+  return done.device_start_ns() > 0 && done.device_end_ns() >= done.device_start_ns();
+}
+
+// For each timeline, the lowest that completed collectives link it to.
+std::vector<size_t> leaders_of(const Step& step, const Causality& causality) {
+  std::vector<size_t> leaders(step.timelines.size());
+  std::iota(leaders.begin(), leaders.end(), 0);
+  const auto leader_of = [&](size_t t) {
+    while (leaders[t] != t) t = leaders[t] = leaders[leaders[t]];
+    return t;
+  };
+  const auto done = [](const Event& call) {
+    return call.timeline->outcome_of(*call.record) == trace::OUTCOME_DONE;
+  };
+  for (const Exchange& exchange : causality.exchanges()) {
+    const Event& first = exchange.calls.front();
+    for (const Event& call : exchange.calls) {
+      if (!done(first) || !done(call) ||
+          !(profile::depends_on(first, call) || profile::depends_on(call, first)))
+        continue;
+      const size_t a = leader_of(step.index_of(*first.timeline));
+      const size_t b = leader_of(step.index_of(*call.timeline));
+      leaders[std::max(a, b)] = std::min(a, b);
+    }
+  }
+  for (size_t t = 0; t < leaders.size(); ++t) leaders[t] = leader_of(t);
+  return leaders;
+}
+
+}  // namespace
+
+CommonClock::CommonClock(const Run& run) {
+  uint64_t origin = UINT64_MAX;
+  for (const size_t index : run.processes()) {
+    const trace::Process& process = run.process(index);
+    if (process.has_header) origin = std::min<uint64_t>(origin, process.header.start_unix_ns());
+  }
+  for (const size_t index : run.processes()) {
+    const trace::Header& header = run.process(index).header;
+    shifts_.push_back(header.start_unix_ns() - origin - header.start_time_ns());
+  }
+  device_to_host_.resize(shifts_.size());
+}
+
+void CommonClock::align(const Step& step) {
+  const Causality causality(step);
+  const std::vector<double> offsets = profile::clock_offsets(step, causality);
+  const std::vector<size_t> leaders = leaders_of(step, causality);
+  for (size_t t = 0; t < shifts_.size(); ++t) {
+    // A leader keeps its place, so that a step without collectives does not jump.
+    if (leaders[t] != t) shifts_[t] = shifts_[leaders[t]] - std::llround(offsets[t]);
+    // The host hears of a completion after it happened, so the promptest one ties the two clocks.
+    std::optional<int64_t> least;
+    for (const Record& record : step.timelines[t].records()) {
+      if (!has_device_times(record)) continue;
+      const auto gap = static_cast<int64_t>(record.time_ns() - record.completion().device_end_ns());
+      least = std::min(least.value_or(gap), gap);
+    }
+    device_to_host_[t] = least.value_or(0);
+  }
+}
+
+std::optional<CommonClock::Interval> CommonClock::on_device(size_t timeline,
+                                                            const Record& end) const {
+  if (!has_device_times(end)) return std::nullopt;
+  return Interval{at(timeline, end.completion().device_start_ns() + device_to_host_[timeline]),
+                  at(timeline, end.completion().device_end_ns() + device_to_host_[timeline])};
+}
+
+}  // namespace rankscope::exports

@@ -1,0 +1,103 @@
+#include "viewer/import/open.h"
+
+#include <fmt/format.h>
+
+#include <optional>
+
+#include "formats/input_error.h"
+#include "formats/trace/archive.h"
+#include "formats/trace/folder.h"
+#include "viewer/import/flight_recorder.h"
+#include "viewer/import/profiler.h"
+
+namespace rankscope::imports {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void refuse_unknown(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) throw InputError(path.string() + " does not exist");
+  throw InputError(fmt::format(
+      "{} is not a trace: {} PyTorch profiler trace or Flight Recorder dump either", path.string(),
+      fs::is_directory(path, ignored) ? "it holds no .rseg file, and no"
+                                      : "a trace is a folder, and this file is no bundle,"));
+}
+
+Imported convert(const Source& source, const fs::path& folder) {
+  Imported result{source.format};
+  switch (source.format) {
+    case Format::profiler:
+      result.warnings = import_profiler_traces(source.files, folder);
+      break;
+    case Format::flight_recorder:
+      result.warnings = import_flight_recorder_dumps(source.files, folder);
+      break;
+    case Format::bundle:
+      trace::unpack_archive(source.path, folder);
+      break;
+    case Format::trace:
+      throw InputError(source.path.string() + " is a trace already");
+    case Format::unknown:
+      refuse_unknown(source.path);
+  }
+  return result;
+}
+
+}  // namespace
+
+Imported import_into(const Source& source, const fs::path& folder, bool overwrite) {
+  if (source.format == Format::unknown) refuse_unknown(source.path);
+  std::error_code ignored;
+  const bool existed = fs::exists(folder, ignored);
+  if (!existed || !overwrite) trace::prepare_trace_folder(folder, false);
+  try {
+    // An earlier trace stays until the new one is whole.
+    const trace::ScratchFolder scratch(folder);
+    Imported result = convert(source, scratch.path());
+    trace::prepare_trace_folder(folder, overwrite);
+    const trace::TraceFiles files = trace::list_trace_files(scratch.path());
+    for (const auto* list : {&files.segments, &files.rings}) {
+      for (const fs::path& file : *list) fs::rename(file, folder / file.filename());
+    }
+    return result;
+  } catch (...) {
+    if (!existed) fs::remove(folder, ignored);
+    throw;
+  }
+}
+
+struct OpenTrace::State {
+  std::optional<trace::ScratchFolder> scratch;
+  std::optional<trace::Reader> reader;
+  Imported origin;
+};
+
+OpenTrace::OpenTrace(const fs::path& path, Format preferred)
+    : OpenTrace(recognise(path, preferred)) {}
+
+OpenTrace::OpenTrace(const Source& source) : state_(std::make_unique<State>()) {
+  const fs::path& path = source.path;
+  if (source.format == Format::trace) {
+    state_->reader.emplace(path);
+    return;
+  }
+  if (source.format == Format::unknown) {
+    // An unreadable folder has a better message than that it holds nothing.
+    std::error_code ignored;
+    if (fs::is_directory(path, ignored)) trace::list_trace_files(path);
+    refuse_unknown(path);
+  }
+  const fs::path& folder = state_->scratch.emplace().path();
+  state_->origin = convert(source, folder);
+  state_->reader.emplace(folder);
+}
+
+OpenTrace::OpenTrace(OpenTrace&&) noexcept = default;
+OpenTrace& OpenTrace::operator=(OpenTrace&&) noexcept = default;
+OpenTrace::~OpenTrace() = default;
+
+const trace::Reader& OpenTrace::reader() const { return *state_->reader; }
+const Imported& OpenTrace::origin() const { return state_->origin; }
+
+}  // namespace rankscope::imports

@@ -1,0 +1,40 @@
+// PyTorch's spellings, which its profiler and its Flight Recorder share.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/trace/trace.pb.h"
+
+namespace rankscope::imports {
+
+// From `BFloat16`, `c10::BFloat16` or `long int`.
+trace::DType dtype_named(std::string_view name);
+
+// From `nccl:_all_gather_base`, `allreduce` or `ncclKernel_AllReduce_RING_LL_Sum_float`.
+trace::CollectiveKind collective_named(std::string_view name);
+
+inline bool is_point_to_point(trace::CollectiveKind kind) {
+  return kind == trace::COLLECTIVE_KIND_SEND || kind == trace::COLLECTIVE_KIND_RECEIVE;
+}
+
+// `TENSOR_GROUP#41`, or `default_pg`: PyTorch numbers its groups, and describes some.
+std::string group_label(std::string_view name, std::string_view description);
+
+// From "[0, 1, 2]". None if it is anything else, such as a list that was shortened with "...".
+std::vector<uint32_t> parse_ranks(std::string_view text);
+
+// The number after "rank" in a file's name; or else, if `any_number`, the last one in it.
+std::optional<uint32_t> rank_in_name(const std::filesystem::path& file, bool any_number);
+
+std::string without_digits(const std::filesystem::path& file);
+std::string lower_case(std::string_view text);
+
+// Record times are then Unix times.
+trace::Header converted_header(std::string_view origin, uint32_t rank, uint32_t world_size,
+                               uint64_t start_unix_ns);
+
+}  // namespace rankscope::imports
