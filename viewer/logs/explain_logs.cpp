@@ -1,0 +1,260 @@
+#include "viewer/logs/explain_logs.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "viewer/analysis/words.h"
+#include "viewer/logs/scan.h"
+#include "viewer/logs/suspects.h"
+
+namespace rankscope::logs {
+namespace {
+
+using namespace analysis;
+
+constexpr size_t most_findings = 20;
+constexpr size_t most_consequences = 3;
+
+bool is_error(const Suspect& suspect) { return suspect.finding.severity == Severity::error; }
+bool is_signal(const Suspect& suspect) {
+  return suspect.role == Role::ending && suspect.finding.confidence != Confidence::unknown;
+}
+
+// A crash outranks the exceptions of other ranks, unless a launcher saw one of those end first.
+bool crashed_first(const Job& job, const Suspect& crash, const std::vector<Suspect>& suspects) {
+  if (!is_signal(crash) || crash.finding.ranks.empty()) return false;
+  const Ranks first_failures = job.ranks_of(job.of("torchrun-failed"));
+  return std::ranges::none_of(suspects, [&](const Suspect& other) {
+    if (!is_error(other) || other.role >= Role::ending) return false;
+    const Ranks ranks = job.ranks_of(other.sightings);
+    return ranks.empty() || without(ranks, crash.finding.ranks) != ranks ||
+           without(ranks, first_failures) != ranks ||
+           (first_failures.empty() &&
+            other.sightings.front()->first < crash.sightings.front()->first);
+  });
+}
+
+void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
+  const bool signalled = std::ranges::any_of(suspects, is_signal);
+  for (Suspect& suspect : suspects) {
+    // Buffered step lines can follow a fatal traceback. An exit that nothing else explains shows
+    // it.
+    if (suspect.role != Role::ending || signalled) continue;
+    const auto last =
+        std::ranges::find_if(suspects.rbegin(), suspects.rend(), [](const Suspect& other) {
+          return !is_error(other) && other.role <= Role::exception &&
+                 !other.sightings.front()->stack.ignored;
+        });
+    if (last != suspects.rend() && suspect.sightings.front()->number("code") == 1)
+      last->finding.severity = Severity::error;
+  }
+  std::vector<std::pair<std::tuple<Severity, int, size_t, int64_t, int64_t>, Suspect>> keyed;
+  for (const Suspect& suspect : suspects) {
+    // A stop and a time-out can each bring on the other, so their order in the log decides.
+    const Role role = suspect.role == Role::outside ? Role::waiting : suspect.role;
+    const int order = crashed_first(job, suspect, suspects) ? 1 : 2 * static_cast<int>(role);
+    const Sighting* const first = suspect.sightings.empty() ? nullptr : suspect.sightings.front();
+    const Quote& quote = first != nullptr ? first->quote : suspect.quote;
+    keyed.emplace_back(std::tuple(suspect.finding.severity, order, quote.file, quote.line,
+                                  first != nullptr ? first->first : 0),
+                       suspect);
+  }
+  std::ranges::stable_sort(keyed, {}, [](const auto& entry) { return entry.first; });
+  for (size_t i = 0; i < keyed.size(); ++i) suspects[i] = std::move(keyed[i].second);
+}
+
+bool follows_from(const Job& job, const Suspect& cause, const Suspect& other) {
+  if (!is_error(other) || other.role == Role::symptom) return false;
+  if (other.role > Role::symptom || (other.role == Role::ending && !is_signal(other))) return true;
+  const Ranks own =
+      cause.finding.ranks.empty() ? job.ranks_of(cause.sightings) : cause.finding.ranks;
+  const bool same_ranks = without(job.ranks_of(other.sightings), own).empty();
+  if (other.role == Role::late || other.finding.kind == cause.finding.kind)
+    return other.role == Role::late || (same_ranks && other.finding.kind != Kind::exception);
+  return same_ranks && other.role > cause.role && !other.finding.ranks.empty();
+}
+
+Ranks find_victims(const Job& job, const std::vector<Suspect>& suspects) {
+  Sightings suffered = job.with_role(Role::transport, Role::aftermath);
+  for (const Sighting* ending : job.with_role(Role::ending, Role::ending))
+    suffered.push_back(ending);
+  std::erase_if(suffered, [&](const Sighting* s) { return job.survived(*s); });
+  Ranks victims = job.ranks_of(suffered);
+  for (const int64_t rank : suspects.front().finding.victims) add_rank(victims, rank);
+  for (const Sighting* failure : job.of("torchrun-failed")) {
+    for (const int64_t rank : job.neighbours_of(*failure)) add_rank(victims, rank);
+  }
+  for (const Suspect& suspect : suspects) {
+    if (!is_error(suspect)) continue;
+    victims = without(victims, suspect.finding.ranks);
+    if (suspect.role <= Role::detection && suspect.finding.ranks.empty())
+      victims = without(victims, job.ranks_of(suspect.sightings));
+  }
+  return victims;
+}
+
+// An error without a prefix belongs to the process that the launcher saw fail, if there is only
+// one.
+void take_rank_from_launcher(const Job& job, Suspect& cause) {
+  if (!cause.finding.ranks.empty() || cause.role > Role::late ||
+      cause.sightings.front()->rule->has(blameless) || !job.ranks_of(cause.sightings).empty() ||
+      !job.with_role(Role::transport, Role::lost_peer).empty())
+    return;
+  Sightings failed = job.of("torchrun-failed");
+  for (const Sighting* summary : job.of("torchrun-summary")) {
+    if (summary->number("code") == 1 || failed.empty()) failed.push_back(summary);
+  }
+  std::erase_if(failed, [&](const Sighting* s) {
+    return s->quote.file != cause.quote.file || s->number("code") == -15;
+  });
+  const Ranks ranks = job.ranks_of(failed);
+  if (ranks.size() != 1 || job.of("torchrun-failed").size() > 1) return;
+  cause.finding.ranks = ranks;
+  cause.finding.details.push_back(
+      fmt::format("The message names no rank; the launcher saw {} fail.", name_ranks(ranks)));
+}
+
+// Leaves the cause, and the errors that it does not account for.
+void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
+  Suspect cause = std::move(suspects.front());
+  take_rank_from_launcher(job, cause);
+  std::vector<Suspect> kept(1);
+  size_t shown = 0;
+  for (Suspect& other : std::span(suspects).subspan(1)) {
+    const Rule* const rule = other.sightings.empty() ? nullptr : other.sightings.front()->rule;
+    if (rule != nullptr && rule->name == "flash-attn-version" &&
+        cause.finding.kind == Kind::no_backend)
+      continue;
+    if (!follows_from(job, cause, other)) {
+      kept.push_back(std::move(other));
+    } else if (rule != nullptr && rule->role != Role::aftermath && shown++ < most_consequences &&
+               (other.quote.line != cause.quote.line || other.quote.text != cause.quote.text)) {
+      const std::string who = rule->has(by_launcher) ? "" : job.who(other.sightings);
+      cause.finding.details.push_back(fmt::format(
+          "{}{}: {}", other.sightings.front()->stack.chained ? "While handling" : "A consequence",
+          who.empty() ? "" : " on " + who, job.cite(other.quote)));
+    }
+  }
+  kept.front() = std::move(cause);
+  kept.front().finding.victims = find_victims(job, kept);
+  suspects = std::move(kept);
+}
+
+Finding finish(const Job& job, Suspect suspect) {
+  if (suspect.quote.line > 0) {
+    add_evidence(suspect, "file", job.log.files[suspect.quote.file].name);
+    add_evidence(suspect, "line", suspect.quote.line);
+  }
+  Finding& finding = suspect.finding;
+  if (!is_error(suspect) && suspect.role <= Role::lost_peer && !suspect.sightings.empty()) {
+    finding.message = "The job went on after this: " + finding.message;
+    finding.advice.clear();
+  } else if (!suspect.unknown.empty()) {
+    finding.details.push_back("Unknown: " + suspect.unknown);
+  }
+  return std::move(finding);
+}
+
+// What keeps a log without a known error from being called healthy.
+std::vector<Finding> find_doubts(const Job& job, bool failed) {
+  std::vector<Finding> doubts;
+  const auto doubt = [&](Kind kind, std::string message) -> Finding& {
+    return doubts.emplace_back(Finding{.kind = kind,
+                                       .severity = Severity::warning,
+                                       .confidence = Confidence::unknown,
+                                       .message = std::move(message)});
+  };
+  for (const LogFile& file : job.log.files) {
+    if (!file.damage.empty())
+      doubt(Kind::damaged_trace,
+            fmt::format("{} was read only to line {}: {}", file.name, file.lines, file.damage));
+  }
+  if (job.log.unexamined > 0) {
+    doubt(Kind::damaged_trace,
+          fmt::format("The log has so many different errors that {} passed over",
+                      counted(job.log.unexamined, "later line") + " were"));
+  }
+  if (failed) return doubts;
+  for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {
+    const bool finished = job.saw("finished") && job.of("finished").back()->last > mention->last;
+    if (finished || mention->steps_before < job.log.files[mention->quote.file].step_lines) continue;
+    Finding& finding = doubt(Kind::exception, "No step follows an error that no rule knows");
+    finding.details.push_back(job.cite(mention->quote));
+    finding.advice = job.fill("If the job failed: {record}");
+    break;
+  }
+  return doubts;
+}
+
+std::string extent(const Log& log) {
+  int64_t lines = 0;
+  for (const LogFile& file : log.files) lines += file.lines;
+  return counted(lines, "line") +
+         (log.files.size() > 1 ? " of " + counted(std::ssize(log.files), "file") : "");
+}
+
+void conclude(const Job& job, bool doubtful, Report& report) {
+  const auto& last = job.log.steps.last;
+  if (has_error(report.findings)) {
+    const Finding& cause = report.findings.front();
+    report.verdict = Verdict::failed;
+    report.summary = fmt::format(
+        "{} in {}{}.",
+        cause.confidence == Confidence::unknown  ? "A failure, but not its cause, shows"
+        : cause.confidence == Confidence::proven ? "The cause shows"
+                                                 : "The likely cause shows",
+        extent(job.log),
+        last && last->step ? fmt::format("; the last step printed is {}", *last->step) : "");
+  } else if (doubtful) {
+    report.summary =
+        fmt::format("No known error in {}, but the job may not be healthy.", extent(job.log));
+  } else if (last || job.saw("finished")) {
+    report.verdict = Verdict::ok;
+    report.summary = fmt::format("No error in {}. A log cannot show that the numbers are right.",
+                                 extent(job.log));
+    if (last && last->step < last->total && !job.saw("finished")) {
+      report.findings.push_back(
+          {.kind = Kind::hang,
+           .severity = Severity::note,
+           .confidence = Confidence::unknown,
+           .message = fmt::format("The log ends at step {} of {}: the job is still running, or it "
+                                  "stopped without a word",
+                                  last->step.value_or(0), *last->total),
+           .details = {job.cite(last->quote)},
+           .advice = job.fill("If it stopped, add its standard error, or: {record}")});
+    }
+  } else {
+    report.summary =
+        job.fill(fmt::format("Neither a known error nor a training step in {}. ", extent(job.log)) +
+                 "Pass the job's whole output, standard error included, or run: {record}");
+  }
+}
+
+}  // namespace
+
+Report explain_logs(const std::vector<std::filesystem::path>& paths) {
+  const Log log = scan_logs(paths);
+  const Job job(log);
+  std::vector<Suspect> suspects;
+  for (const auto judge : {judge_messages, judge_endings, judge_waits, judge_steps})
+    std::ranges::move(judge(job), std::back_inserter(suspects));
+  rank_suspects(job, suspects);
+  const bool failed = !suspects.empty() && is_error(suspects.front());
+  if (failed) fold_consequences(job, suspects);
+
+  Report report;
+  for (Suspect& suspect : std::span(suspects).first(std::min(suspects.size(), most_findings)))
+    report.findings.push_back(finish(job, std::move(suspect)));
+  const std::vector<Finding> doubts = find_doubts(job, failed);
+  report.findings.insert(report.findings.end(), doubts.begin(), doubts.end());
+  sort_by_severity(report.findings);
+  conclude(job, !doubts.empty(), report);
+  for (const Series& series : {log.steps.loss, log.steps.grad_norm}) {
+    if (!series.steps.empty()) report.series.push_back(series);
+  }
+  return report;
+}
+
+}  // namespace rankscope::logs

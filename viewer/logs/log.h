@@ -1,0 +1,80 @@
+// What one pass keeps of a job's logs. Every part is bounded.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "viewer/analysis/report.h"
+#include "viewer/logs/lines.h"
+#include "viewer/logs/rules.h"
+#include "viewer/logs/stack.h"
+
+namespace rankscope::logs {
+
+struct Quote {
+  size_t file = 0;
+  int64_t line = 0;
+  std::string text;
+};
+
+// One message of one process, however often it was repeated.
+struct Sighting {
+  const Rule* rule = nullptr;
+  Speaker speaker;
+  std::vector<std::pair<std::string, std::string>> fields;  // the groups that matched
+  Quote quote;
+  Stack stack;
+  bool uncaught = false;  // PyTorch's hook for uncaught exceptions printed it
+  int64_t count = 1;
+  int64_t first = 0;  // positions, in bytes through all files
+  int64_t last = 0;
+  int64_t steps_before = 0;  // step lines in its file before the last repeat
+
+  [[nodiscard]] std::string_view field(std::string_view name) const;
+  [[nodiscard]] std::optional<int64_t> number(std::string_view name) const;
+};
+
+struct StepLine {
+  Quote quote;
+  Speaker speaker;
+  std::optional<int64_t> step;  // as printed
+  std::optional<int64_t> total;
+};
+
+struct BadValues {
+  int64_t count = 0;
+  StepLine first;
+};
+
+struct Steps {
+  std::optional<StepLine> last;
+  analysis::Series loss{.name = "loss"};
+  analysis::Series grad_norm{.name = "grad_norm"};
+  std::optional<StepLine> before_bad_loss;
+  BadValues bad_loss;
+  BadValues bad_evaluation;
+  BadValues nan_iterations;
+  BadValues bad_norm;
+  BadValues lasting_bad_norm;  // the longest run that reaches the end of a file
+  bool zero_loss = false;      // beside that run
+};
+
+struct LogFile {
+  std::string name;
+  int64_t lines = 0;
+  int64_t step_lines = 0;
+  std::string damage;
+};
+
+struct Log {
+  std::vector<LogFile> files;
+  std::vector<Sighting> sightings;  // in order of first appearance
+  Steps steps;
+  int64_t unexamined = 0;  // error lines passed over in a flood of different ones
+};
+
+}  // namespace rankscope::logs

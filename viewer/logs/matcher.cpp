@@ -1,0 +1,267 @@
+#include "viewer/logs/matcher.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <stdexcept>
+
+namespace rankscope::logs {
+namespace {
+
+constexpr int64_t runs_before_folding = 2048;
+// After so many different lines, a rule runs once more for each `bytes_for_a_run`.
+constexpr int64_t runs_before_sampling = 24'000;
+constexpr int64_t bytes_for_a_run = 128 << 10;
+constexpr size_t remembered_lines = 1 << 16;
+constexpr size_t most_of_a_rule = 20'000;
+constexpr size_t most_of_a_process = 12;
+constexpr size_t most_without_a_process = 256;
+
+uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+  return hash ^ (hash >> 29);
+}
+
+uint64_t hash_of(uint64_t seed, const Speaker& speaker) {
+  const auto pair = [](uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; };
+  return mix(mix(mix(seed, pair(speaker.rank, speaker.local)), pair(speaker.task, speaker.pid)),
+             speaker.node);
+}
+
+// Reads up to 7 bytes past the text.
+uint64_t hash_of(uint64_t hash, std::string_view text, bool with_digits) {
+  constexpr uint64_t ones = 0x0101010101010101U;
+  for (size_t at = 0; at < text.size(); at += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, text.data() + at, 8);
+    if (text.size() - at < 8) word &= ~uint64_t{0} >> (64 - 8 * (text.size() - at));
+    if (!with_digits) {
+      const uint64_t high = ((word ^ (0x30 * ones)) >> 4) & (0x0f * ones);
+      const uint64_t not_digit = ((high + 0x0f * ones) >> 4) & ones;
+      word &= not_digit * 0x0f | 0xf0 * ones;
+    }
+    hash = (hash << 23 | hash >> 41) + word * 0x9e3779b97f4a7c15U;
+  }
+  return mix(hash, text.size());
+}
+
+bool numbers_matter(const Rule& rule) {
+  return rule.role == Role::fact || rule.role == Role::ending;
+}
+
+bool says_the_same(const Sighting& a, const Sighting& b) {
+  if (numbers_matter(*a.rule) || a.rule->role == Role::waiting ||
+      a.rule->kind == analysis::Kind::collective_mismatch)
+    return a.fields == b.fields;
+  return std::ranges::equal(a.fields, b.fields, [](const auto& x, const auto& y) {
+    return without_digits(x.second) == without_digits(y.second);
+  });
+}
+
+// Where newlines were lost, the next traceback or log line follows at once.
+std::string_view rest_of_message(const Hit& hit, std::string_view start) {
+  static const RE2 next(
+      R"( Traceback \(most|\sFile "|During handling|The above exc| \[?[EW]\d{4} \d\d:| \[20\d\d-|['"]\]\s*$)",
+      RE2::Latin1);
+  const std::string_view message = message_around(hit.text, hit.at);
+  const std::string_view rest = message.substr(start.data() + start.size() - message.data(), 600);
+  re2::StringPiece found;
+  return next.Match({rest.data(), rest.size()}, 0, rest.size(), RE2::UNANCHORED, &found, 1)
+             ? rest.substr(0, found.data() - rest.data())
+             : rest;
+}
+
+}  // namespace
+
+std::string_view Sighting::field(std::string_view name) const {
+  for (const auto& [key, value] : fields) {
+    if (key == name) return value;
+  }
+  return {};
+}
+
+std::optional<int64_t> Sighting::number(std::string_view name) const {
+  return whole_number(field(name));
+}
+
+Matcher::Matcher(Log& log, QuoteAt quote)
+    : log_(log), quote_(std::move(quote)), remembered_(remembered_lines) {
+  for (const auto rules : {model_rules(), cluster_rules(), fact_rules()}) {
+    for (const Rule& rule : rules) {
+      for (const std::string_view anchor : split(rule.anchors, '|')) {
+        anchors_.push_back(anchor);
+        state_of_anchor_.push_back(states_.size());
+      }
+      states_.push_back({.rule = &rule});
+    }
+  }
+}
+
+Matcher::~Matcher() = default;
+
+void Matcher::begin_file(const Speaker& owner) { owner_ = owner; }
+
+std::optional<std::string_view> Matcher::match(State& state, const Hit& hit, Sighting& sighting) {
+  const Rule& rule = *state.rule;
+  if (!state.pattern) {
+    state.pattern = std::make_unique<RE2>(std::string(rule.pattern), RE2::Latin1);
+    if (!state.pattern->ok())
+      throw std::logic_error("bad pattern in rule " + std::string(rule.name));
+  }
+  const size_t offset = hit.at - hit.text.data();
+  const size_t lead = std::min<size_t>(offset, 400);
+  const std::string_view window = rule.has(multiline) ? hit.text.substr(offset - lead, lead + 1600)
+                                                      : message_around(hit.text, hit.at);
+  std::array<re2::StringPiece, 16> groups;
+  const int count = 1 + state.pattern->NumberOfCapturingGroups();
+  // Earlier messages on the same line may match too.
+  for (size_t from = 0;;
+       from = groups[0].data() + std::max<size_t>(groups[0].size(), 1) - window.data()) {
+    if (!state.pattern->Match({window.data(), window.size()}, from, window.size(), RE2::UNANCHORED,
+                              groups.data(), count) ||
+        groups[0].data() > hit.at + 8)
+      return std::nullopt;
+    if (groups[0].data() + groups[0].size() > hit.at) break;
+  }
+  for (const auto& [index, group] : state.pattern->CapturingGroupNames()) {
+    if (groups[index].empty()) continue;
+    // A pattern's alternatives number their groups, since RE2 wants different names.
+    std::string name = group.substr(0, group.find_last_not_of("0123456789") + 1);
+    const size_t most = name == "config" ? 1600 : 400;
+    sighting.fields.emplace_back(std::move(name),
+                                 tidy({groups[index].data(), groups[index].size()}, most));
+  }
+  return std::string_view(groups[0].data(), groups[0].size());
+}
+
+// Whether a rule that knows more covers this exception.
+bool Matcher::is_explained(const Hit& hit, std::string_view span) {
+  const std::string_view start = span.substr(0, 260);
+  const std::string_view near(start.data() - text_before(hit.text, start.data(), 24).size(),
+                              start.data() + start.size());
+  for (size_t anchor = 0; anchor < anchors_.size(); ++anchor) {
+    State& state = states_[state_of_anchor_[anchor]];
+    if (state.rule->role >= Role::hint || state.rule->has(fallback)) continue;
+    const size_t found = near.find(anchors_[anchor]);
+    Sighting scratch;
+    if (found != std::string_view::npos && match(state, {hit.text, near.data() + found}, scratch))
+      return true;
+  }
+  return false;
+}
+
+int32_t Matcher::examine(State& state, Hit hit, const Speaker& speaker) {
+  const Rule& rule = *state.rule;
+  if (rule.has(after_frames)) hit.at = line_after_frames(hit.text, hit.at, speaker);
+  if (hit.at == nullptr) return -1;
+  Sighting sighting{.rule = &rule, .speaker = speaker};
+  auto span = match(state, hit, sighting);
+  if (!span) return -1;
+  if (rule.has(fallback)) {
+    const std::string_view type = sighting.field("type");
+    // Those have an anchor of their own.
+    if (rule.has(after_frames) && (type.ends_with("Error") || type.ends_with("Exception")))
+      return -1;
+    const std::string_view rest = rest_of_message(hit, *span);
+    span = std::string_view(span->data(), rest.data() + rest.size());
+    if (is_explained(hit, *span)) return -1;
+    if (std::string words = tidy(rest, 300); !words.empty())
+      sighting.fields.emplace_back("text", std::move(words));
+  }
+  Speaker& who = sighting.speaker;
+  if (rule.has(by_launcher)) who.rank = who.local = who.pid = -1;
+  if (who.task < 0) who.task = owner_.task;
+  if (who.local < 0) who.local = owner_.local;
+  for (const auto& [name, part] : {std::pair{"rank", &who.rank},
+                                   {"local", &who.local},
+                                   {"task", &who.task},
+                                   {"pid", &who.pid}}) {
+    if (const auto number = sighting.number(name); number >= 0 && number < 100'000'000)
+      *part = static_cast<int32_t>(*number);
+  }
+  return keep(state, std::move(sighting), hit, *span, speaker);
+}
+
+int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::string_view span,
+                      const Speaker& prefix) {
+  const Rule& rule = *state.rule;
+  const uint64_t key = hash_of(mix(&state - states_.data(), log_.files.size()), sighting.speaker);
+  if (state.kept >= most_of_a_rule && !of_process_.contains(key)) {
+    log_.unexamined += rule.role < Role::hint ? 1 : 0;
+    return -1;
+  }
+  std::vector<int32_t>& own = of_process_[key];
+  for (const int32_t index : own) {
+    if (!says_the_same(log_.sightings[index], sighting)) continue;
+    repeat(index, hit);
+    return index;
+  }
+  const std::string_view message = message_around(hit.text, hit.at);
+  const char* const start = std::max(span.data(), message.data());
+  std::string_view shown = start - message.data() > 100
+                               ? std::string_view(start, message.data() + message.size())
+                               : message;
+  if (rule.has(multiline)) shown = span;
+  sighting.quote = quote_(hit.at, shown);
+  sighting.first = sighting.last = hit.position;
+  sighting.steps_before = hit.steps_before;
+  if (rule.role <= Role::lost_peer && rule.role != Role::ending && !rule.has(by_launcher)) {
+    static const RE2 raised(R"((?:Error|Exception|Interrupt|Iteration)\b)", RE2::Latin1);
+    static const RE2 hooked(R"(^\[rank\d+\]: +[\w.]+(?:Error|Exception|Interrupt|Iteration)\b)",
+                            RE2::Latin1);
+    sighting.uncaught = RE2::PartialMatch({message.data(), message.size()}, hooked);
+    if (rule.has(fallback) || RE2::PartialMatch({message.data(), message.size()}, raised))
+      sighting.stack = stack_before(hit.text, hit.at, prefix);
+  }
+  // When a process has too much to say, its first messages and its latest are kept.
+  if (own.size() >= (sighting.speaker.known() ? most_of_a_process : most_without_a_process) ||
+      (state.kept >= most_of_a_rule && !own.empty())) {
+    const auto oldest = std::ranges::min_element(own.begin() + std::ssize(own) / 2, own.end(), {},
+                                                 [&](int32_t i) { return log_.sightings[i].last; });
+    log_.sightings[*oldest] = std::move(sighting);
+    return *oldest;
+  }
+  ++state.kept;
+  own.push_back(static_cast<int32_t>(log_.sightings.size()));
+  log_.sightings.push_back(std::move(sighting));
+  return own.back();
+}
+
+void Matcher::repeat(int32_t sighting, const Hit& hit) {
+  Sighting& known = log_.sightings[sighting];
+  ++known.count;
+  known.last = hit.position;
+  known.steps_before = hit.steps_before;
+}
+
+void Matcher::see(size_t anchor, const Hit& hit) {
+  State& state = states_[state_of_anchor_[anchor]];
+  const Speaker speaker = speaker_of(text_before(hit.text, hit.at, 1024));
+  if (state.runs < runs_before_folding) {
+    ++state.runs;
+    examine(state, hit, speaker);
+    return;
+  }
+  // Some anchors end their message, so a little of what comes before counts too.
+  const size_t lead = text_before(hit.text, hit.at, 16).size();
+  const std::string_view words(hit.at - lead, lead + text_from(hit.text, hit.at, 112).size());
+  const uint64_t key =
+      hash_of(hash_of(mix(anchor, log_.files.size()), speaker), words, numbers_matter(*state.rule));
+  Remembered* const pair = &remembered_[key % remembered_lines & ~size_t{1}];
+  for (const Remembered& known : {pair[0], pair[1]}) {
+    if (known.key != key) continue;
+    if (known.sighting >= 0) repeat(known.sighting, hit);
+    return;
+  }
+  if (state.runs > runs_before_sampling + hit.position / bytes_for_a_run && !hit.near_end) {
+    log_.unexamined += state.rule->role < Role::hint ? 1 : 0;
+    return;
+  }
+  ++state.runs;
+  pair[1] = pair[0];
+  pair[0] = {key, examine(state, hit, speaker)};
+}
+
+}  // namespace rankscope::logs

@@ -1,0 +1,167 @@
+#include "viewer/logs/scan.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "formats/text/mapped_file.h"
+#include "viewer/logs/anchors.h"
+#include "viewer/logs/matcher.h"
+#include "viewer/logs/source.h"
+#include "viewer/logs/steps.h"
+
+namespace rankscope::logs {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t margin = 128;        // zeros on both sides, so that no look nearby needs a check
+constexpr size_t history = 40 << 10;  // kept for the traceback above a message
+constexpr size_t lookahead = 24 << 10;
+constexpr size_t block = 448 << 10;  // stays in the second-level cache
+constexpr size_t quoted_bytes = 260;
+
+int64_t count_newlines(const char* at, const char* end) {
+  int64_t total = 0;
+  // A loop of fixed length over bytes, which compilers vectorise.
+  for (constexpr ptrdiff_t run = 240; end - at >= run; at += run) {
+    uint8_t some = 0;
+    for (ptrdiff_t i = 0; i < run; ++i) some += at[i] == '\n' ? 1 : 0;
+    total += some;
+  }
+  return total + std::count(at, end, '\n');
+}
+
+// Removes colour and cursor codes in place, and returns the new end. One that is cut off stays.
+char* strip_escapes(char* begin, char* end) {
+  const auto next_escape = [end](char* from) {
+    auto* const found = static_cast<char*>(std::memchr(from, '\x1b', end - from));
+    return found != nullptr ? found : end;
+  };
+  char* out = next_escape(begin);
+  for (char* at = out; at < end;) {
+    char* last = at + 2;
+    while (last < end && last < at + 24 && *last >= '0' && *last <= '?') ++last;
+    const bool whole = last < end && at[1] == '[' && *last >= '@' && *last <= '~';
+    char* const kept = whole ? last + 1 : at;
+    at = next_escape(whole ? kept : at + 1);
+    std::memmove(out, kept, at - kept);
+    out += at - kept;
+  }
+  return out;
+}
+
+class Scanner {
+ public:
+  explicit Scanner(Log& log)
+      : log_(log),
+        steps_(log.steps,
+               [this](const char* at, std::string_view text) { return quote(at, text); }),
+        matcher_(log, [this](const char* at, std::string_view text) { return quote(at, text); }),
+        anchors_(all_anchors()),
+        buffer_(2 * margin + history + 2 * lookahead + block) {}
+
+  void scan(Source& source, std::string name, const Speaker& owner) {
+    log_.files.push_back({.name = std::move(name)});
+    matcher_.begin_file(owner);
+    char* const begin = buffer_.data() + margin;
+    char* end = begin;
+    const char* next = begin;
+    counted_ = begin;
+    line_ = 1;
+    for (bool more = true; more;) {
+      const size_t got = source.read(end, block);
+      more = got > 0;
+      end = strip_escapes(end - std::clamp<ptrdiff_t>(end - next, 0, 32), end + got);
+      std::memset(end, 0, margin);
+      if (more && end - next <= static_cast<ptrdiff_t>(lookahead)) continue;
+
+      Hit hit{.text = {begin, end}, .near_end = source.near_end()};
+      next = anchors_.scan(next, more ? end - lookahead : end, [&](size_t anchor, const char* at) {
+        if (anchor < StepReader::anchors.size()) return steps_.see(anchor, hit.text, at);
+        hit.at = at;
+        hit.position = position_ + (at - begin);
+        hit.steps_before = steps_.lines();
+        matcher_.see(anchor - StepReader::anchors.size(), hit);
+      });
+      steps_.end_block(hit.text);
+      if (!more) break;
+
+      move_to(next);
+      const ptrdiff_t dropped = std::max<ptrdiff_t>(next - begin - history, 0);
+      std::memmove(begin, begin + dropped, end - begin - dropped);
+      end -= dropped;
+      counted_ = next -= dropped;
+      position_ += dropped;
+    }
+    move_to(end);
+    position_ += end - begin;
+    LogFile& file = log_.files.back();
+    file.lines = line_ - (end == begin || end[-1] == '\n' ? 1 : 0);
+    file.step_lines = steps_.end_file();
+    file.damage = source.damage();
+  }
+
+ private:
+  [[nodiscard]] Anchors all_anchors() const {
+    std::vector<std::string_view> all(StepReader::anchors.begin(), StepReader::anchors.end());
+    all.insert(all.end(), matcher_.anchors().begin(), matcher_.anchors().end());
+    return Anchors(std::move(all));
+  }
+
+  void move_to(const char* at) {
+    line_ += at >= counted_ ? count_newlines(counted_, at) : -count_newlines(at, counted_);
+    counted_ = at;
+  }
+
+  Quote quote(const char* at, std::string_view text) {
+    move_to(at);
+    return {log_.files.size() - 1, line_, tidy(text, quoted_bytes)};
+  }
+
+  Log& log_;
+  StepReader steps_;
+  Matcher matcher_;
+  Anchors anchors_;
+  std::vector<char> buffer_;
+  const char* counted_ = nullptr;
+  int64_t line_ = 1;      // at `counted_`
+  int64_t position_ = 0;  // of the buffer's start
+};
+
+void scan_folder(Scanner& scanner, const Log& log, const fs::path& folder, bool alone) {
+  const size_t before = log.files.size();
+  for (const fs::path& path : find_logs(folder)) {
+    Source source(path);
+    if (!source.other_format().empty() || source.looks_binary()) continue;
+    const std::string inside = path.lexically_relative(folder).string();
+    scanner.scan(source, alone ? inside : path.string(), speaker_of_file(path.string()));
+  }
+  if (log.files.size() == before) text::refuse(folder, "this folder holds no trace and no log");
+}
+
+}  // namespace
+
+Log scan_logs(const std::vector<fs::path>& paths) {
+  Log log;
+  Scanner scanner(log);
+  for (const fs::path& path : paths) {
+    std::error_code ignored;
+    if (path != "-" && fs::is_directory(path, ignored)) {
+      scan_folder(scanner, log, path, paths.size() == 1);
+      continue;
+    }
+    Source source(path);
+    if (!source.other_format().empty())
+      text::refuse(path, "this is " + std::string(source.other_format()) + ", not a log");
+    const size_t known = log.sightings.size();
+    const fs::path name = path == "-" ? "stdin" : paths.size() == 1 ? path.filename() : path;
+    scanner.scan(source, name.string(), speaker_of_file(path.string()));
+    // A log may start with junk, so only its whole content shows that it is none.
+    if (source.looks_binary() && log.sightings.size() == known && log.files.back().step_lines == 0)
+      text::refuse(path, "this is binary data, not a log");
+  }
+  std::ranges::stable_sort(log.sightings, {}, &Sighting::first);
+  return log;
+}
+
+}  // namespace rankscope::logs

@@ -1,0 +1,271 @@
+// A rank that times out is a victim. The culprit, if the log shows one, is whoever did not.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "viewer/analysis/words.h"
+#include "viewer/logs/suspects.h"
+
+namespace rankscope::logs {
+namespace {
+
+using namespace analysis;
+
+constexpr size_t most_sides = 4;
+
+bool is_default_group(const Sighting& sighting) {
+  return contains(sighting.field("group"), "default_pg") ||
+         (sighting.field("group").empty() && sighting.field("local_group") == "0");
+}
+
+// The ranks that made each call.
+using Sides = std::map<std::string, Ranks>;
+
+// Blames those who differ from a majority.
+void compare_sides(const Job& job, const Sides& sides, std::string_view noun, Suspect& suspect) {
+  Finding& finding = suspect.finding;
+  Ranks all;
+  const Ranks* largest = nullptr;
+  size_t shown = 0;
+  for (const auto& [call, ranks] : sides) {
+    if (shown++ < most_sides)
+      finding.details.push_back(fmt::format("{}: {}", numbered(noun, ranks), call));
+    for (const int64_t rank : ranks) add_rank(all, rank);
+    if (largest == nullptr || ranks.size() > largest->size()) largest = &ranks;
+  }
+  finding.kind = Kind::collective_mismatch;
+  finding.advice = job.fill("Find the call where the ranks part, and its site: {record}");
+  suspect.unknown = "Where in the program the ranks parted.";
+  if (noun != "rank" || largest == nullptr) return;
+  if (largest->size() * 2 > all.size() && sides.size() > 1) {
+    finding.ranks = without(all, *largest);
+  } else {
+    add_evidence(suspect, "candidate_ranks", all);
+    suspect.unknown = "Which side is wrong, since neither is a majority.";
+  }
+}
+
+class Waits {
+ public:
+  explicit Waits(const Job& job) : job_(job), all_(job.with_role(Role::waiting, Role::waiting)) {
+    for (const Sighting* sighting : all_) {
+      const auto rank = job.rank_of(*sighting);
+      const auto member = sighting->number("member");
+      if ((rank && member && rank != member) ||
+          (!rank && !sighting->field("local_group").empty() && !is_default_group(*sighting)))
+        one_group_ = false;
+    }
+    for (const Sighting* sighting : all_) {
+      const auto rank = rank_of(*sighting);
+      if (sighting->rule->name == "nccl-dump" && sighting->field("own").empty()) {
+        if (sighting->number("sender") < 100'000'000 && sighting->number("sender"))
+          add_rank(waiting_, *sighting->number("sender"));
+        if (rank) told_.emplace(*rank, sighting);
+      } else if (rank) {
+        add_rank(waiting_, *rank);
+        if (sighting->rule->name == "nccl-progress") progress_.emplace(*rank, sighting);
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<Suspect> judge() const {
+    if (all_.empty()) return {};
+    // The most telling kind of line goes first.
+    Sightings lead = all_;
+    for (const char* rule : {"gloo-timeout", "nccl-progress", "nccl-timeout"}) {
+      if (job_.saw(rule)) lead = job_.of(rule);
+    }
+    Suspect suspect = suspect_of(job_, lead);
+    suspect.sightings = all_;
+    Finding& finding = suspect.finding;
+    finding.ranks.clear();
+    finding.victims = waiting_;
+    finding.confidence = Confidence::likely;
+    if (!find_mismatch(suspect)) find_absent(*lead.front(), suspect);
+    return {suspect};
+  }
+
+ private:
+  // A number within a group is a global rank only if that group is the whole job.
+  [[nodiscard]] std::optional<int64_t> rank_of(const Sighting& sighting) const {
+    if (const auto rank = job_.rank_of(sighting)) return rank;
+    const auto member = sighting.number("member");
+    return (one_group_ || is_default_group(sighting)) && member < 100'000'000 ? member
+                                                                              : std::nullopt;
+  }
+
+  // Sequence numbers count within a group, so nothing is compared across groups.
+  [[nodiscard]] std::optional<std::string> group_of(int64_t rank) const {
+    const auto found = progress_.find(rank);
+    if (found != progress_.end() && !found->second->field("group").empty())
+      return std::string(found->second->field("group"));
+    if (!one_group_) return std::nullopt;
+    return std::string(found != progress_.end() ? found->second->field("local_group") : "");
+  }
+
+  bool find_mismatch(Suspect& suspect) const {
+    std::map<std::pair<std::string, int64_t>, Sides> calls;
+    for (const Sighting* sighting : job_.of("nccl-timeout")) {
+      const auto rank = rank_of(*sighting);
+      const auto group = rank ? group_of(*rank) : std::nullopt;
+      const std::string operation(sighting->field("operation"));
+      // Point-to-point calls differ by design, and so do the sizes in an all-to-all.
+      if (!group || !sighting->number("sequence") || operation == "SEND" || operation == "RECV" ||
+          operation == "COALESCED")
+        continue;
+      const bool sized =
+          !contains(operation, "ALLTOALL") && operation != "SCATTER" && operation != "GATHER";
+      add_rank(
+          calls[{*group, *sighting->number("sequence")}]
+               [sized ? job_.fill("{operation}<< of {elements} elements>>", sighting) : operation],
+          *rank);
+    }
+    for (const auto& [call, sides] : calls) {
+      if (sides.size() < 2) continue;
+      suspect.finding.message =
+          fmt::format("Ranks made different calls as collective {} of one group", call.second);
+      compare_sides(job_, sides, "rank", suspect);
+      return true;
+    }
+    return false;
+  }
+
+  // Ranks that were told of the time-out, and had not reached that collective in its own group.
+  Ranks find_behind(Suspect& suspect) const {
+    std::optional<int64_t> awaited;
+    for (const auto& [rank, line] : progress_) {
+      if (is_default_group(*line))
+        awaited = std::min(awaited.value_or(INT64_MAX), line->number("sequence").value_or(0));
+    }
+    Ranks behind;
+    for (const auto& [rank, line] : told_) {
+      const auto enqueued = line->number("enqueued");
+      if (has_rank(waiting_, rank) || !is_default_group(*line) || !enqueued ||
+          !(enqueued < awaited))
+        continue;
+      if (behind.empty()) add_quote(job_, suspect, line->quote);
+      behind.push_back(rank);
+    }
+    return behind;
+  }
+
+  [[nodiscard]] Ranks find_silent() const {
+    if (waiting_.empty()) return {};
+    Ranks known = job_.ranks_of(job_.with_role(Role::origin, Role::fact));
+    for (const Sighting* failure : job_.of("torchrun-failed")) {
+      for (const int64_t rank : job_.neighbours_of(*failure)) add_rank(known, rank);
+    }
+    for (const int64_t rank : waiting_) add_rank(known, rank);
+    int64_t first = known.front();
+    int64_t end = known.back() + 1;
+    // One node's log says nothing of the ranks on other nodes.
+    const int64_t node = std::max<int64_t>(job_.setting("nproc_per_node").value_or(8), 1);
+    first -= first % node;
+    if (const auto world = job_.world_size())
+      end = std::min(*world, (end + node - 1) / node * node);
+    if (end - first > 1'000'000) return {};
+    Ranks silent;
+    for (int64_t rank = first; rank < end; ++rank) {
+      const auto told = told_.find(rank);
+      const bool busy = told != told_.end() &&
+                        told->second->number("enqueued") > told->second->number("completed") &&
+                        told->second->number("completed") >= 0;
+      if (!has_rank(waiting_, rank) && !busy) silent.push_back(rank);
+    }
+    return silent;
+  }
+
+  [[nodiscard]] Ranks named_absent() const {
+    Ranks absent;
+    for (const Sighting* sighting : job_.of("monitored-barrier")) {
+      for (const std::string_view part : split(sighting->field("absent"), ',')) {
+        if (const auto rank = whole_number(tidy(part, 20))) add_rank(absent, *rank);
+      }
+    }
+    return absent;
+  }
+
+  void find_absent(const Sighting& lead, Suspect& suspect) const {
+    Finding& finding = suspect.finding;
+    std::string wait = lead.rule->name == "store-timeout"
+                           ? job_.fill("while connecting<< ({joined} joined)>>", &lead)
+                       : lead.field("operation").empty()
+                           ? job_.fill("in a collective<< (number {sequence})>>", &lead)
+                           : job_.fill("in {operation}<< (collective {sequence})>>", &lead);
+    if (const auto milliseconds = lead.number("milliseconds"))
+      wait =
+          fmt::format("after {} {}", seconds_text(static_cast<double>(*milliseconds) / 1000), wait);
+    const std::string waiters = waiting_.empty() ? "a process" : name_ranks(waiting_);
+    finding.advice = job_.fill("Record what every rank is doing when it stops: {record}");
+    if (lead.rule->name.starts_with("nccl"))
+      finding.advice +=
+          ". If the job left Flight Recorder dumps, run rankscope explain on their folder.";
+
+    finding.ranks = named_absent();
+    if (finding.ranks.empty()) finding.ranks = find_behind(suspect);
+    const Ranks silent = find_silent();
+    const bool hidden = job_.saw("ray-folding") || job_.log.unexamined > 0;
+    if (finding.ranks.empty() && !hidden &&
+        (silent.size() * 3 <= waiting_.size() || (silent.size() == 1 && one_group_)))
+      finding.ranks = silent;
+    if (!finding.ranks.empty()) {
+      finding.message = fmt::format("Nothing shows that {} joined, and {} timed out {}",
+                                    name_ranks(finding.ranks), waiters, wait);
+      suspect.unknown =
+          "What held it up: data loading, a save, or a branch that only it took. Silence also "
+          "proves nothing if this log is incomplete.";
+      return;
+    }
+    finding.confidence = Confidence::unknown;
+    finding.message = fmt::format("The job hung: {} timed out {}", waiters, wait);
+    suspect.unknown = "Which rank they waited for. One that times out is usually a victim.";
+    if (hidden) {
+      finding.details.emplace_back(
+          "Repeated lines were folded (RAY_DEDUP_LOGS=0 stops that in Ray), so a "
+          "rank's silence proves nothing.");
+    } else if (!silent.empty()) {
+      finding.details.push_back(
+          fmt::format("No time-out from {}: too many to single out.", name_ranks(silent)));
+      add_evidence(suspect, "candidate_ranks", silent);
+    } else if (std::ssize(waiting_) == job_.world_size() && one_group_) {
+      finding.details.emplace_back(
+          "Every rank timed out, which points at the network, a stuck kernel, or "
+          "calls made in different orders.");
+    }
+  }
+
+  const Job& job_;
+  Sightings all_;
+  Ranks waiting_;
+  std::map<int64_t, const Sighting*> told_;  // of another rank's time-out
+  std::map<int64_t, const Sighting*> progress_;
+  bool one_group_ = true;  // nothing shows a group that numbers its members differently
+};
+
+}  // namespace
+
+std::vector<Suspect> judge_waits(const Job& job) { return Waits(job).judge(); }
+
+void explain_mismatch(const Job& job, Suspect& suspect) {
+  std::map<int64_t, int64_t> rank_of_member;
+  std::map<int64_t, std::string> calls;
+  bool same_numbers = true;
+  for (const Sighting* sighting : suspect.sightings) {
+    const auto member = sighting->number("member");
+    if (!member) continue;
+    calls.emplace(*member, sighting->field("call"));
+    if (const auto peer = sighting->number("peer")) calls.emplace(*peer, sighting->field("other"));
+    if (const auto rank = job.rank_of(*sighting)) {
+      rank_of_member.emplace(*member, *rank);
+      same_numbers = same_numbers && rank == member;
+    }
+  }
+  const bool global = same_numbers || rank_of_member.size() == calls.size();
+  Sides sides;
+  for (const auto& [member, call] : calls)
+    add_rank(sides[call], global && !same_numbers ? rank_of_member[member] : member);
+  compare_sides(job, sides, global ? "rank" : "group member", suspect);
+}
+
+}  // namespace rankscope::logs
