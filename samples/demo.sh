@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains one model in two layouts, shows them equivalent, then plants a bug and finds it.
+# Trains one model in two layouts, shows them equivalent, then plants a bug and finds it. At a
+# terminal with a display, it ends in the viewer.
 # usage: ./dev demo
 set -euo pipefail
 # shellcheck source=samples/common.sh
@@ -20,3 +21,13 @@ say "4. Find it. The trace holds no mark of the injection"
 show 1 rankscope diff one-rank buggy
 
 say "The traces are in $PWD. Try: rankscope info, dump or profile on one of them."
+
+# A script or a CI job has nobody to close the window.
+if [[ -t 1 && -n ${DISPLAY:-}${WAYLAND_DISPLAY:-} ]] && command -v rankscope-view >/dev/null; then
+  say "5. Look at it in the viewer. F1 lists the shortcuts; close the window to end the demo"
+  printf '\n$ rankscope view one-rank buggy\n'
+  # It says why if the display does not work, which is no failure of the demo.
+  rankscope view one-rank buggy || (($? == 2))
+else
+  echo "On a desktop, rankscope view one-rank buggy opens the diff in the viewer."
+fi

@@ -1,0 +1,224 @@
+#include "viewer/gui/widgets.h"
+
+#include <fmt/format.h>
+#include <imgui_stdlib.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+namespace rankscope::gui {
+namespace {
+
+// No screen shows more, and laying out a megabyte would stall every frame.
+constexpr size_t most_bytes = 4096;
+
+const char* end_of(std::string_view text) {
+  return text.data() + std::min(text.size(), most_bytes);
+}
+
+ImU32 or_text(ImU32 colour) { return colour != 0 ? colour : ImGui::GetColorU32(ImGuiCol_Text); }
+
+}  // namespace
+
+ImVec2 text_size(std::string_view text, float wrap) {
+  if (text.empty()) return {0, em()};
+  return ImGui::CalcTextSize(text.data(), end_of(text), false, wrap);
+}
+
+void draw_text(ImVec2 at, ImU32 colour, std::string_view text, float wrap) {
+  if (text.empty()) return;
+  ImGui::GetWindowDrawList()->AddText(nullptr, 0, {std::floor(at.x), std::floor(at.y)},
+                                      or_text(colour), text.data(), end_of(text), wrap);
+}
+
+void label(std::string_view text, ImU32 colour) {
+  if (text.empty()) text = "";
+  ImGui::PushStyleColor(ImGuiCol_Text, or_text(colour));
+  ImGui::TextUnformatted(text.data(), end_of(text));
+  ImGui::PopStyleColor();
+}
+
+void paragraph(std::string_view text, ImU32 colour) {
+  ImGui::PushTextWrapPos(0);
+  label(text, colour);
+  ImGui::PopTextWrapPos();
+}
+
+void heading(const Frame& frame, std::string_view text) {
+  ImGui::PushFont(frame.theme.bold, 0);
+  label(text);
+  ImGui::PopFont();
+}
+
+void draw_fitted(ImVec2 at, float width, ImU32 colour, std::string_view text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  if (line.size() == text.size() && text_size(text).x <= width + 0.5F) {
+    draw_text(at, colour, text);
+    return;
+  }
+  const float room = width - text_size("…").x;
+  if (room <= 0 || line.empty()) return;
+  const char* cut = nullptr;
+  const float used =
+      ImGui::GetFont()->CalcTextSizeA(em(), room, 0, line.data(), end_of(line), &cut).x;
+  draw_text(at, colour, line.substr(0, cut - line.data()));
+  draw_text({at.x + used, at.y}, colour, "…");
+}
+
+void fitted(std::string_view text, ImU32 colour, float width) {
+  if (width <= 0) width = std::max(ImGui::GetContentRegionAvail().x, 1.0F);
+  const ImVec2 size = text_size(text);
+  if (size.x <= width + 0.5F && text.find('\n') == std::string_view::npos) {
+    label(text, colour);
+    return;
+  }
+  // An empty label finds the line's baseline.
+  ImGui::BeginGroup();
+  label("");
+  draw_fitted(ImGui::GetItemRectMin(), width, colour, text);
+  ImGui::SameLine(0, 0);
+  ImGui::Dummy({width, em()});
+  ImGui::EndGroup();
+  hint(text);
+}
+
+void badge(std::string_view text, ImU32 fill) {
+  ImGui::BeginGroup();
+  label("");
+  const ImVec2 at = ImGui::GetItemRectMin();
+  const float width = text_size(text).x + em(0.8F);
+  ImGui::GetWindowDrawList()->AddRectFilled({at.x, at.y - em(0.08F)},
+                                            {at.x + width, at.y + em(1.1F)}, fill, em(0.25F));
+  draw_text({at.x + em(0.4F), at.y}, ink_on(fill), text);
+  ImGui::SameLine(0, 0);
+  ImGui::Dummy({width, em()});
+  ImGui::EndGroup();
+}
+
+void same_line_if_fits(float width) {
+  ImGui::SameLine();
+  if (ImGui::GetContentRegionAvail().x < width) ImGui::NewLine();
+}
+
+void hint(std::string_view text) {
+  if (ImGui::IsItemHovered(ImGuiHoveredFlags_DelayShort | ImGuiHoveredFlags_AllowWhenDisabled))
+    tooltip(text);
+}
+
+void tooltip(std::string_view text) {
+  if (!ImGui::BeginTooltip()) return;
+  ImGui::PushTextWrapPos(em(36));
+  label(text);
+  ImGui::PopTextWrapPos();
+  ImGui::EndTooltip();
+}
+
+float button_width(std::string_view text) {
+  return text_size(text).x + 2 * ImGui::GetStyle().FramePadding.x;
+}
+
+bool button(Frame& frame, std::string_view name, std::string_view text, bool enabled) {
+  return button(frame.probe, name, text, enabled);
+}
+
+bool button(Probe& probe, std::string_view name, std::string_view text, bool enabled) {
+  ImGui::BeginDisabled(!enabled);
+  const bool clicked = ImGui::Button(("##" + std::string(name)).c_str(),
+                                     {button_width(text), ImGui::GetFrameHeight()});
+  probe.item(name);
+  const ImVec2 at = ImGui::GetItemRectMin();
+  const ImVec2 padding = ImGui::GetStyle().FramePadding;
+  draw_text({at.x + padding.x, at.y + padding.y}, 0, text);
+  ImGui::EndDisabled();
+  return clicked;
+}
+
+bool link(Frame& frame, std::string_view name, std::string_view text) {
+  const float room = std::max(ImGui::GetContentRegionAvail().x, em());
+  const ImVec2 size = text_size(text, room);
+  ImGui::BeginGroup();
+  label("");
+  const ImVec2 at = ImGui::GetItemRectMin();
+  ImGui::SetCursorScreenPos(at);
+  const bool clicked =
+      ImGui::InvisibleButton(std::string(name).c_str(), {std::max(size.x, 1.0F), size.y});
+  frame.probe.item(name);
+  const bool hovered = ImGui::IsItemHovered();
+  ImGui::EndGroup();
+  if (hovered) ImGui::SetMouseCursor(ImGuiMouseCursor_Hand);
+  draw_text(at, hovered ? mix(frame.theme.accent, frame.theme.text, 0.5F) : frame.theme.accent,
+            text, room);
+  return clicked;
+}
+
+bool text_field(Frame& frame, std::string_view name, const char* placeholder, std::string& text,
+                float width) {
+  ImGui::SetNextItemWidth(width);
+  const bool edited =
+      ImGui::InputTextWithHint(("##" + std::string(name)).c_str(), placeholder, &text);
+  frame.probe.item(name);
+  return edited;
+}
+
+bool choice(Frame& frame, std::string_view name, std::span<const char* const> options,
+            int& chosen) {
+  const int before = chosen;
+  ImGui::BeginGroup();
+  for (int i = 0; i < std::ssize(options); ++i) {
+    if (i > 0) ImGui::SameLine(0, em(0.1F));
+    const bool on = i == before;
+    if (on) {
+      ImGui::PushStyleColor(ImGuiCol_Button, ImGui::GetColorU32(ImGuiCol_ButtonActive));
+      ImGui::PushStyleColor(ImGuiCol_ButtonHovered, ImGui::GetColorU32(ImGuiCol_ButtonActive));
+    }
+    if (button(frame, fmt::format("{}.{}", name, i), options[i])) chosen = i;
+    if (on) ImGui::PopStyleColor(2);
+  }
+  ImGui::EndGroup();
+  return chosen != before;
+}
+
+void empty_state(Frame& frame, std::string_view name, std::string_view text) {
+  frame.probe.show(name, text);
+  const ImVec2 at = ImGui::GetCursorScreenPos();
+  const ImVec2 room = ImGui::GetContentRegionAvail();
+  const float wrap = std::clamp(room.x, em(), em(34));
+  const ImVec2 size = text_size(text, wrap);
+  draw_text({at.x + (room.x - size.x) / 2, at.y + std::max(0.0F, (room.y - size.y) / 2)},
+            frame.theme.faint, text, wrap);
+  ImGui::Dummy({size.x, size.y});
+}
+
+void pending(Frame& frame, std::string_view name, std::string_view error, float progress) {
+  if (!error.empty()) {
+    empty_state(frame, name, error);
+  } else {
+    empty_state(frame, name,
+                progress < 0 ? "Reading…" : fmt::format("Reading… {:.0f}%", 100 * progress));
+  }
+}
+
+bool begin_dialog(const char* name, ImVec2 size) {
+  const ImVec2 display = ImGui::GetIO().DisplaySize;
+  ImGui::SetNextWindowPos({display.x / 2, display.y / 2}, ImGuiCond_Always, {0.5F, 0.5F});
+  ImGui::SetNextWindowSize(
+      {std::min(size.x, display.x - em(2)), std::min(size.y, display.y - em(2))});
+  ImGui::PushStyleVar(ImGuiStyleVar_WindowPadding, {em(), em(0.8F)});
+  const bool open = ImGui::BeginPopupModal(name, nullptr,
+                                           ImGuiWindowFlags_NoDecoration | ImGuiWindowFlags_NoMove);
+  ImGui::PopStyleVar();
+  return open;
+}
+
+bool keys_are_free() {
+  return !ImGui::GetIO().WantTextInput &&
+         !ImGui::IsPopupOpen("", ImGuiPopupFlags_AnyPopupId | ImGuiPopupFlags_AnyPopupLevel);
+}
+
+ImU32 colour_of(const Theme& theme, Tone tone) {
+  const std::array colours{theme.text, theme.faint, theme.good, theme.warning, theme.error};
+  return colours.at(static_cast<size_t>(tone));
+}
+
+}  // namespace rankscope::gui
