@@ -66,7 +66,10 @@ TensorKey TensorKey::of(const Record& record) {
           record.call(),    record.recompute_pass(), record.tensor().reduction()};
 }
 
-bool WholeTensor::is_local() const { return analysis::is_local(sample()); }
+bool WholeTensor::is_local() const {
+  return std::ranges::any_of(
+      shards, [](const Shard& shard) { return analysis::is_local(shard.first().tensor()); });
+}
 
 bool WholeTensor::has_terms() const {
   return std::ranges::any_of(shards, [](const Shard& shard) { return !shard.region.term.empty(); });
@@ -85,6 +88,12 @@ Assembly::Assembly(const Step& step, const Step* previous) {
     });
   }
   link_moved_tensors();
+  const bool has_stages = std::ranges::any_of(step.timelines, [](const Timeline& timeline) {
+    return std::ranges::any_of(timeline.records(), [](const Record& record) {
+      return record.collective().kind() == trace::COLLECTIVE_KIND_RECEIVE;
+    });
+  });
+  if (has_stages) link_pipeline_stages();
   measure_depths();
 }
 
@@ -136,6 +145,43 @@ void Assembly::link_moved_tensors() {
     for (const auto side : {trace::REDUCTION_AFTER, trace::REDUCTION_NONE}) {
       source.reduction = side;
       if (tensors_.contains(source)) tensor.inputs.insert(source);
+    }
+  }
+}
+
+// Hooks see what a stage received only as a module's input, and what it sent as a module's output;
+// the reverse for gradients. Both ends have the same hash, on different ranks.
+void Assembly::link_pipeline_stages() {
+  const auto is_sent = [](const TensorKey& key) {
+    return key.name.starts_with(key.phase == Phase::forward ? "output" : "grad_input");
+  };
+  const auto is_received = [](const TensorKey& key) {
+    return key.name.starts_with(key.phase == Phase::forward ? "input" : "grad_output");
+  };
+  std::map<std::pair<Phase, uint64_t>, std::vector<const WholeTensor*>> sent;
+  for (const auto& [key, tensor] : tensors_) {
+    if (!is_sent(key) || key.recompute_pass != 0) continue;
+    for (const Shard& shard : tensor.shards)
+      sent[{key.phase, shard.first().fingerprint().hash()}].push_back(&tensor);
+  }
+  const auto holders = [](const WholeTensor& tensor) {
+    Ranks ranks;
+    for (const Shard& shard : tensor.shards) {
+      for (const Event& copy : shard.copies) add_rank(ranks, copy.rank());
+    }
+    return ranks;
+  };
+  for (auto& [key, tensor] : tensors_) {
+    if (!is_received(key)) continue;
+    const Ranks own = holders(tensor);
+    for (const Shard& shard : tensor.shards) {
+      const uint64_t hash = shard.first().fingerprint().hash();
+      const auto same = hash == 0 ? sent.end() : sent.find({key.phase, hash});
+      if (same == sent.end()) continue;
+      for (const WholeTensor* source : same->second) {
+        if (!tensor.inputs.contains(source->key) && without(own, holders(*source)) == own)
+          tensor.inputs.insert(source->key);
+      }
     }
   }
 }

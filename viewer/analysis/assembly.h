@@ -80,6 +80,7 @@ class Assembly {
   void add_timeline(const Timeline& timeline, const Timeline* previous,
                     std::map<TensorKey, std::map<Region, Shard>>& shards);
   void link_moved_tensors();
+  void link_pipeline_stages();
   void measure_depths();
 
   std::map<TensorKey, WholeTensor> tensors_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -20,6 +21,8 @@ class Timeline {
   [[nodiscard]] const trace::Header& header() const { return process_->header; }
   [[nodiscard]] int64_t rank() const { return header().rank(); }
   [[nodiscard]] const std::vector<Record>& records() const { return records_; }
+  // Ids and times must stay as they are.
+  [[nodiscard]] std::span<Record> records_to_edit() { return records_; }
   [[nodiscard]] size_t index_of(const Record& record) const { return &record - records_.data(); }
 
   // The scope, collective, tensor or launch with this id, if it is in this step.
@@ -44,12 +47,14 @@ class Timeline {
   [[nodiscard]] bool finished() const { return finished_; }
 
  private:
+  [[nodiscard]] size_t slot_of(const std::vector<uint32_t>& table, uint64_t id) const;
   [[nodiscard]] std::optional<trace::TensorValues> values_of(const Record& tensor) const;
 
   const trace::Process* process_;
   std::vector<Record> records_;
-  std::unordered_map<uint64_t, size_t> begins_;
-  std::unordered_map<uint64_t, size_t> ends_;
+  // Hash tables by id, with open addressing: an index into `records_` plus 1, or 0 for none.
+  std::vector<uint32_t> begins_;
+  std::vector<uint32_t> ends_;
   std::unordered_map<uint64_t, std::vector<trace::Values>> values_;
   bool finished_ = true;
 };
@@ -82,6 +87,9 @@ struct Step {
 
 // Step -1 gives what was recorded before the first step and after the last, and failures between.
 Step load_step(const Run& run, int64_t number);
+
+// About how many records a process has in a step, from its summaries.
+uint64_t estimate_records(const trace::Process& process, int64_t step);
 
 // -1 if it has none.
 int64_t last_step_of(const trace::Process& process);

@@ -8,10 +8,13 @@ namespace rankscope::analysis {
 
 struct StepView {
   StepView(const Run& source, int64_t number, const StepView* previous)
+      : StepView(source, load_step(source, number), previous) {}
+  StepView(const Run& source, Step loaded, const StepView* previous)
       : run(source),
-        step(load_step(source, number)),
-        assembly(step, previous != nullptr && previous->step.number + 1 == number ? &previous->step
-                                                                                  : nullptr),
+        step(std::move(loaded)),
+        assembly(step, previous != nullptr && previous->step.number + 1 == step.number
+                           ? &previous->step
+                           : nullptr),
         causality(step) {}
   // The members point into each other.
   StepView(const StepView&) = delete;
@@ -19,7 +22,7 @@ struct StepView {
   ~StepView() = default;
 
   const Run& run;
-  const Step step;
+  Step step;
   const Assembly assembly;
   const Causality causality;
 };

@@ -141,6 +141,12 @@ class Layout(Protocol):
         calls of that name nest, show "" as `model`, and tell further models apart by a prefix.
         """
 
+    def continues_model(self, root: Any) -> bool:
+        """It is a later virtual stage of a model that is known already, and needs no prefix."""
+
+    def inside_step(self) -> bool:
+        """An optimizer's step is running whose beginning and end the layout reports itself."""
+
     def parameters(self, root: Any) -> Iterable[tuple[Any, str, str]]:
         """Each parameter once, with its site and name: `layers.3.mlp.fc1` and `weight`."""
 
@@ -162,9 +168,10 @@ class Layout(Protocol):
         The hooks multiply the scale by that of a GradScaler.
         """
 
-    def parameter(self, parameter: Any) -> Piece | None: ...
+    def parameter(self, parameter: Any) -> Piece | list[Piece] | None:
+        """A distributed optimizer's flat share of a matrix is several pieces."""
 
-    def gradient(self, parameter: Any, gradient: Any | None) -> Piece | None:
+    def gradient(self, parameter: Any, gradient: Any | None) -> Piece | list[Piece] | None:
         """Places one backward pass's term, or, given None, finds the reduced gradient."""
 
     def group_name(self, group: Any) -> str | None:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "viewer/analysis/keys.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -147,11 +149,32 @@ void choose_replicas(Part& part, Comparison& comparison) {
 }
 
 // How many elements carry the norm. Trained models have a few outliers that dwarf the rest.
-double weighty_elements(const trace::Fingerprint& print) {
+double weighty_elements(const trace::Tensor& tensor) {
+  const trace::Fingerprint& print = tensor.fingerprint();
   const double peak = peak_of(print);
-  return peak == 0 ? 0
-                   : std::min(static_cast<double>(print.count()),
-                              4 * print.sum_of_squares() / (peak * peak));
+  if (peak == 0) return 0;
+  if (is_rekeyed(tensor)) {
+    double squares = 0;
+    double largest = 0;
+    for (const double projection : print.row_projections()) {
+      squares += projection * projection;
+      largest = std::max(largest, projection * projection);
+    }
+    const double rows = print.row_projections_size();
+    return largest > 0 && std::isfinite(largest) ? std::min(rows, 4 * squares / largest) : 0;
+  }
+  return std::min(static_cast<double>(print.count()), 4 * print.sum_of_squares() / (peak * peak));
+}
+
+// What rows have in common gets one projection for them all, which may come out near zero.
+double squared_norm_of(const Side& side, bool terms) {
+  double squares = 0;
+  for (const Piece& piece : side.pieces) {
+    const trace::Tensor& tensor = piece.event.tensor();
+    if (terms || !is_rekeyed(tensor)) break;
+    squares += tensor.fingerprint().sum_of_squares() / std::pow(scale_of(tensor), 2);
+  }
+  return std::max(squared_norm(side.sketch), squares);
 }
 
 double squared_norm_of_terms(const Side& side) {
@@ -190,7 +213,7 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
     part.difference = part.identical ? Sketch() : part.b.sketch - part.a.sketch;
     part.squared_error = squared_norm(part.difference);
     errors += part.squared_error;
-    norms += squared_norm(part.a.sketch);
+    norms += squared_norm_of(part.a, a.has_terms());
     term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
     comparison.parts.push_back(std::move(part));
   }
@@ -233,7 +256,7 @@ double Comparison::certain_factor(double purity) const {
     };
     double count = 0;
     for (const Piece& piece : part.b.pieces) {
-      const double own = weighty_elements(piece.event.fingerprint());
+      const double own = weighty_elements(piece.event.tensor());
       add(piece.event.rank(), piece.sketch, own);
       count = std::max(count, own);
     }
@@ -247,7 +270,10 @@ double Comparison::certain_factor(double purity) const {
         sigmas * std::sqrt(own.variance) + own.rest + purity * std::sqrt(own.rest * own.squares);
     largest = std::max(largest, (std::abs(own.product) - chance) / own.squares);
   }
-  return largest;
+  // By the same chance, a small error along such a projection looks like a large factor.
+  double seen = 0;
+  for (const Part& part : parts) seen += squared_norm(part.a.sketch);
+  return norm > 0 ? largest * std::sqrt(seen) / norm : largest;
 }
 
 std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {

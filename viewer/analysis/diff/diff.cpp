@@ -8,9 +8,11 @@
 
 #include "formats/input_error.h"
 #include "viewer/analysis/diff/actions.h"
+#include "viewer/analysis/diff/alignment.h"
 #include "viewer/analysis/diff/settings.h"
 #include "viewer/analysis/diff/step_diff.h"
 #include "viewer/analysis/explain/examiner.h"
+#include "viewer/analysis/keys.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -97,6 +99,33 @@ std::vector<int64_t> steps_lacking(const Run& run, const Run& other) {
   return steps;
 }
 
+// The tensors that both runs have, but whose pieces cannot be related.
+struct Unplaced {
+  int64_t count = 0;
+  bool bridged = true;
+  std::vector<std::string> first;
+
+  void add(const StepResult& result) {
+    count += std::ssize(result.unplaced);
+    bridged = bridged && (result.unplaced.empty() || result.bridged);
+    for (const Place& place : result.unplaced) {
+      if (first.size() < 3) first.push_back(describe(place));
+    }
+  }
+
+  [[nodiscard]] Finding finding(Severity severity) const {
+    return {.kind = Kind::config,
+            .severity = severity,
+            .message = fmt::format("The evidence is weaker: {} could not be compared, because it "
+                                   "is not known how the ranks' pieces fit together",
+                                   counted(count, "tensor")),
+            .details = first,
+            .advice =
+                "Describe the layout with rankscope record --rules FILE, or compare with a "
+                "run in the same layout."};
+  }
+};
+
 class RunDiff {
  public:
   RunDiff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options)
@@ -106,7 +135,8 @@ class RunDiff {
         options_(options),
         examiner_a_(a_),
         examiner_b_(b_),
-        steps_(settings_.same_layout, options.overrides) {
+        aligner_(settings_.same_layout),
+        steps_(options.overrides) {
     if (options.noise != nullptr)
       check_noise(a_, noise_.emplace(Run::attempts(*options.noise).back()));
     agreement_.exact = options.exact || (settings_.repeatable && options.overrides.empty());
@@ -119,12 +149,14 @@ class RunDiff {
     whole_ = a_.is_whole() && b_.is_whole();
     std::vector<int64_t> common;
     std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
+    if (options_.last_step)
+      std::erase_if(common, [&](int64_t number) { return number > *options_.last_step; });
     for (const int64_t number : common) {
       compare_step(number);
       if (has_error(report_.findings) || !reference_errors_.empty() || parting_) break;
     }
     std::erase_if(common, [&](int64_t number) { return number > last_b_->step.number; });
-    if (!has_error(report_.findings) && reference_errors_.empty()) {
+    if (!has_error(report_.findings) && reference_errors_.empty() && !options_.last_step) {
       examine_the_rest(a_, examiner_a_, common, reference_errors_);
       examine_the_rest(b_, examiner_b_, common, report_.findings);
     }
@@ -168,10 +200,15 @@ class RunDiff {
         .exact = agreement_.exact,
         .first_step = number == a_.steps().front() && number == b_.steps().front(),
         .resumed = number == a_.steps().front() || number == b_.steps().front(),
-        .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty()};
-    StepResult result = steps_.compare_step(a, b, noise, circumstances, whole_);
+        .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty(),
+        .hooked = counts_samples(a_) || counts_samples(b_)};
+    const Aligned aligned = aligner_.align(a, b, last_a_.get(), last_b_.get());
+    StepResult result = steps_.compare_step(aligned.a ? *aligned.a : a, aligned.b ? *aligned.b : b,
+                                            aligner_.projected() ? nullptr : noise, circumstances,
+                                            {settings_.same_layout && aligned.same_cut, whole_});
+    unplaced_.add(result);
     agreement_.compared += result.compared;
-    agreement_.unmatched += std::ssize(result.unmatched);
+    agreement_.unmatched += std::ssize(result.unmatched) + std::ssize(result.unplaced);
     for (const Place& place : result.unmatched) {
       if (first_unmatched_.size() < 3) first_unmatched_.push_back(describe(place));
     }
@@ -256,17 +293,18 @@ class RunDiff {
       lacks.push_back(lack_of_evidence(
           "The traces' sketches were made with different keys, so they cannot be compared",
           "Record both runs with one version of Rankscope."));
-    } else if (agreement_.compared == 0) {
+    } else if (agreement_.compared == 0 && unplaced_.count == 0) {
       lacks.push_back(
           lack_of_evidence("The runs have no tensor in common",
                            "Record both at the fingerprint level, with the same filters."));
-    } else if (agreement_.unmatched > 0) {
+    } else if (const int64_t absent = agreement_.unmatched - unplaced_.count; absent > 0) {
       lacks.push_back(lack_of_evidence(fmt::format("{} could not be compared, because one run has "
                                                    "all or part of them and the other does not",
-                                                   counted(agreement_.unmatched, "tensor")),
+                                                   counted(absent, "tensor")),
                                        "Record both runs with the same level and filters."));
       lacks.back().details = first_unmatched_;
     }
+    if (!unplaced_.bridged) lacks.push_back(unplaced_.finding(Severity::warning));
     return lacks;
   }
 
@@ -274,6 +312,9 @@ class RunDiff {
     std::vector<Finding>& findings = report_.findings;
     if (settings_.versions) findings.push_back(*settings_.versions);
     if (auto filters = note_filters(b_)) findings.push_back(std::move(*filters));
+    append(findings, aligner_.notes());
+    if (unplaced_.count > 0 && (unplaced_.bridged || diverged_))
+      findings.push_back(unplaced_.finding(Severity::note));
     if (flipped_tokens_ > 0) {
       findings.push_back(note(fmt::format("Routers chose other experts {} between scores that tie "
                                           "within the noise; that is harmless",
@@ -327,7 +368,8 @@ class RunDiff {
     } else {
       report_.verdict = Verdict::ok;
       report_.summary =
-          runs + (agreement_.exact ? " are identical in every bit" : " are equivalent");
+          runs + (agreement_.exact && !aligner_.projected() ? " are identical in every bit"
+                                                            : " are equivalent");
       if (agreement_.blind_from_step) {
         report_.summary += fmt::format(" as far as can be seen: from step {} on, drift hides bugs",
                                        *agreement_.blind_from_step);
@@ -344,6 +386,7 @@ class RunDiff {
   const DiffOptions& options_;
   Examiner examiner_a_;
   Examiner examiner_b_;
+  Aligner aligner_;
   StepDiff steps_;
   std::unique_ptr<StepView> last_a_;
   std::unique_ptr<StepView> last_b_;
@@ -352,6 +395,7 @@ class RunDiff {
   bool diverged_ = false;
   int64_t flipped_tokens_ = 0;
   std::vector<std::string> first_unmatched_;
+  Unplaced unplaced_;
   std::set<std::string> noted_decisions_;
   std::vector<Finding> reference_errors_;
   Agreement agreement_;

@@ -13,6 +13,8 @@ struct DiffOptions {
   // A rerun of the reference with nudged inputs, or null.
   const trace::Reader* noise = nullptr;
   Overrides overrides;
+  // Stops after this step and examines no later one, so that `Agreement::tensors` are that step's.
+  std::optional<int64_t> last_step;
 };
 
 // `a` is the reference; ranks in the findings are those of `b`. Of several attempts, the last

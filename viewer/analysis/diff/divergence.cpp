@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -35,6 +36,9 @@ std::vector<std::string> sizes_matching(const StepView& view, double factor) {
   const int64_t dp = view.run.parallel_size("dp");
   const int64_t cp = view.run.parallel_size("cp");
   if (dp > 1 && cp > 1) sizes.emplace_back("size of DP x CP", dp * cp);
+  if (std::ranges::none_of(sizes,
+                           [&](const auto& size) { return size.second == view.run.world_size(); }))
+    sizes.emplace_back("number of ranks", view.run.world_size());
   std::vector<std::string> matches;
   for (const auto& [name, size] : sizes) {
     if (size <= 1) continue;
@@ -137,10 +141,10 @@ void describe_extent(const StepView& view, const Comparison& comparison, const L
   if (!worst.empty()) finding.evidence.emplace_back("worst_elements", worst);
 }
 
-std::string subject_of(const WholeTensor& tensor) {
+std::string subject_of(const WholeTensor& tensor, const Place& place) {
   const bool before = tensor.key.reduction == trace::REDUCTION_BEFORE;
   const bool after = tensor.key.reduction == trace::REDUCTION_AFTER;
-  return fmt::format("{} of {}{}", tensor.key.name, tensor.key.site,
+  return fmt::format("{} of {}{}", place.tensor, place.site,
                      before  ? ", before its reduction,"
                      : after ? ", after its reduction,"
                              : "");
@@ -184,7 +188,7 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   std::string advice = fmt::format(
       "Look at {} itself. To see the elements, record both runs with --level full --trace-sites "
       "{}.",
-      tensor.key.site, shell_word(tensor.key.site));
+      finding.place.site, shell_word(tensor.key.site));
   if (role == trace::TENSOR_ROLE_PARAMETER && source) {
     finding.message = "The initial weights differ: " + finding.message;
     advice =
@@ -268,7 +272,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   const Event first =
       culprits.empty() ? tensor.shards.front().first() : std::ranges::min(culprits, {}, time_of);
   clue.time = time_of(first);
-  finding.place.microbatch = place_of(*first.record).microbatch;
+  finding.place = origin_of(first);
   finding.evidence = {{"relative_error", judgement.error},
                       {"allowed_error", judgement.allowed},
                       {"input_error", judgement.input_error}};
@@ -287,7 +291,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   std::string looks = appearance(view, judgement, location, finding);
   if (strays && !location.factor) looks = "differs from its replicas";
   if (strays && !location.certain) looks = "differs between its replicas";
-  finding.message = fmt::format("{}{} {}", subject_of(tensor), where, looks);
+  finding.message = fmt::format("{}{} {}", subject_of(tensor, finding.place), where, looks);
   describe_cause(comparison, judgement, finding);
   if (strays && location.certain) {
     finding.details.emplace_back(

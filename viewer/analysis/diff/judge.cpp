@@ -37,6 +37,16 @@ bool is_discrete(const trace::Tensor& tensor) {
   return trace::is_integer(tensor.dtype()) || tensor.role() == trace::TENSOR_ROLE_DATA;
 }
 
+// Healthy layouts of a dense model differ by up to 2 epsilons in bf16, and by 1e-6 in fp32.
+constexpr double unseen_epsilons = 4;
+constexpr double least_unseen_error = 1e-5;
+
+Sketch reference_sketch(const Comparison& comparison) {
+  Sketch sum;
+  for (const Part& part : comparison.parts) sum.add(part.a.sketch);
+  return sum;
+}
+
 void take_worst(Judgement& worst, const Judgement& other) {
   worst.error = std::max(worst.error, other.error);
   worst.upstream_error = std::max(worst.upstream_error, other.upstream_error);
@@ -50,7 +60,7 @@ void Judge::begin_step(const Circumstances& circumstances) {
   circumstances_ = circumstances;
   previous_ = std::exchange(current_, {});
   previous_worst_errors_ = std::exchange(worst_errors_, {});
-  drifted_before_ = std::exchange(drifted_, false);
+  drifted_before_ = std::exchange(drifted_, weights_differ_);
 }
 
 Judgement Judge::worst_input(const WholeTensor& tensor) const {
@@ -99,9 +109,46 @@ double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& input
          FLT_EPSILON * arithmetic_roundings + gain * inputs.factor;
 }
 
+// Adam acts like a sign. A gradient error of e flips about e of the signs, each by the whole step,
+// and the moments remember it.
+double Judge::update_allowance(const WholeTensor& tensor, double gradient_error) {
+  double& remembered = moment_errors_[tensor.key];
+  remembered = std::max({remembered, gradient_error, double{FLT_EPSILON}});
+  // In a small tensor, a few flips are already a large share.
+  const trace::Placement& placement = tensor.sample().placement();
+  const double few_flips = 4 / std::sqrt(static_cast<double>(whole_rows(placement)) *
+                                         static_cast<double>(whole_columns(placement)));
+  return gain * std::max(remembered, std::sqrt(remembered)) + few_flips;
+}
+
+// The reference's update is the difference of its weights' sketches.
+double Judge::stepped_weight_allowance(const Comparison& comparison) {
+  const WholeTensor& tensor = *comparison.b;
+  const auto before = weights_.find({tensor.key.site, tensor.key.name});
+  if (before == weights_.end() || comparison.norm == 0)
+    return std::numeric_limits<double>::infinity();
+  const auto& [sketch, error] = before->second;
+  double gradient_error = 0;
+  for (const auto side : {trace::REDUCTION_BEFORE, trace::REDUCTION_AFTER}) {
+    for (const Phase phase : {Phase::backward, Phase::optimizer}) {
+      const auto gradient =
+          current_.find({phase, tensor.key.site, tensor.key.name + ".grad", 0, 0, side});
+      if (gradient != current_.end()) gradient_error = gradient->second.error;
+    }
+  }
+  const double step = std::sqrt(squared_norm(reference_sketch(comparison) - sketch));
+  return (2 * error * std::sqrt(squared_norm(sketch)) +
+          step * update_allowance(tensor, gradient_error)) /
+         comparison.norm;
+}
+
 double Judge::allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
+  if (circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER &&
+      tensor.key.phase == Phase::optimizer) {
+    return inputs.epsilon + 8 * FLT_EPSILON + stepped_weight_allowance(comparison);
+  }
   if (role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty() &&
       tensor.earlier_inputs.empty()) {
     if (circumstances_.first_step) return inputs.epsilon;
@@ -112,17 +159,7 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
   const auto terms =
       static_cast<double>(std::max(tensor.reduction_length, comparison.a->reduction_length));
   const double rounding = inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
-  if (role == trace::TENSOR_ROLE_UPDATE) {
-    // Adam acts like a sign. A gradient error of e flips about e of the signs, each by the whole
-    // step, and the moments remember it.
-    double& remembered = moment_errors_[tensor.key];
-    remembered = std::max({remembered, inputs.error, double{FLT_EPSILON}});
-    // In a small tensor, a few flips are already a large share.
-    const trace::Placement& placement = tensor.sample().placement();
-    const double few_flips = 4 / std::sqrt(static_cast<double>(whole_rows(placement)) *
-                                           static_cast<double>(whole_columns(placement)));
-    return rounding + gain * std::max(remembered, std::sqrt(remembered)) + few_flips;
-  }
+  if (role == trace::TENSOR_ROLE_UPDATE) return rounding + update_allowance(tensor, inputs.error);
   const bool sparse = circumstances_.sparse || tensor.inputs_guessed;
   const double usual =
       comparison.cancellation *
@@ -166,12 +203,15 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .factor = comparison.certain_factor(is_wild(tensor) ? wild_purity : 0),
       .epsilon = inputs.epsilon,
       .drifted = drifted_};
+  const bool hooked_weight = circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER;
+  const bool stepped = hooked_weight && tensor.key.phase == Phase::optimizer;
   const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
   if (!must_be_identical && !limit && has_parted(tensor) && role != trace::TENSOR_ROLE_PARAMETER) {
     result.allowed = result.allowed_factor = std::numeric_limits<double>::infinity();
   } else if (!must_be_identical) {
     result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
     result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
+    if (stepped) result.allowed_factor = result.allowed;
   }
   // The hashes of a sum's terms say nothing about the sum.
   const bool hashed = comparison.by_shard || !(tensor.has_terms() || comparison.a->has_terms());
@@ -197,7 +237,11 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
 
   // Each step's activations start afresh.
   if (state) result.upstream_error = 0;
-  if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0) drifted_ = true;
+  // Weights that the optimizer has changed are first used in the next step.
+  if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0)
+    (stepped ? weights_differ_ : drifted_) = true;
+  if (hooked_weight)
+    weights_[{tensor.key.site, tensor.key.name}] = {reference_sketch(comparison), result.error};
   // A result that cancels to nothing but rounding says nothing about drift.
   if ((role == trace::TENSOR_ROLE_ACTIVATION || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) &&
       result.symptom == Symptom::none && hints.conditioning < 100) {
@@ -205,8 +249,15 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     worst = std::max(worst, result.error);
     worst_errors_[1] = std::max(worst_errors_[0], worst_errors_[1]);
   }
-  if (role != trace::TENSOR_ROLE_UPDATE) take_worst(worst_so_far_, result);
+  if (role != trace::TENSOR_ROLE_UPDATE && !stepped) take_worst(worst_so_far_, result);
   return current_[tensor.key] = result;
+}
+
+void Judge::assume_healthy(const WholeTensor& tensor) {
+  Judgement result = worst_input(tensor);
+  result.epsilon = std::max(result.epsilon, epsilon_of(tensor.sample().dtype()));
+  result.error = std::max({result.error, unseen_epsilons * result.epsilon, least_unseen_error});
+  current_[tensor.key] = result;
 }
 
 const Judgement& Judge::excuse(const TensorKey& key, double error) {

@@ -50,6 +50,8 @@ struct Circumstances {
   bool resumed = false;
   // A filter hides tensors, so the recorded inputs of an operation are not all of them.
   bool sparse = false;
+  // Recorded by hooks on a framework's modules: weights only after each step, and no updates.
+  bool hooked = false;
 };
 
 // What else is known about one tensor.
@@ -75,6 +77,9 @@ class Judge {
   // Notes a tensor that is excused, and the error that it passes on.
   const Judgement& excuse(const TensorKey& key, double error);
 
+  // Notes a tensor that cannot be compared, with the error that healthy ones reach in its dtype.
+  void assume_healthy(const WholeTensor& tensor);
+
   // The runs have drifted so far apart by this tensor that distances prove nothing.
   [[nodiscard]] bool has_parted(const WholeTensor& tensor) const;
   [[nodiscard]] bool drifted() const { return drifted_; }
@@ -87,6 +92,8 @@ class Judge {
                                  const Hints& hints);
   [[nodiscard]] double factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
                                         const Hints& hints) const;
+  [[nodiscard]] double update_allowance(const WholeTensor& tensor, double gradient_error);
+  [[nodiscard]] double stepped_weight_allowance(const Comparison& comparison);
   [[nodiscard]] bool is_wild(const WholeTensor& tensor) const;
   [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
 
@@ -95,7 +102,10 @@ class Judge {
   std::map<TensorKey, Judgement> previous_;
   // The worst gradient error that has gone into each update's moments.
   std::map<TensorKey, double> moment_errors_;
+  // Each weight of a as it was last seen, by site and name, and its error then.
+  std::map<std::pair<std::string, std::string>, std::pair<Sketch, double>> weights_;
   Judgement worst_so_far_;
+  bool weights_differ_ = false;
   bool drifted_ = false;
   bool drifted_before_ = false;
   // The worst error of a forward and of a backward tensor, in this step and in the one before.

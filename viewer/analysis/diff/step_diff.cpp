@@ -1,11 +1,14 @@
 #include "viewer/analysis/diff/step_diff.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
+#include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/keys.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -22,16 +25,24 @@ TensorKey plain(TensorKey key) {
   return key;
 }
 
-// Both sides of a reduction, a moved copy and a recomputation all add up to the same tensor.
-const WholeTensor* counterpart(const Assembly& reference, const TensorKey& key) {
-  if (const WholeTensor* same = reference.find(key)) return same;
-  TensorKey other = plain(key);
-  for (const auto side :
-       {key.reduction, trace::REDUCTION_NONE, trace::REDUCTION_AFTER, trace::REDUCTION_BEFORE}) {
-    other.reduction = side;
-    if (const WholeTensor* found = reference.find(other)) return found;
-  }
-  return nullptr;
+// Hooks record these where they first see a tensor, and one layout makes a new tensor where another
+// passes on the old. What is computed from them is recorded in every layout.
+bool is_incidental(const WholeTensor& tensor) {
+  const std::string& name = tensor.key.name;
+  return tensor.sample().role() == trace::TENSOR_ROLE_DATA || name.ends_with("_norm") ||
+         std::ranges::any_of(std::array{"input", "grad_", "eval."},
+                             [&](const char* start) { return name.starts_with(start); });
+}
+
+bool is_activation(const WholeTensor& tensor) {
+  return tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION ||
+         tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+}
+
+bool is_local_by_nature(const WholeTensor* tensor) {
+  return tensor != nullptr && std::ranges::any_of(tensor->shards, [](const Shard& shard) {
+           return shard.first().tensor().role() == trace::TENSOR_ROLE_LOCAL;
+         });
 }
 
 bool has_copies_of_tokens(const WholeTensor& tensor) {
@@ -47,14 +58,15 @@ bool has_copies_of_tokens(const WholeTensor& tensor) {
 class Pass {
  public:
   Pass(const StepView& a, const StepView& b, const StepView* noise, const Pairing& pairing,
-       const Overrides& overrides, Judge& judge, bool exact)
+       const Overrides& overrides, Judge& judge, const Circumstances& circumstances)
       : a_(a),
         b_(b),
         noise_(noise),
         pairing_(pairing),
         overrides_(overrides),
         judge_(judge),
-        exact_(exact),
+        exact_(circumstances.exact),
+        hooked_(circumstances.hooked),
         order_(b.assembly.in_execution_order()) {}
 
   StepResult run() {
@@ -64,7 +76,7 @@ class Pass {
     for (const WholeTensor* tensor : order_) in_b.insert(plain(tensor->key));
     for (const WholeTensor* tensor : a_.assembly.in_execution_order()) {
       const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
-      if (!in_b.contains(plain(tensor->key)) && !dropped) note_unmatched(*tensor);
+      if (!in_b.contains(plain(tensor->key)) && !dropped) note_absent(*tensor);
     }
     // Of one site's forward and backward findings, the one that names the rank goes first.
     auto& found = result_.divergences;
@@ -73,6 +85,8 @@ class Pass {
              !clue.finding.ranks.empty();
     });
     if (named != found.end()) std::rotate(found.begin(), named, named + 1);
+    result_.bridged = compared_gradients_ && !unplaced_weights_ &&
+                      std::ssize(result_.unplaced) < compared_activations_;
     if (!order_.empty()) result_.parted = judge_.has_parted(*order_.back());
     if (!allowances_.empty()) {
       const auto middle = allowances_.begin() + std::ssize(allowances_) / 2;
@@ -83,10 +97,35 @@ class Pass {
   }
 
  private:
-  void note_unmatched(const WholeTensor& tensor) {
+  [[nodiscard]] bool is_ignored(const WholeTensor& tensor) const {
     const auto limit = overrides_.limit_for(tensor.key.site, tensor.key.name);
-    if (tensor.sample().role() == trace::TENSOR_ROLE_LOCAL || (limit && std::isinf(*limit))) return;
-    result_.unmatched.push_back(place_of(tensor.key, b_.step.number));
+    return is_local_by_nature(&tensor) || (limit && std::isinf(*limit));
+  }
+
+  void note_unmatched(const WholeTensor& tensor) {
+    if (!is_ignored(tensor)) result_.unmatched.push_back(place_of(tensor.key, b_.step.number));
+  }
+
+  void note_absent(const WholeTensor& tensor) {
+    if (!hooked_ || !is_incidental(tensor)) note_unmatched(tensor);
+  }
+
+  // A tensor of b that has no comparison.
+  void pass_over(const WholeTensor& tensor) {
+    const WholeTensor* reference = counterpart(a_.assembly, tensor.key);
+    if (is_local_by_nature(&tensor) || is_local_by_nature(reference)) {
+      // Offsets and sizes say nothing about the error of what is made from them.
+      if (!hooked_ || trace::is_integer(tensor.sample().dtype())) judge_.excuse(tensor.key, 0);
+    } else if (reference == nullptr) {
+      note_absent(tensor);
+    } else if (!is_ignored(tensor)) {
+      judge_.assume_healthy(tensor);
+      // The sum of the terms is compared after its reduction.
+      if (hooked_ && tensor.key.reduction == trace::REDUCTION_BEFORE && !is_activation(tensor))
+        return;
+      unplaced_weights_ = unplaced_weights_ || !is_activation(tensor);
+      result_.unplaced.push_back(place_of(tensor.key, b_.step.number));
+    }
   }
 
   [[nodiscard]] std::optional<Comparison> compare_with_reference(const WholeTensor* tensor) const {
@@ -142,22 +181,25 @@ class Pass {
       return;
     }
     const std::optional<Comparison> comparison = compare_with_reference(&tensor);
-    if (!comparison || comparison->partial) note_unmatched(tensor);
-    if (!comparison || (comparison->partial && comparison->parts.empty())) {
-      // It says nothing about the error of what is made from it.
+    if (!comparison) return pass_over(tensor);
+    if (comparison->partial) note_unmatched(tensor);
+    if (comparison->partial && comparison->parts.empty()) {
       if (tensor.sample().role() == trace::TENSOR_ROLE_LOCAL) judge_.excuse(tensor.key, 0);
       return;
     }
     ++result_.compared;
+    compared_activations_ += is_activation(tensor) ? 1 : 0;
+    compared_gradients_ =
+        compared_gradients_ || tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
     std::optional<Clue> bug;
     const Judgement& judgement = judge(*comparison, bug);
     note_agreement(tensor, judgement);
     if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
     if (inherited) return;
+    const std::string site = origin_of(tensor.shards.front().first()).site;
     const auto same = std::ranges::find_if(result_.divergences, [&](const Clue& clue) {
-      return clue.finding.place.site == tensor.key.site &&
-             clue.finding.place.phase == tensor.key.phase;
+      return clue.finding.place.site == site && clue.finding.place.phase == tensor.key.phase;
     });
     const bool is_new = same == result_.divergences.end();
     // One finding an operation, from the first of its results that shows the rank.
@@ -214,12 +256,16 @@ class Pass {
 
   // One flip can be most of the gradient of a router, or of an expert that got few tokens.
   [[nodiscard]] bool follows_from_flips(const WholeTensor& tensor) const {
-    return tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
-           std::ranges::any_of(tensor.inputs, [&](const TensorKey& key) {
-             const WholeTensor& input = *b_.assembly.find(key);
-             return input.sample().role() == trace::TENSOR_ROLE_CHOICE ||
-                    has_copies_of_tokens(input);
-           });
+    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT) return false;
+    if (hooked_) {
+      return std::ranges::any_of(flipped_sites_, [&](const auto& router) {
+        return tensor.key.site.starts_with(prefix_of_siblings(router.first.first));
+      });
+    }
+    return std::ranges::any_of(tensor.inputs, [&](const TensorKey& key) {
+      const WholeTensor& input = *b_.assembly.find(key);
+      return input.sample().role() == trace::TENSOR_ROLE_CHOICE || has_copies_of_tokens(input);
+    });
   }
 
   void note_agreement(const WholeTensor& tensor, const Judgement& judgement) {
@@ -262,6 +308,7 @@ class Pass {
   const Overrides& overrides_;
   Judge& judge_;
   bool exact_;
+  bool hooked_;
   std::vector<const WholeTensor*> order_;
   Routing routing_;
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
@@ -269,16 +316,30 @@ class Pass {
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
   std::vector<double> allowances_;
+  int64_t compared_activations_ = 0;
+  bool compared_gradients_ = false;
+  bool unplaced_weights_ = false;
   StepResult result_;
 };
 
 }  // namespace
 
+const WholeTensor* counterpart(const Assembly& reference, const TensorKey& key) {
+  if (const WholeTensor* same = reference.find(key)) return same;
+  TensorKey other = plain(key);
+  for (const auto side :
+       {key.reduction, trace::REDUCTION_NONE, trace::REDUCTION_AFTER, trace::REDUCTION_BEFORE}) {
+    other.reduction = side;
+    if (const WholeTensor* found = reference.find(other)) return found;
+  }
+  return nullptr;
+}
+
 StepResult StepDiff::compare_step(const StepView& a, const StepView& b, const StepView* noise,
-                                  const Circumstances& circumstances, bool whole) {
+                                  const Circumstances& circumstances, Pairing pairing) {
   judge_.begin_step(circumstances);
-  const Pairing pairing{same_layout_, whole && a.step.finished() && b.step.finished()};
-  return Pass(a, b, noise, pairing, overrides_, judge_, circumstances.exact).run();
+  pairing.whole = pairing.whole && a.step.finished() && b.step.finished();
+  return Pass(a, b, noise, pairing, overrides_, judge_, circumstances).run();
 }
 
 }  // namespace rankscope::analysis

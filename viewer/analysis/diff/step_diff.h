@@ -16,6 +16,11 @@ struct StepResult {
   int64_t compared = 0;
   // One run has them and the other does not, or not all of their pieces.
   std::vector<Place> unmatched;
+  // Both runs have them, but not with a placement.
+  std::vector<Place> unplaced;
+  // Those are only a minority of the activations, and the gradients that they lead to were
+  // compared.
+  bool bridged = false;
   int64_t flipped_tokens = 0;
   // By its end, drift kept tensors from being judged.
   bool parted = false;
@@ -23,18 +28,19 @@ struct StepResult {
   std::vector<TensorAgreement> tensors;
 };
 
+// Both sides of a reduction, a moved copy and a recomputation all add up to the same tensor.
+const WholeTensor* counterpart(const Assembly& reference, const TensorKey& key);
+
 class StepDiff {
  public:
-  StepDiff(bool same_layout, const Overrides& overrides)
-      : same_layout_(same_layout), overrides_(overrides) {}
+  explicit StepDiff(const Overrides& overrides) : overrides_(overrides) {}
 
-  // `noise` is the same step of a rerun of a with nudged inputs, or null. With `whole`, neither
-  // trace has gaps.
+  // `noise` is the same step of a rerun of a with nudged inputs, or null. `pairing.whole` says that
+  // neither trace has gaps.
   StepResult compare_step(const StepView& a, const StepView& b, const StepView* noise,
-                          const Circumstances& circumstances, bool whole);
+                          const Circumstances& circumstances, Pairing pairing);
 
  private:
-  bool same_layout_;
   const Overrides& overrides_;
   Judge judge_;
 };

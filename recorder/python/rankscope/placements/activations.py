@@ -1,0 +1,248 @@
+"""Places the tensors that flow between modules. Both kinds of layout build on this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rankscope.layout import Axis, AxisRole, Call, Host, Phase, Piece, Placement, Role, Section
+from rankscope.placements.axes import (
+    MOST_AXES,
+    length_of,
+    local_piece,
+    split_blocks,
+    unknown_piece,
+)
+from rankscope.placements.batch import Batch, Form, SampleCounter
+from rankscope.placements.dtensor import DTensors, is_dtensor, local_of
+from rankscope.placements.grid import Grid
+from rankscope.placements.routers import as_choices
+
+
+class Split(NamedTuple):
+    """A layer whose weight is cut over a group of ranks."""
+
+    kind: str  # column, row or vocabulary
+    # This rank's share of the features or of the vocabulary.
+    axis: Axis
+    group: str = "tp"
+    # Its output is one term of a sum, which is reduced outside the module.
+    partial: bool = False
+
+    @property
+    def width(self) -> int:
+        return length_of(self.axis.ranges)
+
+
+def is_output(name: str) -> bool:
+    return name.startswith("output")
+
+
+def holds_lengths(name: str) -> bool:
+    """Such as `cu_seqlens`, whose size may be that of an axis of tokens by chance."""
+    return "seqlen" in name or "seq_len" in name
+
+
+def _is_inside(call: Call | None, outer: Call | None) -> bool:
+    while call is not outer and call is not None:
+        call = call.parent
+    return call is outer
+
+
+class Activations:
+    def __init__(self, host: Host, grid: Grid) -> None:
+        self.host = host
+        self.grid = grid
+        self.dtensors = DTensors(grid)
+        self.splits: dict[int, Split] = {}
+        # The factor that the later averaging of parameter gradients leaves on every gradient.
+        self.gradient_scale = 1.0
+        # Modules that saw only their rank's heads or tokens, so that their gradients are partial.
+        self.saw_shards: set[int] = set()
+        self.arguments: Mapping[str, Any] = {}
+        self._counter = SampleCounter()
+        self._batches: dict[int, Batch] = {}
+        self._batch: Batch | None = None
+        self._described = False
+        # From a column layer up to the next row layer: the axis for each local width.
+        self._region: dict[int, Axis] = {}
+        # The innermost call that holds all of it. A recomputation may leave that call half-way.
+        self._region_call: Call | None = None
+
+    def begin(
+        self, model: Any, size: int, positions: Axis | None, replicas: tuple[int, int]
+    ) -> None:
+        self._region = {}
+        samples = self._counter.take(model, size, *replicas)
+        length = length_of(positions.ranges) if positions else 0
+        self._batch = Batch(samples, size, positions, length)
+        self._batches[self.host.microbatch] = self._batch
+        if not self._described:
+            self._described = True
+            self.host.describe(Section.LAYOUT, {"micro_batch_size": size})
+
+    def forget(self, module: Any) -> None:
+        """Modules are known by id, so that none is kept alive, and a new one may reuse an id."""
+        self.splits.pop(id(module), None)
+        self.saw_shards.discard(id(module))
+
+    def begin_unknown(self) -> None:
+        self._batch = None
+        self._batches.pop(self.host.microbatch, None)
+
+    def end_step(self) -> None:
+        self._counter.reset()
+        self._batches.clear()
+        self.arguments = {}
+
+    @property
+    def batch(self) -> Batch | None:
+        """A recomputation belongs to an earlier microbatch than the latest."""
+        return self._batches.get(self.host.microbatch, self._batch)
+
+    @property
+    def scatter(self) -> tuple[int, int]:
+        return self.grid.size("tp"), self.grid.index("tp")
+
+    def piece(self, tensor: Any, form: Form, columns: Axis | None = None) -> Piece:
+        """`columns` replaces the first column axis. What `tp` does not cut, it replicates."""
+        axes = list(form.axes)
+        if len(axes) > MOST_AXES:
+            return local_piece(tensor)
+        if columns is not None:
+            axes[axes.index(Axis())] = columns
+        replicated = self.grid.names("tp") if columns is None and not form.scattered else ""
+        placement = Placement(tuple(axes), replicated, row_projections=True)
+        return Piece(form.view(tensor), placement)
+
+    def heads(self, tensor: Any, form: Form) -> Piece:
+        """A tensor whose first column axis holds this rank's consecutive heads or features."""
+        if self.grid.size("tp") == 1:
+            return self.piece(tensor, form)
+        if Axis() not in form.axes or form.scattered:
+            return unknown_piece(tensor)
+        size = form.view(tensor).shape[form.axes.index(Axis())]
+        return self.piece(tensor, form, split_blocks([size], *self.scatter))
+
+    def place(self, call: Call, name: str, tensor: Any, form: Form | None) -> Piece:
+        """Follows tensor parallelism from each column layer to the next row layer."""
+        if self._region and not _is_inside(call, self._region_call):
+            self._region = {}
+        elif call is self._region_call:
+            self._region_call = call.parent
+        split = self.splits.get(id(call.module))
+        if split is not None and split.kind == "row" and is_output(name):
+            self._region = {}
+        if form is None:
+            return local_piece(local_of(tensor))
+        if is_dtensor(tensor):
+            if (
+                form.folded
+                or form.shared is not None
+                or self.dtensors.outside(tensor)
+                != [name for name in ("cp", "dp") if self.grid.size(name) > 1]
+            ):
+                return unknown_piece(local_of(tensor))
+            piece = self.dtensors.place(tensor, form.axes)
+            return piece._replace(placement=piece.placement._replace(row_projections=True))
+        tensor = local_of(tensor)
+        if form.scattered:
+            self.saw_shards.add(id(call.module))
+        if not tensor.is_floating_point() or form.shared is not None:
+            return self.piece(tensor, form)
+        sizes = zip(form.view(tensor).shape, form.axes, strict=True)
+        columns = [size for size, axis in sizes if axis.role == AxisRole.COLUMN]
+        if split is not None:
+            return self._place_at_split(call, split, is_output(name), tensor, form, columns)
+        if not self._region or (_is_table(call.module) and len(columns) == 1):
+            return self.piece(tensor, form)
+        axis = self._region.get(math.prod(columns))
+        if axis is None or not columns or _has_matrix(call.module):
+            return unknown_piece(tensor)
+        self.saw_shards.add(id(call.module))
+        return self.piece(tensor, form, axis) if len(columns) == 1 else self.heads(tensor, form)
+
+    def _place_at_split(
+        self, call: Call, split: Split, output: bool, tensor: Any, form: Form, columns: list[int]
+    ) -> Piece:
+        if split.partial and output:
+            piece = self.piece(tensor, form)
+            placement = piece.placement._replace(replicated_over="", partial_over=split.group)
+            return piece._replace(placement=placement)
+        if split.kind != ("column" if output else "row") or math.prod(columns) != split.width:
+            return self.piece(tensor, form)
+        if output:
+            self._region_call = call.parent
+            for _, width in split.axis.ranges:
+                self._region[width] = split_blocks([width], *self.scatter)
+            self._region[split.width] = split.axis
+        if len(columns) == 1:
+            return self.piece(tensor, form, split.axis)
+        return self.heads(tensor, form) if len(split.axis.ranges) == 1 else unknown_piece(tensor)
+
+    def gradient(self, forward: Placement, gradient: Any) -> Piece:
+        """A gradient lies as its tensor does, except that each term of a sum gets all of it."""
+        local = local_of(gradient)
+        if forward.unknown:
+            return unknown_piece(local)
+        axes = forward.axes
+        if all(axis.role in (AxisRole.COLUMN, AxisRole.ROW) for axis in axes):
+            return local_piece(local)
+        if is_dtensor(gradient):
+            piece = self._place_dtensor_gradient(axes, gradient)
+        else:
+            view = _unfolded(local, axes)
+            groups = forward.replicated_over or forward.partial_over
+            piece = None if view is None else Piece(view, Placement(axes, groups))
+        # A tensor that all samples share has one gradient for the whole microbatch.
+        if piece is None or piece.placement.unknown:
+            return local_piece(local)
+        scale = piece.placement.scale * self.gradient_scale
+        return piece._replace(placement=piece.placement._replace(scale=scale, row_projections=True))
+
+    def _place_dtensor_gradient(self, forward: tuple[Axis, ...], gradient: Any) -> Piece | None:
+        """It may be cut otherwise than its tensor, so start again from the uncut axes."""
+        if len(forward) != gradient.ndim:
+            return None
+        whole = []
+        for axis, size in zip(forward, gradient.shape, strict=True):
+            if axis.role == AxisRole.COLUMN:
+                whole.append(Axis())
+            elif length_of(axis.ranges) == size:
+                whole.append(axis)
+            elif axis.role == AxisRole.POSITION and axis.extent == size:
+                whole.append(axis._replace(ranges=((0, size),)))
+            else:
+                return None
+        return self.dtensors.place(gradient, whole)
+
+    def record_routing(self, site: str, form: Form, choices: Any, margin: Any) -> Piece:
+        """Records the margins, and returns the choices. `form` is that of the router's scores."""
+        piece = self.piece(margin.float().unsqueeze(-1), form)
+        self.host.record(piece._replace(role=Role.ACTIVATION), "margin", site, Phase.FORWARD)
+        return as_choices(self.piece(choices, form))
+
+
+def _unfolded(tensor: Any, axes: tuple[Axis, ...]) -> Any:
+    """The view of a tensor that has these axes, or None."""
+    if len(axes) == tensor.ndim + 1:
+        first = length_of(axes[0].ranges)
+        if first == 0 or tensor.shape[0] % first != 0:
+            return None
+        tensor = tensor.unflatten(0, (first, tensor.shape[0] // first))
+    if len(axes) != tensor.ndim:
+        return None
+    sizes = zip(axes, tensor.shape, strict=True)
+    return None if any(a.ranges and length_of(a.ranges) != size for a, size in sizes) else tensor
+
+
+def _is_table(module: Any) -> bool:
+    name = type(module).__name__.lower()
+    return "rotary" in name or "rope" in name
+
+
+def _has_matrix(module: Any) -> bool:
+    """An uncut linear layer among cut ones may read either kind of tensor."""
+    weight = getattr(module, "_parameters", {}).get("weight")
+    return weight is not None and weight.ndim > 1

@@ -1,0 +1,86 @@
+"""Reads the placements that a DTensor carries, with no communication."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rankscope.layout import Axis, Piece, Placement
+from rankscope.placements.axes import chunk, length_of, unknown_piece
+from rankscope.placements.grid import Grid
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+
+
+def local_of(tensor: Any) -> Any:
+    """The plain tensor inside a DTensor, or inside the result of an asynchronous collective."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def ranks_along(mesh: Any, dimensions: Sequence[int]) -> list[int]:
+    """The ranks that differ from this one only in these dimensions of a device mesh."""
+    here = mesh.get_coordinate()
+    index = tuple(slice(None) if i in dimensions else at for i, at in enumerate(here))
+    return list(mesh.mesh[index].flatten().tolist())
+
+
+class DTensors:
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._meshes: dict[Any, tuple[list[str], list[str]]] = {}
+
+    def _groups_of(self, mesh: Any) -> tuple[list[str], list[str]]:
+        """The name of each mesh dimension, and the grid's dimensions that the mesh leaves out."""
+        if mesh not in self._meshes:
+            names = []
+            for i, given in enumerate(mesh.mesh_dim_names or map(str, range(mesh.ndim))):
+                ranks = ranks_along(mesh, [i])
+                names.append(self._grid.name_of(ranks, f"mesh.{given}") if len(ranks) > 1 else "")
+            others = set(mesh.mesh.flatten().tolist()) - {self._grid.rank}
+            outside = [
+                name
+                for name in ("tp", "cp", "dp")
+                if self._grid.size(name) > 1 and others.isdisjoint(self._grid.groups[name])
+            ]
+            self._meshes[mesh] = names, outside
+        return self._meshes[mesh]
+
+    def outside(self, tensor: Any) -> list[str]:
+        return self._groups_of(tensor.device_mesh)[1]
+
+    def place(self, tensor: Any, whole: Sequence[Axis]) -> Piece:
+        """Cuts `whole`, the axes of the DTensor's global shape, down to this rank's piece."""
+        local, mesh = local_of(tensor), tensor.device_mesh
+        names, here = self._groups_of(mesh)[0], mesh.get_coordinate()
+        axes = list(whole)
+        replicated, partial, scale = [], [], 1.0
+        # A strided shard is cut from what the later mesh dimensions leave, as in FSDP over TP.
+        order = sorted(range(mesh.ndim), key=lambda i: _is_strided(tensor.placements[i]))
+        for i in order:
+            how = tensor.placements[i]
+            if not names[i]:
+                continue
+            if how.is_replicate():
+                replicated.append(names[i])
+            elif how.is_partial():
+                if how.reduce_op not in ("sum", "avg") or hasattr(how, "mask_buffer"):
+                    return unknown_piece(local)
+                partial.append(names[i])
+                scale *= mesh.size(i) if how.reduce_op == "avg" else 1
+            else:
+                axis, size = axes[how.dim], tensor.shape[how.dim]
+                ranges = chunk(axis.ranges or ((0, size),), mesh.size(i), here[i])
+                # An empty piece stays empty however it is cut further.
+                axes[how.dim] = Axis(axis.role, axis.extent or size, ranges or ((0, 0),))
+        sizes = zip(axes, local.shape, strict=True)
+        if any(axis.ranges and length_of(axis.ranges) != size for axis, size in sizes):
+            return unknown_piece(local)
+        return Piece(local, Placement(tuple(axes), ",".join(replicated), ",".join(partial), scale))
+
+
+def _is_strided(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")

@@ -1,0 +1,44 @@
+"""A router's choices and margins, by which `diff` tells a harmless flip from a misrouted token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankscope.layout import Piece, Role
+
+
+def chosen_experts(routing_map: Any, top_k: int) -> Any:
+    """Each token's experts in ascending order. The number of experts stands for a dropped one."""
+    import torch
+
+    experts = routing_map.shape[-1]
+    numbers = torch.arange(experts, dtype=torch.int32, device=routing_map.device)
+    return torch.where(routing_map, numbers, experts).topk(top_k, largest=False).values
+
+
+def gap(scores: Any, count: int) -> Any:
+    """How far the last of the `count` best scores is ahead of the next."""
+    if count >= scores.shape[-1]:
+        return scores.new_zeros(scores.shape[:-1])
+    best = scores.topk(count + 1).values
+    return (best[..., -2] - best[..., -1]).nan_to_num(posinf=0.0)
+
+
+def margin_within_groups(scores: Any, top_k: int, groups: int, chosen_groups: int) -> Any:
+    """The closer of the two decisions of a router that first picks groups of experts."""
+    grouped = scores.unflatten(-1, (groups, -1))
+    totals = grouped.topk(max(top_k // chosen_groups, 1)).values.sum(-1)
+    refused = totals < totals.topk(chosen_groups).values[..., -1:]
+    left = grouped.masked_fill(refused.unsqueeze(-1), float("-inf")).flatten(-2)
+    return gap(totals, chosen_groups).minimum(gap(left, top_k))
+
+
+def margin_of(scores: Any, choices: Any) -> Any:
+    """0 where the choices are not the best scores: some other rule made them, by an unknown margin."""
+    worst_chosen = scores.gather(-1, choices).amin(-1)
+    best_refused = scores.scatter(-1, choices, float("-inf")).amax(-1)
+    return (worst_chosen - best_refused).clamp(min=0).nan_to_num(posinf=0.0)
+
+
+def as_choices(piece: Piece) -> Piece:
+    return piece._replace(role=Role.CHOICE, name="choices")
