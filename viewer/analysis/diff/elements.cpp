@@ -3,46 +3,22 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <map>
+
+#include "viewer/analysis/whole_values.h"
 
 namespace rankscope::analysis {
 namespace {
 
-using Rows = std::map<int64_t, std::vector<double>>;
-
-// Far above what a `full` trace is practical for. It bounds the memory that a placement can ask
-// for.
-constexpr uint64_t most_elements = uint64_t{1} << 28;
-
-std::optional<Rows> reassemble(const Side& side) {
-  Rows rows;
+std::optional<WholeValues> reassemble(const Side& side) {
+  std::vector<Event> pieces;
   for (const Piece& piece : side.pieces) {
-    const auto values = piece.event.timeline->reals(*piece.event.record);
-    if (!values) return std::nullopt;
-    const trace::Placement& placement = piece.event.tensor().placement();
-    const std::vector<int64_t> keys = row_keys(placement);
-    const std::vector<int64_t> columns = column_numbers(placement);
-    const uint64_t width = whole_columns(placement);
-    if (keys.size() * columns.size() != values->size() ||
-        width > most_elements / (rows.size() + keys.size() + 1)) {
-      return std::nullopt;
-    }
-    const double scale = scale_of(piece.event.tensor());
-    std::vector<double*> targets(keys.size());
-    for (size_t row = 0; row < keys.size(); ++row) {
-      if (keys[row] < 0) continue;
-      std::vector<double>& target = rows.try_emplace(keys[row], width).first->second;
-      if (target.size() != width) return std::nullopt;
-      targets[row] = target.data();
-    }
-    for (size_t i = 0; i < values->size(); ++i) {
-      const Cell cell = cell_of(placement, i);
-      if (targets[cell.row] != nullptr && static_cast<uint64_t>(columns[cell.column]) < width) {
-        targets[cell.row][columns[cell.column]] += (*values)[i] / scale;
-      }
-    }
+    if (!piece.event.timeline->reals(*piece.event.record)) return std::nullopt;
+    pieces.push_back(piece.event);
   }
-  return rows;
+  if (pieces.empty()) return WholeValues();
+  WholeValues whole = sum_of_pieces(pieces);
+  if (!whole.problem.empty()) return std::nullopt;
+  return whole;
 }
 
 double size_of(const ElementDifference& difference) {
@@ -56,18 +32,20 @@ double size_of(const ElementDifference& difference) {
 
 std::optional<std::vector<ElementDifference>> differing_elements(const Part& part,
                                                                  double tolerance) {
-  const std::optional<Rows> a = reassemble(part.a);
-  const std::optional<Rows> b = a ? reassemble(part.b) : std::nullopt;
+  const std::optional<WholeValues> a = reassemble(part.a);
+  const std::optional<WholeValues> b = a ? reassemble(part.b) : std::nullopt;
   if (!a || !b) return std::nullopt;
   const double typical =
       std::sqrt(squared_norm(part.a.sketch) / std::max(static_cast<double>(part.a.count), 1.0));
   std::vector<ElementDifference> differences;
-  for (const auto& [key, row] : *b) {
-    const auto reference = a->find(key);
-    if (reference == a->end()) continue;
-    for (size_t c = 0; c < std::min(row.size(), reference->second.size()); ++c) {
-      const ElementDifference difference{key, static_cast<int64_t>(c), reference->second[c],
-                                         row[c]};
+  for (size_t row = 0; row < b->rows.size(); ++row) {
+    const auto same = std::ranges::lower_bound(a->rows, b->rows[row]);
+    if (same == a->rows.end() || *same != b->rows[row]) continue;
+    const size_t reference = same - a->rows.begin();
+    for (size_t c = 0; c < std::min(a->columns, b->columns); ++c) {
+      const ElementDifference difference{b->rows[row], static_cast<int64_t>(c),
+                                         a->values[reference * a->columns + c],
+                                         b->values[row * b->columns + c]};
       const double size =
           std::isfinite(difference.a) ? std::max(typical, std::abs(difference.a)) : 0;
       if (size_of(difference) > tolerance * size) differences.push_back(difference);
