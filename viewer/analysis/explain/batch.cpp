@@ -20,13 +20,6 @@ bool is_named(const Record& record, std::string_view name) {
 
 std::string site_of(const Event& event) { return event.record->site(); }
 
-// Within [0, 1], x * x equals x only at the ends.
-bool is_binary(const trace::Fingerprint& print) {
-  const auto ones = static_cast<double>(print.count() - print.zero_count());
-  return print.count() == 0 ||
-         (print.min() >= 0 && print.max() <= 1 && std::abs(print.sum() - ones) <= 1e-7 * ones);
-}
-
 Clue describe_bad_mask(const StepView& view, const std::vector<Event>& masks) {
   Clue clue = clue_at(view, masks, Kind::contract);
   Finding& finding = clue.finding;
@@ -138,6 +131,13 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
 }
 
 }  // namespace
+
+// Within [0, 1], x * x equals x only at the ends.
+bool is_binary(const trace::Fingerprint& print) {
+  const auto ones = static_cast<double>(print.count() - print.zero_count());
+  return print.count() == 0 ||
+         (print.min() >= 0 && print.max() <= 1 && std::abs(print.sum() - ones) <= 1e-7 * ones);
+}
 
 std::vector<Clue> find_bad_masks(const StepView& view) {
   std::vector<Clue> clues;

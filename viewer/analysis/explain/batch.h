@@ -7,6 +7,9 @@
 
 namespace rankscope::analysis {
 
+// Every finite element is 0 or 1.
+bool is_binary(const trace::Fingerprint& print);
+
 // A loss mask holds only 0 and 1, and a token's loss is not negative. A shard without a counted
 // token is a note.
 std::vector<Clue> find_bad_masks(const StepView& view);
