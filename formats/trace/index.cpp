@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "formats/input_error.h"
+#include "formats/parallel.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/ring_format.h"
 #include "formats/trace/ring_reader.h"
@@ -58,12 +59,44 @@ auto order_of(const Process& process) {
 
 // A segment that was copied under another name repeats positions.
 void sort_and_drop_repeats(StreamDraft& stream) {
+  const auto overlap = [](const Entry& first, const Entry& second) {
+    return second.summary.stream_begin() < first.summary.stream_end();
+  };
+  if (std::ranges::adjacent_find(stream.entries, overlap) == stream.entries.end()) return;
   std::vector<Entry> all = std::exchange(stream.entries, {});
   std::ranges::stable_sort(all, {},
                            [](const Entry& entry) { return entry.summary.stream_begin(); });
   for (Entry& entry : all) {
     if (entry.summary.stream_begin() >= stream.end()) stream.entries.push_back(std::move(entry));
   }
+}
+
+struct Scan {
+  std::vector<Entry> entries;
+  std::vector<UnreadableBytes> unreadable;
+  std::string error;  // why the rest of the file could not be read
+};
+
+Scan scan_segment(const fs::path& path) {
+  Scan scan;
+  try {
+    SegmentScanner scanner(path);
+    while (const auto chunk = scanner.next()) {
+      Entry entry{.source = {0, chunk->offset, chunk->frame}};
+      ChunkSummary& summary = entry.summary;
+      if (summary.ParseFromArray(chunk->summary.data(), static_cast<int>(chunk->summary.size())) &&
+          summary.stream_end() > summary.stream_begin() && summary.rank() < max_world_size) {
+        scan.entries.push_back(std::move(entry));
+      } else {
+        scan.unreadable.push_back({chunk->offset, sizeof(ChunkFrame) + chunk->summary.size() +
+                                                      chunk->frame.stored_bytes});
+      }
+    }
+    std::ranges::copy(scanner.unreadable(), std::back_inserter(scan.unreadable));
+  } catch (const std::system_error& error) {
+    scan.error = error.what();
+  }
+  return scan;
 }
 
 class IndexBuilder {
@@ -77,7 +110,10 @@ class IndexBuilder {
     for (const fs::path& path : early_rings) {
       if (auto ring = read_ring(path)) rings.push_back(std::move(*ring));
     }
-    for (const fs::path& path : list_trace_files(folder_).segments) scan_segment(path);
+    const std::vector<fs::path> segments = list_trace_files(folder_).segments;
+    std::vector<Scan> scans(segments.size());
+    parallel_for(scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); });
+    for (size_t i = 0; i < scans.size(); ++i) add_segment(segments[i], std::exchange(scans[i], {}));
     for (auto& [id, draft] : drafts_) {
       for (auto& [number, stream] : draft.streams) sort_and_drop_repeats(stream);
     }
@@ -133,7 +169,7 @@ class IndexBuilder {
     }
   }
 
-  void scan_segment(const fs::path& path) {
+  void add_segment(const fs::path& path, Scan scan) {
     const size_t file = add_file(path);
     ProcessDraft* owner = nullptr;
     const auto damage = [&](std::string message) {
@@ -141,36 +177,22 @@ class IndexBuilder {
       if (owner != nullptr) result.rank = owner->process.header.rank();
       return result;
     };
-    try {
-      SegmentScanner scanner(path);
-      std::vector<UnreadableBytes> unreadable;
-      while (const auto chunk = scanner.next()) {
-        Entry entry{.source = {file, chunk->offset, chunk->frame}};
-        ChunkSummary& summary = entry.summary;
-        if (!summary.ParseFromArray(chunk->summary.data(),
-                                    static_cast<int>(chunk->summary.size())) ||
-            summary.stream_end() <= summary.stream_begin() || summary.rank() >= max_world_size) {
-          unreadable.push_back({chunk->offset, sizeof(ChunkFrame) + chunk->summary.size() +
-                                                   chunk->frame.stored_bytes});
-          continue;
-        }
-        owner = &draft_of(summary.process_id(), summary.rank());
-        owner->streams[summary.stream()].entries.push_back(std::move(entry));
-      }
-      unreadable.insert(unreadable.end(), scanner.unreadable().begin(), scanner.unreadable().end());
-      for (const UnreadableBytes& bytes : unreadable) {
-        if (!bytes.torn) {
-          index_.damage.push_back(damage(fmt::format("{}: {} bytes at offset {} are unreadable",
-                                                     path.string(), bytes.size, bytes.offset)));
-        } else if (owner != nullptr) {
-          // A torn first chunk is only a copy of the header. If more is gone, a stream has a gap.
-          owner->torn_tails.push_back(damage(fmt::format(
-              "{}: the file ends inside the chunk at offset {}", path.string(), bytes.offset)));
-        }
-      }
-    } catch (const std::system_error& error) {
-      index_.damage.push_back(damage(error.what()));
+    for (Entry& entry : scan.entries) {
+      entry.source.file = file;
+      owner = &draft_of(entry.summary.process_id(), entry.summary.rank());
+      owner->streams[entry.summary.stream()].entries.push_back(std::move(entry));
     }
+    for (const UnreadableBytes& bytes : scan.unreadable) {
+      if (!bytes.torn) {
+        index_.damage.push_back(damage(fmt::format("{}: {} bytes at offset {} are unreadable",
+                                                   path.string(), bytes.size, bytes.offset)));
+      } else if (owner != nullptr) {
+        // A torn first chunk is only a copy of the header. If more is gone, a stream has a gap.
+        owner->torn_tails.push_back(damage(fmt::format(
+            "{}: the file ends inside the chunk at offset {}", path.string(), bytes.offset)));
+      }
+    }
+    if (!scan.error.empty()) index_.damage.push_back(damage(std::move(scan.error)));
   }
 
   static void note_life(ProcessDraft& draft, const RingSnapshot& ring) {

@@ -39,6 +39,8 @@ class ChunkLoader {
 
   std::optional<Damage> visit(const ChunkSummary& summary, const ChunkSource& source,
                               const RecordVisitor& visitor);
+  std::optional<Damage> visit_encoded(const ChunkSummary& summary, const ChunkSource& source,
+                                      const EncodedVisitor& visitor);
   std::optional<Damage> verify(const ChunkSummary& summary, const ChunkSource& source);
 
  private:

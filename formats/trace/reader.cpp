@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "formats/parallel.h"
 #include "formats/trace/fields.h"
 #include "formats/trace/index.h"
 #include "formats/trace/segment_scanner.h"
@@ -40,21 +41,30 @@ Damage ChunkLoader::describe(const ChunkSummary& summary, const ChunkSource& sou
 
 std::optional<Damage> ChunkLoader::visit(const ChunkSummary& summary, const ChunkSource& source,
                                          const RecordVisitor& visitor) {
+  // One record at a time: a whole `Chunk` would take many times its size in memory.
+  Record record;
+  return visit_encoded(summary, source, [&](ByteSpan bytes, uint32_t stream) {
+    if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return false;
+    visitor(record, stream);
+    return true;
+  });
+}
+
+std::optional<Damage> ChunkLoader::visit_encoded(const ChunkSummary& summary,
+                                                 const ChunkSource& source,
+                                                 const EncodedVisitor& visitor) {
   std::optional<Bytes> payload;
   if (source.recovered.empty()) {
     if (const auto stored = load_stored(source)) payload = decompress(source.frame, *stored);
     if (!payload) return describe(summary, source);
   }
-  // One record at a time: a whole `Chunk` would take many times its size in memory.
   Decoder decoder(payload ? *payload : source.recovered);
-  Record record;
   uint64_t visited = 0;
   while (const auto found = decoder.next()) {
     const ByteSpan bytes = found->bytes;
     if (found->number == field::chunk::records && bytes.size() <= max_record_bytes &&
-        record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+        visitor(bytes, summary.stream())) {
       ++visited;
-      visitor(record, summary.stream());
     }
   }
   if (decoder.failed() || visited != summary.record_count()) return describe(summary, source);
@@ -105,19 +115,41 @@ void Reader::read(size_t process, const ChunkFilter& filter, const RecordVisitor
   }
 }
 
+void Reader::read_encoded(size_t process, std::span<const size_t> chunks,
+                          const EncodedVisitor& visit) const {
+  const Index& index = state_->index;
+  ChunkLoader loader(index.files);
+  for (const size_t chunk : chunks) {
+    const ChunkSummary& summary = index.processes.at(process).chunks.at(chunk);
+    state_->note(loader.visit_encoded(summary, index.sources[process][chunk], visit));
+  }
+}
+
 std::vector<Damage> Reader::damage() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->damage;
 }
 
-void Reader::verify() const {
+bool Reader::has_damage() const {
+  const std::scoped_lock lock(state_->mutex);
+  return !state_->damage.empty();
+}
+
+void Reader::verify(const std::function<bool()>& go_on) const {
   const Index& index = state_->index;
-  ChunkLoader loader(index.files);
-  for (size_t process = 0; process < index.processes.size(); ++process) {
+  // Noted afterwards, so that the order does not depend on the threads.
+  std::vector<std::vector<Damage>> found(index.processes.size());
+  parallel_for(found.size(), [&](size_t process) {
+    ChunkLoader loader(index.files);
     const std::vector<ChunkSummary>& chunks = index.processes[process].chunks;
-    for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
-      state_->note(loader.verify(chunks[chunk], index.sources[process][chunk]));
+    for (size_t chunk = 0; chunk < chunks.size() && (!go_on || go_on()); ++chunk) {
+      if (auto damage = loader.verify(chunks[chunk], index.sources[process][chunk])) {
+        found[process].push_back(std::move(*damage));
+      }
     }
+  });
+  for (std::vector<Damage>& list : found) {
+    for (Damage& damage : list) state_->note(std::move(damage));
   }
 }
 

@@ -40,6 +40,9 @@ using ChunkFilter = std::function<bool(const ChunkSummary&)>;
 // The record may be moved from. `stream` is that of its chunk.
 using RecordVisitor = std::function<void(Record& record, uint32_t stream)>;
 
+// Gets an encoded `Record`, which is valid only during the call. Returns false if it is malformed.
+using EncodedVisitor = std::function<bool(std::span<const uint8_t> record, uint32_t stream)>;
+
 class Reader {
  public:
   // Reads the summaries and the recorder's own records, and recovers rings. Throws InputError if
@@ -60,11 +63,18 @@ class Reader {
   // of `chunks`. An empty filter passes all. Safe to call from several threads.
   void read(size_t process, const ChunkFilter& filter, const RecordVisitor& visit) const;
 
+  // The same for those who need few of the records or of their fields. `chunks` are indices into
+  // the process's.
+  void read_encoded(size_t process, std::span<const size_t> chunks,
+                    const EncodedVisitor& visit) const;
+
   // What was found on opening, and by `read` so far: payloads are verified only when read.
   [[nodiscard]] std::vector<Damage> damage() const;
+  [[nodiscard]] bool has_damage() const;
 
-  // Checks every payload's checksum without decoding it, so that `damage` is complete.
-  void verify() const;
+  // Checks every payload's checksum without decoding it, so that `damage` is complete. It stops
+  // early once `go_on`, which may be called from any thread, returns false.
+  void verify(const std::function<bool()>& go_on = {}) const;
 
   [[nodiscard]] uint64_t bytes_on_disk() const;
 

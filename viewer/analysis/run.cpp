@@ -84,6 +84,16 @@ Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), atte
                                  counted(world_size_, "rank"), with_commas(most_ranks)));
   }
   steps_ = steps_in(std::move(spans), reader.folder());
+  whole_ = find_gaps(*this).empty();
+}
+
+Run Run::only(const Ranks& ranks) const {
+  Run part = *this;
+  std::erase_if(part.processes_,
+                [&](size_t index) { return !has_rank(ranks, process(index).header.rank()); });
+  std::erase_if(part.ranks_, [&](int64_t rank) { return !has_rank(ranks, rank); });
+  part.whole_ = whole_ && part.ranks_ == ranks_;
+  return part;
 }
 
 std::vector<Run> Run::attempts(const trace::Reader& reader) {
@@ -127,8 +137,6 @@ std::string Run::describe_layout() const {
   if (parts.empty()) return world_size_ == 1 ? "one rank" : counted(world_size_, "rank");
   return fmt::to_string(fmt::join(parts, ", "));
 }
-
-bool Run::is_whole() const { return find_gaps(*this).empty(); }
 
 const trace::Group* find_group(const trace::Header& header, std::string_view name) {
   for (const trace::Group& group : header.groups()) {

@@ -18,6 +18,9 @@ class Run {
   // Every attempt in the trace, in order; never empty.
   static std::vector<Run> attempts(const trace::Reader& reader);
 
+  // The run as it would be if only these ranks had left a trace.
+  [[nodiscard]] Run only(const Ranks& ranks) const;
+
   [[nodiscard]] const trace::Reader& reader() const { return *reader_; }
   [[nodiscard]] uint32_t attempt() const { return attempt_; }
 
@@ -47,7 +50,7 @@ class Run {
 
   // No rank, record or chunk is missing, so that an absent record means an event that did not
   // happen.
-  [[nodiscard]] bool is_whole() const;
+  [[nodiscard]] bool is_whole() const { return whole_ && !reader_->has_damage(); }
 
  private:
   const trace::Reader* reader_;
@@ -57,6 +60,7 @@ class Run {
   int64_t world_size_ = 0;
   Ranks ranks_;
   std::vector<int64_t> steps_;
+  bool whole_ = false;  // as far as was known on opening
 };
 
 // Null if the process declared no such group.

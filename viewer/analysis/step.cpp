@@ -1,6 +1,12 @@
 #include "viewer/analysis/step.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "formats/parallel.h"
+#include "formats/trace/fields.h"
+#include "formats/trace/wire.h"
 
 namespace rankscope::analysis {
 
@@ -8,6 +14,17 @@ int64_t last_step_of(const trace::Process& process) {
   int64_t last = -1;
   for (const auto& chunk : process.chunks) last = std::max<int64_t>(last, chunk.last_step());
   return last;
+}
+
+uint64_t estimate_records(const trace::Process& process, int64_t step) {
+  uint64_t records = 0;
+  for (const auto& chunk : process.chunks) {
+    if (chunk.first_step() > step || step > chunk.last_step()) continue;
+    const uint64_t more_steps = static_cast<uint64_t>(chunk.last_step()) - chunk.first_step();
+    records += std::min<uint64_t>(chunk.record_count(), UINT32_MAX) /
+               (std::min<uint64_t>(more_steps, UINT32_MAX) + 1);
+  }
+  return records;
 }
 
 namespace {
@@ -25,37 +42,77 @@ trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process,
   };
 }
 
+// Without parsing the record, which costs ten times as much. Malformed bytes are left to the
+// parser.
+bool may_be_of_step(trace::ByteSpan record, int64_t number) {
+  trace::Decoder decoder(record);
+  while (const auto found = decoder.next()) {
+    if (found->number == trace::field::record::step)
+      return std::max<int64_t>(trace::unzigzag(found->value), -1) == number;
+  }
+  return number == 0 || decoder.failed();
+}
+
+std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
+  const trace::Process& process = run.process(index);
+  const trace::ChunkFilter wanted = chunks_of_step(run, process, number);
+  std::vector<size_t> chunks;
+  for (size_t i = 0; i < process.chunks.size(); ++i) {
+    if (process.chunks[i].stream() != 0 && wanted(process.chunks[i])) chunks.push_back(i);
+  }
+  std::vector<Record> records;
+  records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
+  run.reader().read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
+    if (!may_be_of_step(bytes, number)) return true;
+    const bool parsed =
+        records.emplace_back().ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+    if (!parsed) records.pop_back();
+    return parsed;
+  });
+  if (records.capacity() > records.size() * 5 / 4) records.shrink_to_fit();
+  return records;
+}
+
 }  // namespace
 
 Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Record> records)
-    : process_(&process) {
-  std::vector<Record*> order;
-  for (Record& record : records) {
-    if (record.has_values()) {
-      values_[record.id()].push_back(std::move(*record.mutable_values()));
-    } else {
-      order.push_back(&record);
-    }
+    : process_(&process), records_(std::move(records)) {
+  for (Record& record : records_) {
+    if (record.has_values()) values_[record.id()].push_back(std::move(*record.mutable_values()));
   }
-  std::ranges::stable_sort(order, {}, [](const Record* record) { return record->time_ns(); });
-  records_.reserve(order.size());
-  for (Record* record : order) records_.push_back(std::move(*record));
+  if (!values_.empty()) std::erase_if(records_, std::mem_fn(&Record::has_values));
+  if (!std::ranges::is_sorted(records_, {}, &Record::time_ns)) {
+    std::vector<Record> unsorted = std::exchange(records_, {});
+    std::vector<Record*> order;
+    for (Record& record : unsorted) order.push_back(&record);
+    std::ranges::stable_sort(order, {}, &Record::time_ns);
+    records_.reserve(order.size());
+    for (Record* record : order) records_.push_back(std::move(*record));
+  }
 
+  begins_.resize(std::bit_ceil(records_.size() * 3 / 2 + 2));
+  ends_.resize(begins_.size());
   for (size_t i = 0; i < records_.size(); ++i) {
     const Record& record = records_[i];
     if (record.has_scope_begin() || record.has_collective() || record.has_tensor() ||
         record.has_launch()) {
-      begins_[record.id()] = i;
+      begins_[slot_of(begins_, record.id())] = i + 1;
     } else if (record.has_completion() || (record.has_scope_end() && record.scope_end().outcome() !=
                                                                          trace::OUTCOME_ENQUEUED)) {
-      ends_[record.id()] = i;
+      ends_[slot_of(ends_, record.id())] = i + 1;
     }
   }
   for (Record& record : records_) {
+    if (const Record* call = record.completion().registers() != 0 ? find(record.id()) : nullptr;
+        call != nullptr && call->has_launch()) {
+      trace::Launch& launch = *records_[index_of(*call)].mutable_launch();
+      launch.set_registers(record.completion().registers());
+      launch.set_static_shared_bytes(record.completion().static_shared_bytes());
+    }
     if (!record.has_tensor_result()) continue;
-    const auto pending = begins_.find(record.id());
-    if (pending == begins_.end() || !records_[pending->second].has_tensor()) continue;
-    trace::Tensor& tensor = *records_[pending->second].mutable_tensor();
+    const Record* pending = find(record.id());
+    if (pending == nullptr || !pending->has_tensor()) continue;
+    trace::Tensor& tensor = *records_[index_of(*pending)].mutable_tensor();
     tensor.mutable_fingerprint()->Swap(record.mutable_tensor_result()->mutable_fingerprint());
     tensor.set_value_bytes(record.tensor_result().value_bytes());
     tensor.set_pending(false);
@@ -71,14 +128,21 @@ Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Reco
   }
 }
 
+size_t Timeline::slot_of(const std::vector<uint32_t>& table, uint64_t id) const {
+  const size_t mask = table.size() - 1;
+  size_t slot = (id * 0x9e3779b97f4a7c15 >> 32) & mask;
+  while (table[slot] != 0 && records_[table[slot] - 1].id() != id) slot = (slot + 1) & mask;
+  return slot;
+}
+
 const Record* Timeline::find(uint64_t id) const {
-  const auto at = begins_.find(id);
-  return at == begins_.end() ? nullptr : &records_[at->second];
+  const uint32_t at = begins_[slot_of(begins_, id)];
+  return at == 0 ? nullptr : &records_[at - 1];
 }
 
 const Record* Timeline::end_of(const Record& begin) const {
-  const auto at = ends_.find(begin.id());
-  return at == ends_.end() ? nullptr : &records_[at->second];
+  const uint32_t at = ends_[slot_of(ends_, begin.id())];
+  return at == 0 ? nullptr : &records_[at - 1];
 }
 
 std::optional<trace::Outcome> Timeline::outcome_of(const Record& begin) const {
@@ -165,19 +229,17 @@ std::optional<double> Step::metric(std::string_view name) const {
 }
 
 Step load_step(const Run& run, int64_t number) {
+  const std::vector<size_t>& processes = run.processes();
+  std::vector<std::optional<Timeline>> timelines(processes.size());
+  const auto load = [&](size_t i) {
+    timelines[i].emplace(run.process(processes[i]), number, read_step(run, processes[i], number));
+  };
+  const bool large = !processes.empty() &&
+                     estimate_records(run.process(processes[0]), number) * processes.size() > 2000;
+  parallel_for(processes.size(), load, large || processes.size() > 16);
   Step step{.number = number};
-  step.timelines.reserve(run.processes().size());
-  for (const size_t index : run.processes()) {
-    std::vector<Record> records;
-    const trace::Process& process = run.process(index);
-    run.reader().read(index, chunks_of_step(run, process, number),
-                      [&](Record& record, uint32_t stream) {
-                        if (stream != 0 && std::max<int64_t>(record.step(), -1) == number) {
-                          records.push_back(std::move(record));
-                        }
-                      });
-    step.timelines.emplace_back(process, number, std::move(records));
-  }
+  step.timelines.reserve(timelines.size());
+  for (auto& timeline : timelines) step.timelines.push_back(std::move(*timeline));
   return step;
 }
 

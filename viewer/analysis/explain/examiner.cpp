@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <memory>
 
+#include "formats/parallel.h"
 #include "viewer/analysis/explain/checks.h"
 #include "viewer/analysis/explain/collectives.h"
 #include "viewer/analysis/explain/ending.h"
@@ -22,6 +24,13 @@ bool is_error(const Clue& clue) { return clue.finding.severity == Severity::erro
 
 void append(std::vector<Clue>& to, std::vector<Clue> clues) {
   std::ranges::move(clues, std::back_inserter(to));
+}
+
+// Enough work to start threads for.
+bool is_large(const Step& step) {
+  size_t records = 0;
+  for (const Timeline& timeline : step.timelines) records += timeline.records().size();
+  return records > 5000;
 }
 
 // An overflow makes Inf. It turns to NaN within the same operation only where the inputs were
@@ -67,12 +76,15 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   excuse_skipped_step(view, clues);
   trends_.add(view);
   std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
-  for (const auto detect : {find_backend_problems, find_bad_boundaries, find_bad_masks,
-                            find_broken_seams, find_illegal_launches, find_collective_mismatches,
-                            find_wrong_reductions, find_missing_movement, find_wrong_gradient_norm,
-                            find_recomputation_mismatches, find_replica_mismatches}) {
-    append(clues, detect(view));
-  }
+  constexpr std::array detectors = {find_backend_problems,    find_bad_boundaries,
+                                    find_bad_masks,           find_broken_seams,
+                                    find_illegal_launches,    find_collective_mismatches,
+                                    find_wrong_reductions,    find_missing_movement,
+                                    find_wrong_gradient_norm, find_recomputation_mismatches,
+                                    find_replica_mismatches};
+  std::array<std::vector<Clue>, detectors.size()> found;
+  parallel_for(found.size(), [&](size_t i) { found[i] = detectors[i](view); }, is_large(view.step));
+  for (std::vector<Clue>& some : found) append(clues, std::move(some));
   append(clues, repeated_data_.examine(view));
   drop_echoes(clues);
   std::erase_if(clues, [&](const Clue& clue) {
@@ -132,13 +144,31 @@ void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) 
   }
 }
 
-std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps) {
+std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
+                                             const std::function<bool()>& go_on) {
+  // From here on, examining a step may load it again to see how the run ended.
+  int64_t first_last_step = std::numeric_limits<int64_t>::max();
+  for (const size_t index : run_.processes())
+    first_last_step = std::min(first_last_step, last_step_of(run_.process(index)));
+
   std::vector<Finding> findings;
   std::unique_ptr<StepView> view;
+  std::unique_ptr<StepView> next;
+  const auto load = [&](size_t i) {
+    next = std::make_unique<StepView>(run_, i < steps.size() ? steps[i] : -1, view.get());
+  };
   for (size_t i = 0; i <= steps.size() && !has_error(findings); ++i) {
-    view = std::make_unique<StepView>(run_, i < steps.size() ? steps[i] : -1, view.get());
-    for (Clue& clue : examine(*view)) findings.push_back(std::move(clue.finding));
+    if (go_on && !go_on()) return findings;
+    if (!next) load(i);
+    view = std::move(next);
+    // The next step loads while this one is examined, so that two are in memory at most.
+    const bool ahead = i < steps.size() && steps[i] < first_last_step && is_large(view->step);
+    parallel_for(ahead ? 2 : 1, [&](size_t task) {
+      if (task == 1) return load(i + 1);
+      for (Clue& clue : examine(*view)) findings.push_back(std::move(clue.finding));
+    });
   }
+  view.reset();
   if (!has_error(findings)) conclude(findings);
   sort_by_severity(findings);
   return findings;
@@ -182,15 +212,30 @@ void Examiner::conclude(std::vector<Finding>& findings) {
   }
 }
 
+void name_attempt(Report& report, const Run& run, size_t attempts) {
+  report.attempt = run.attempt();
+  if (attempts > 1)
+    report.summary.insert(0, fmt::format("Attempt {} ({} recorded): ", run.attempt(), attempts));
+}
+
 std::optional<Finding> note_filters(const Run& run) {
   const trace::Filters& filters = run.header().filters();
   std::string limits = filters.steps().empty() ? "" : "steps " + filters.steps();
   if (!filters.sites().empty())
     limits += (limits.empty() ? "sites " : " and sites ") + filters.sites();
-  if (limits.empty()) return std::nullopt;
-  return Finding{.kind = Kind::config,
-                 .severity = Severity::note,
-                 .message = "Tensors were recorded only for " + limits};
+  std::set<std::string> left_out;
+  for (const size_t index : run.processes()) {
+    for (const trace::Attribute& fact : run.process(index).header.hardware()) {
+      if (fact.key().starts_with("left_out.")) left_out.insert(fact.text());
+    }
+  }
+  std::vector<std::string> lines;
+  if (!limits.empty()) lines.push_back("Tensors were recorded only for " + limits);
+  for (const std::string& what : left_out) lines.push_back("The trace leaves out: " + what);
+  if (lines.empty()) return std::nullopt;
+  Finding note{.kind = Kind::config, .severity = Severity::note, .message = lines.front()};
+  for (size_t i = 1; i < lines.size(); ++i) note.details.push_back(lines[i] + ".");
+  return note;
 }
 
 }  // namespace rankscope::analysis

@@ -1,6 +1,7 @@
 // Runs every detector over one run, step by step.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "viewer/analysis/explain/batch.h"
@@ -16,8 +17,10 @@ class Examiner {
   // The step's findings in logical time. Steps come in order, and each warning or note comes once.
   std::vector<Clue> examine(const StepView& view);
 
-  // Examines these steps up to the first that has an error, and then how the run ended.
-  std::vector<Finding> examine_steps(const std::vector<int64_t>& steps);
+  // Examines these steps up to the first that has an error, and then how the run ended. `go_on` is
+  // asked before each step; once it returns false, the findings so far are returned.
+  std::vector<Finding> examine_steps(const std::vector<int64_t>& steps,
+                                     const std::function<bool()>& go_on = {});
 
   // After `examine_steps` found no error: why the run still cannot be called healthy.
   [[nodiscard]] const std::vector<Finding>& doubts() const { return doubts_; }
@@ -44,7 +47,11 @@ class Examiner {
   std::vector<Series> series_;
 };
 
-// Says which tensors the run's step and site filters left in, if it has any.
+// Says which of the trace's attempts the report is about.
+void name_attempt(Report& report, const Run& run, size_t attempts);
+
+// Says what the run's step and site filters left in, and what its recorder could not see, if either
+// applies.
 std::optional<Finding> note_filters(const Run& run);
 
 }  // namespace rankscope::analysis
