@@ -1,6 +1,9 @@
 // Aligns the ranks' clocks through their collectives.
 #pragma once
 
+#include <limits>
+#include <map>
+#include <string_view>
 #include <vector>
 
 #include "viewer/analysis/causality.h"
@@ -9,6 +12,36 @@ namespace rankscope::profile {
 
 // `call` cannot end before `other`, in the same exchange, has begun.
 bool depends_on(const analysis::Event& call, const analysis::Event& other);
+
+// What pairs of calls in the same exchange show about numbered clocks.
+class ClockLinks {
+ public:
+  struct Call {
+    size_t clock = 0;
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    bool waits = false;  // it cannot end before the other has begun
+  };
+
+  // `first` must have the lower clock.
+  void add(const Call& first, const Call& second);
+
+  // For each clock, the nanoseconds by which it is ahead of the first clock that it is linked to.
+  std::vector<double> offsets(const std::vector<std::string_view>& hosts);
+
+ private:
+  // How far one clock is ahead of another.
+  struct Link {
+    double lowest = -std::numeric_limits<double>::infinity();
+    double highest = std::numeric_limits<double>::infinity();
+    std::vector<double> end_gaps;
+
+    [[nodiscard]] double doubt() const;
+    double estimate(bool same_host);
+  };
+
+  std::map<std::pair<size_t, size_t>, Link> links_;
+};
 
 // For each timeline, the nanoseconds by which its clock is ahead of the first timeline that
 // collectives link it to. Made anew for each step, so that drift does not add up.

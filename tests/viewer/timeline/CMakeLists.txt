@@ -1,0 +1,1 @@
+rankscope_add_test(timeline_test SOURCES timeline_test.cpp LIBRARIES rankscope_timeline rankscope_analysis)

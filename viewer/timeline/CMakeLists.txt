@@ -1,0 +1,4 @@
+add_library(rankscope_timeline STATIC
+  decode.cpp model.cpp moments.cpp outline.cpp picture.cpp queries.cpp slice.cpp store.cpp survey.cpp)
+target_link_libraries(rankscope_timeline PUBLIC rankscope_settings PRIVATE rankscope_profile)
+rankscope_precompile(rankscope_timeline)
