@@ -208,6 +208,8 @@ void explain_attention(const Job& job, Suspect& suspect) {
   Finding& finding = suspect.finding;
   finding.details.resize(std::min<size_t>(finding.details.size(), 2));
   add_evidence(suspect, "config_line", logged->quote.line);
+  finding.details.push_back(fmt::format(
+      "{}:{} has the configuration.", job.log.files[logged->quote.file].name, logged->quote.line));
   describe_problem(problem, platform, suspect);
   std::vector<std::string> reasons;
   bool all_explained = true;

@@ -152,7 +152,11 @@ void explain_nan(const Job& job, Suspect& suspect) {
     add_evidence(suspect, "candidate_ranks", finding.ranks);
     finding.ranks.clear();
   }
-  if (const auto cp = job.setting("context_parallel_size"); cp > 1) {
+  if (job.saw("megatron-rerun")) {
+    const Sighting& rerun = *job.of("megatron-rerun").front();
+    finding.details.push_back(job.fill(rerun.rule->message, &rerun) + ".");
+    finding.advice = job.fill(rerun.rule->advice);
+  } else if (const auto cp = job.setting("context_parallel_size"); cp > 1) {
     finding.details.push_back(
         fmt::format("With CP {}, a shard that holds only padding or prompt has no counted token, "
                     "and dividing by its "

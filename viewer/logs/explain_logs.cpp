@@ -25,15 +25,33 @@ bool is_signal(const Suspect& suspect) {
 // A crash outranks the exceptions of other ranks, unless a launcher saw one of those end first.
 bool crashed_first(const Job& job, const Suspect& crash, const std::vector<Suspect>& suspects) {
   if (!is_signal(crash) || crash.finding.ranks.empty()) return false;
-  const Ranks first_failures = job.ranks_of(job.of("torchrun-failed"));
+  const Sightings& failures = job.of("torchrun-failed");
+  const Ranks first_failures = job.ranks_of(failures);
   return std::ranges::none_of(suspects, [&](const Suspect& other) {
     if (!is_error(other) || other.role >= Role::ending) return false;
     const Ranks ranks = job.ranks_of(other.sightings);
-    return ranks.empty() || without(ranks, crash.finding.ranks) != ranks ||
+    if (ranks.empty())
+      return other.role != Role::exception || first_failures != crash.finding.ranks;
+    return without(ranks, crash.finding.ranks) != ranks ||
            without(ranks, first_failures) != ranks ||
-           (first_failures.empty() &&
-            other.sightings.front()->first < crash.sightings.front()->first);
+           (failures.empty() && other.sightings.front()->first < crash.sightings.front()->first);
   });
+}
+
+// Lower comes first. Each role has three places.
+int order_of(const Job& job, const Suspect& suspect, const std::vector<Suspect>& suspects) {
+  const auto place = [](Role role, int within) { return 3 * static_cast<int>(role) + within; };
+  if (crashed_first(job, suspect, suspects)) return place(Role::origin, 1);
+  // A stop and a time-out can each bring on the other, so their order in the log decides.
+  if (suspect.role == Role::outside) return place(Role::waiting, 0);
+  if (suspect.role != Role::exception ||
+      std::ranges::any_of(suspect.sightings, &Sighting::uncaught))
+    return place(suspect.role, 0);
+  // Libraries print exceptions that they catch, and mostly without a traceback.
+  const Sighting& first = *suspect.sightings.front();
+  return first.rule->has(fallback) && suspect.finding.place.site.empty()
+             ? place(Role::ending, 1)
+             : place(Role::exception, 1);
 }
 
 void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
@@ -52,9 +70,7 @@ void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
   }
   std::vector<std::pair<std::tuple<Severity, int, size_t, int64_t, int64_t>, Suspect>> keyed;
   for (const Suspect& suspect : suspects) {
-    // A stop and a time-out can each bring on the other, so their order in the log decides.
-    const Role role = suspect.role == Role::outside ? Role::waiting : suspect.role;
-    const int order = crashed_first(job, suspect, suspects) ? 1 : 2 * static_cast<int>(role);
+    const int order = order_of(job, suspect, suspects);
     const Sighting* const first = suspect.sightings.empty() ? nullptr : suspect.sightings.front();
     const Quote& quote = first != nullptr ? first->quote : suspect.quote;
     keyed.emplace_back(std::tuple(suspect.finding.severity, order, quote.file, quote.line,
@@ -129,8 +145,9 @@ void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
       continue;
     if (!follows_from(job, cause, other)) {
       kept.push_back(std::move(other));
-    } else if (rule != nullptr && rule->role != Role::aftermath && shown++ < most_consequences &&
-               (other.quote.line != cause.quote.line || other.quote.text != cause.quote.text)) {
+    } else if (rule != nullptr && rule->role != Role::aftermath && rule->name != "megatron-rerun" &&
+               shown++ < most_consequences &&
+               (other.quote.line != cause.quote.line || other.quote.file != cause.quote.file)) {
       const std::string who = rule->has(by_launcher) ? "" : job.who(other.sightings);
       cause.finding.details.push_back(fmt::format(
           "{}{}: {}", other.sightings.front()->stack.chained ? "While handling" : "A consequence",
@@ -179,7 +196,11 @@ std::vector<Finding> find_doubts(const Job& job, bool failed) {
   if (failed) return doubts;
   for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {
     const bool finished = job.saw("finished") && job.of("finished").back()->last > mention->last;
-    if (finished || mention->steps_before < job.log.files[mention->quote.file].step_lines) continue;
+    const bool caught = std::ranges::any_of(job.log.sightings, [&](const Sighting& s) {
+      return s.stack.ignored && s.last > mention->last && s.last - mention->last < 16'384;
+    });
+    if (finished || caught || mention->steps_before < job.log.files[mention->quote.file].step_lines)
+      continue;
     Finding& finding = doubt(Kind::exception, "No step follows an error that no rule knows");
     finding.details.push_back(job.cite(mention->quote));
     finding.advice = job.fill("If the job failed: {record}");
@@ -201,12 +222,11 @@ void conclude(const Job& job, bool doubtful, Report& report) {
     const Finding& cause = report.findings.front();
     report.verdict = Verdict::failed;
     report.summary = fmt::format(
-        "{} in {}{}.",
-        cause.confidence == Confidence::unknown  ? "A failure, but not its cause, shows"
-        : cause.confidence == Confidence::proven ? "The cause shows"
-                                                 : "The likely cause shows",
-        extent(job.log),
-        last && last->step ? fmt::format("; the last step printed is {}", *last->step) : "");
+        "{}. Read {}{}.",
+        cause.confidence == Confidence::unknown  ? "The log shows a failure, but not its cause"
+        : cause.confidence == Confidence::proven ? "The log shows the cause"
+                                                 : "The log points to a cause",
+        extent(job.log), last && last->step ? fmt::format(", up to step {}", *last->step) : "");
   } else if (doubtful) {
     report.summary =
         fmt::format("No known error in {}, but the job may not be healthy.", extent(job.log));

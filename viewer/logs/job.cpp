@@ -193,7 +193,12 @@ std::string Job::who(const Sightings& sightings) const {
 bool Job::survived(const Sighting& sighting) const {
   if (sighting.stack.ignored) return true;
   if (!sighting.rule->has(recoverable) || sighting.uncaught) return false;
-  if (log.files[sighting.quote.file].step_lines - sighting.steps_before >= steps_that_show_survival)
+  const int64_t later_steps = log.files[sighting.quote.file].step_lines - sighting.steps_before;
+  if (later_steps >= (sighting.stack.innermost.empty() ? 1 : steps_that_show_survival)) return true;
+  // Connections close untidily when the ranks of a finished job leave one by one.
+  const auto& last = log.steps.last;
+  if (sighting.rule->role == Role::lost_peer &&
+      (saw("finished") || (last && last->total && last->step >= last->total)))
     return true;
   const Sightings& ends = of("finished");
   return !ends.empty() && ends.back()->quote.file == sighting.quote.file &&

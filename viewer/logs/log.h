@@ -60,6 +60,7 @@ struct Steps {
   BadValues nan_iterations;
   BadValues bad_norm;
   BadValues lasting_bad_norm;  // the longest run that reaches the end of a file
+  bool scaled = false;         // a line with a bad value shows a loss scale above 1
   bool zero_loss = false;      // beside that run
 };
 

@@ -63,7 +63,7 @@ bool says_the_same(const Sighting& a, const Sighting& b) {
 // Where newlines were lost, the next traceback or log line follows at once.
 std::string_view rest_of_message(const Hit& hit, std::string_view start) {
   static const RE2 next(
-      R"( Traceback \(most|\sFile "|During handling|The above exc| \[?[EW]\d{4} \d\d:| \[20\d\d-|['"]\]\s*$)",
+      R"( Traceback \(most|\sFile "|During handling|The above exc| \[?[EW]\d{4} \d\d:| \[20\d\d-| \[repeated \d|['"]\]\s*$)",
       RE2::Latin1);
   const std::string_view message = message_around(hit.text, hit.at);
   const std::string_view rest = message.substr(start.data() + start.size() - message.data(), 600);
@@ -97,11 +97,15 @@ Matcher::Matcher(Log& log, QuoteAt quote)
       states_.push_back({.rule = &rule});
     }
   }
+  finder_.emplace(anchors_);
 }
 
 Matcher::~Matcher() = default;
 
-void Matcher::begin_file(const Speaker& owner) { owner_ = owner; }
+void Matcher::begin_file(const Speaker& owner) {
+  owner_ = owner;
+  prefix_position_ = -1;
+}
 
 std::optional<std::string_view> Matcher::match(State& state, const Hit& hit, Sighting& sighting) {
   const Rule& rule = *state.rule;
@@ -141,15 +145,17 @@ bool Matcher::is_explained(const Hit& hit, std::string_view span) {
   const std::string_view start = span.substr(0, 260);
   const std::string_view near(start.data() - text_before(hit.text, start.data(), 24).size(),
                               start.data() + start.size());
-  for (size_t anchor = 0; anchor < anchors_.size(); ++anchor) {
+  const char* const end = near.data() + near.size();
+  bool explained = false;
+  finder_->scan(near.data(), end, [&](size_t anchor, const char* at) {
     State& state = states_[state_of_anchor_[anchor]];
-    if (state.rule->role >= Role::hint || state.rule->has(fallback)) continue;
-    const size_t found = near.find(anchors_[anchor]);
+    if (explained || at < near.data() || at >= end || state.rule->role >= Role::hint ||
+        state.rule->has(fallback))
+      return;
     Sighting scratch;
-    if (found != std::string_view::npos && match(state, {hit.text, near.data() + found}, scratch))
-      return true;
-  }
-  return false;
+    explained = match(state, {hit.text, at}, scratch).has_value();
+  });
+  return explained;
 }
 
 int32_t Matcher::examine(State& state, Hit hit, const Speaker& speaker) {
@@ -200,9 +206,11 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
   }
   const std::string_view message = message_around(hit.text, hit.at);
   const char* const start = std::max(span.data(), message.data());
-  std::string_view shown = start - message.data() > 100
-                               ? std::string_view(start, message.data() + message.size())
-                               : message;
+  std::string_view shown = message;
+  if (start - message.data() > 120) {
+    const std::string_view lead(start - 70, start);
+    shown = {lead.data() + lead.find(' ') + 1, message.data() + message.size()};
+  }
   if (rule.has(multiline)) shown = span;
   sighting.quote = quote_(hit.at, shown);
   sighting.first = sighting.last = hit.position;
@@ -215,6 +223,9 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
     if (rule.has(fallback) || RE2::PartialMatch({message.data(), message.size()}, raised))
       sighting.stack = stack_before(hit.text, hit.at, prefix);
   }
+  if (rule.role < Role::hint && rule.role != Role::ending && !sighting.stack.ignored &&
+      (sighting.uncaught || !rule.has(recoverable)))
+    failed_ = true;
   // When a process has too much to say, its first messages and its latest are kept.
   if (own.size() >= (sighting.speaker.known() ? most_of_a_process : most_without_a_process) ||
       (state.kept >= most_of_a_rule && !own.empty())) {
@@ -236,9 +247,20 @@ void Matcher::repeat(int32_t sighting, const Hit& hit) {
   known.steps_before = hit.steps_before;
 }
 
+// A line often holds several anchors, with no new prefix between them.
+const Speaker& Matcher::prefix_of(const Hit& hit) {
+  const int64_t gap = hit.position - prefix_position_;
+  if (prefix_position_ < 0 || gap < 0 || gap > 48 ||
+      std::any_of(hit.at - gap, hit.at, [](char c) { return c == '\n' || c == '[' || c == '('; }))
+    prefix_ = speaker_of(text_before(hit.text, hit.at, 1024));
+  prefix_position_ = hit.position;
+  return prefix_;
+}
+
 void Matcher::see(size_t anchor, const Hit& hit) {
   State& state = states_[state_of_anchor_[anchor]];
-  const Speaker speaker = speaker_of(text_before(hit.text, hit.at, 1024));
+  if (failed_ && state.rule->role == Role::mention) return;
+  const Speaker& speaker = prefix_of(hit);
   if (state.runs < runs_before_folding) {
     ++state.runs;
     examine(state, hit, speaker);

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "viewer/logs/anchors.h"
 #include "viewer/logs/log.h"
 
 namespace re2 {
@@ -56,11 +57,16 @@ class Matcher {
   bool is_explained(const Hit& hit, std::string_view span);
   int32_t keep(State& state, Sighting sighting, const Hit& hit, std::string_view span,
                const Speaker& prefix);
+  const Speaker& prefix_of(const Hit& hit);
   void repeat(int32_t sighting, const Hit& hit);
 
   Log& log_;
   QuoteAt quote_;
   Speaker owner_;
+  bool failed_ = false;  // whatever else the log holds, so unknown errors no longer matter
+  std::optional<Anchors> finder_;
+  int64_t prefix_position_ = -1;  // of the previous hit
+  Speaker prefix_;
   std::vector<State> states_;
   std::vector<std::string_view> anchors_;
   std::vector<size_t> state_of_anchor_;

@@ -27,6 +27,12 @@ bool is_raised(const Sighting& sighting) {
              [&](std::string_view word) { return contains(before, word); });
 }
 
+// A process's own download may fail like this, but so does one whose helper or peer has died.
+bool is_broken_connection(std::string_view type) {
+  return type == "EOFError" || type == "BrokenPipeError" || type == "ConnectionResetError" ||
+         type == "ConnectionRefusedError" || type.ends_with("EngineDeadError");
+}
+
 bool has_own_judge(Role role) { return role == Role::ending || role == Role::waiting; }
 
 // An error that follows its own process's time-out, or the order to stop, is part of the collapse.
@@ -51,6 +57,15 @@ class Collapse {
              start->second->quote.line < sighting.quote.line &&
              start->second->steps_before + 2 >= sighting.steps_before;
     };
+    // On Ascend, the code that tells of a time-out comes some lines below the exception.
+    if (sighting.field("type") == "RuntimeError" || sighting.rule->name == "npu-function") {
+      const Sightings& codes = job_.of("hccl-timeout");
+      const auto next = std::ranges::lower_bound(codes, sighting.first, {}, &Sighting::first);
+      if (next != codes.end() && (*next)->quote.file == sighting.quote.file &&
+          (*next)->quote.line < sighting.quote.line + 12 &&
+          (!(*next)->speaker.known() || (*next)->speaker == sighting.speaker))
+        return true;
+    }
     return sighting.rule->role == Role::exception &&
            (follows(of_file_, sighting.quote.file) ||
             follows(of_rank_, job_.rank_of(sighting).value_or(-1)));
@@ -136,6 +151,9 @@ std::vector<Suspect> judge_messages(const Job& job) {
     Role role = collapse.includes(*sighting) ? Role::aftermath : rule.role;
     // Python prints the exception that was being handled first, and the one that escaped last.
     if (role == Role::exception && sighting->stack.chained) role = Role::aftermath;
+    if (role == Role::exception && is_broken_connection(sighting->field("type")))
+      role = Role::transport;
+    if (rule.name == "mask-weights" && job.saw("mask-values")) continue;
     std::string words;
     if (rule.has(fallback)) words = without_digits(job.fill(rule.message, sighting)).substr(0, 80);
     const auto key = std::tuple(rule.name, std::move(words), role, survived);

@@ -67,7 +67,7 @@ constexpr Rule rules[] = {
      "Look for Xid lines in that node's dmesg, and resume without the node."},
     {"architecture", "no kernel image is available|driver version is insufficient|unsupported toolchain",
      R"((?P<problem>no kernel image is available for execution|driver version is insufficient|PTX was compiled with an unsupported toolchain))",
-     origin, Kind::config, 0, "A library was not built for this device or driver: {problem}", "",
+     origin, Kind::config, recoverable, "A library was not built for this device or driver: {problem}", "",
      "Install a build for this GPU and driver, or rebuild it with TORCH_CUDA_ARCH_LIST set."},
     {"device-ordinal", "invalid device ordinal|Duplicate GPU detected",
      R"((?P<problem>invalid device ordinal|Duplicate GPU detected))",
@@ -82,7 +82,7 @@ constexpr Rule rules[] = {
      late, Kind::crash, 0, "A kernel crashed: {problem}", which_kernel, blocking},
     {"cublas", "CUBLAS_STATUS_|CUDNN_STATUS_|cuBLAS Error",
      R"((?P<status>(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR|ALLOC_FAILED|MAPPING_ERROR)|cuBLAS Error: [a-z][a-z ]+))",
-     late, Kind::exception, 0, "A library call failed with {status}",
+     late, Kind::exception, recoverable, "A library call failed with {status}",
      "Whether this call is at fault. It often reports an earlier kernel's assertion, or a full device.",
      blocking},
     {"npu-function", "NPU function error|ACL stream synchronize failed",
@@ -93,6 +93,10 @@ constexpr Rule rules[] = {
      R"((?:\(PID: ?(?P<pid>\d+), Device: ?(?P<device>-?\d+), RankID: ?(?P<rank>-?\d+)\) )?(?P<problem>ERR\d{5} [A-Z]+(?: [a-z]+)*))",
      aftermath, Kind::exception, 0, "An NPU process ended with {problem}",
      "The error itself, which is printed above this line or in ~/ascend/log.",
+     "Make operators report at once, and record them: ASCEND_LAUNCH_BLOCKING=1 {record}"},
+
+    {"npu-inner", "The Inner error is reported", R"(The Inner error is reported as above)",
+     aftermath, Kind::exception, 0, "An NPU operator failed", which_kernel,
      "Make operators report at once, and record them: ASCEND_LAUNCH_BLOCKING=1 {record}"},
 
     // Memory
@@ -143,7 +147,7 @@ constexpr Rule rules[] = {
     {"megatron-rerun", "Possible transient error|Possible persistent error",
      R"((?:Rank (?P<rank>\d+), node (?P<host>[^,]+), .*?)?Possible (?P<verdict>transient|persistent) error)",
      late, Kind::non_finite, 0,
-     "Megatron ran the step again and got another result: a possible {verdict} fault of the hardware<< on {host}>>",
+     "Megatron's rerun of the step gave another result, which hints at a {verdict} hardware fault<< on {host}>>",
      "Whether a kernel that is not deterministic explains the difference.",
      "Resume without that node. If it comes back elsewhere: {record}"},
     {"loss-scale-floor", "loss scale already at minimum", R"(Current loss scale already at minimum)",

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "viewer/analysis/words.h"
 #include "viewer/logs/suspects.h"
 
@@ -10,6 +12,14 @@ using namespace analysis;
 
 // A loss scaler that starts at 2^32 and halves each step has come down by then.
 constexpr int64_t longest_scaler_search = 32;
+
+constexpr int64_t zeros_that_matter = 5;
+
+bool ends_in_zeros(const Series& series) {
+  return std::ssize(series.values) >= zeros_that_matter &&
+         std::count(series.values.end() - zeros_that_matter, series.values.end(), 0.0) ==
+             zeros_that_matter;
+}
 
 // A step line shows a value reduced over ranks, so the rank that prints it is not blamed.
 Suspect suspect_from(const Job& job, const BadValues& values, Severity severity,
@@ -37,7 +47,7 @@ Suspect suspect_from(const Job& job, const BadValues& values, Severity severity,
 
 std::vector<Suspect> judge_steps(const Job& job) {
   const Steps& steps = job.log.steps;
-  const bool scaled = job.saw("overflow") || job.saw("half-precision");
+  const bool scaled = steps.scaled || job.saw("overflow") || job.saw("half-precision");
   const int64_t lasting = steps.lasting_bad_norm.count;
   std::vector<Suspect> suspects;
   if (steps.bad_loss.count > 0) {
@@ -66,6 +76,15 @@ std::vector<Suspect> judge_steps(const Job& job) {
                                     fmt::format("The gradient norm was NaN or Inf in {}, which is "
                                                 "normal only under an fp16 loss scaler",
                                                 counted(steps.bad_norm.count, "step line"))));
+  }
+  if (suspects.empty() && steps.last && ends_in_zeros(steps.loss) &&
+      (steps.grad_norm.values.empty() || ends_in_zeros(steps.grad_norm))) {
+    suspects.push_back(suspect_from(
+        job, {zeros_that_matter, *steps.last}, Severity::warning,
+        "The loss stays exactly 0, so the model learns nothing: perhaps no token is counted"));
+    suspects.back().finding.kind = Kind::contract;
+    suspects.back().finding.advice =
+        job.fill("Look for samples without counted tokens: {check_data}");
   }
   if (steps.bad_evaluation.count > 0 && steps.bad_loss.count == 0) {
     suspects.push_back(suspect_from(

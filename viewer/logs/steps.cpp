@@ -91,7 +91,11 @@ std::optional<StepLine> StepReader::parse(std::string_view text, const char* at,
 }
 
 void StepReader::count(BadValues& values, std::string_view text, const char* at) {
-  if (values.count++ == 0) values.first = *parse(text, at, false);
+  if (values.count++ > 0) return;
+  values.first = *parse(text, at, false);
+  static const RE2 scale(R"(loss.scale['":= ]+(?:\d\d|[2-9]))", RE2::Latin1);
+  const std::string_view message = message_around(text, at);
+  steps_.scaled = steps_.scaled || RE2::PartialMatch({message.data(), message.size()}, scale);
 }
 
 void StepReader::see_loss(std::string_view text, const char* at) {
@@ -124,7 +128,7 @@ void StepReader::see_loss(std::string_view text, const char* at) {
 void StepReader::see_bad_loss(std::string_view text, const char* at) {
   const std::string_view name = qualifier(text, at);
   if (is_evaluation(name)) return count(steps_.bad_evaluation, text, at);
-  if (is_limit(name)) return;
+  if (is_limit(name) && (*value_after(at + 4) | 0x20) != 'n') return;
   if (steps_.bad_loss.count == 0) {
     // "Why is the loss nan?" is prose.
     if (at[4] == ' ' && !contains({at + 4, value_after(at + 4)}, ":") &&

@@ -48,7 +48,10 @@ void compare_sides(const Job& job, const Sides& sides, std::string_view noun, Su
 
 class Waits {
  public:
-  explicit Waits(const Job& job) : job_(job), all_(job.with_role(Role::waiting, Role::waiting)) {
+  explicit Waits(const Job& job)
+      : job_(job),
+        all_(job.with_role(Role::waiting, Role::waiting)),
+        cut_off_(job.ranks_of(job.with_role(Role::lost_peer, Role::lost_peer))) {
     for (const Sighting* sighting : all_) {
       const auto rank = job.rank_of(*sighting);
       const auto member = sighting->number("member");
@@ -142,12 +145,50 @@ class Waits {
     for (const auto& [rank, line] : told_) {
       const auto enqueued = line->number("enqueued");
       if (has_rank(waiting_, rank) || !is_default_group(*line) || !enqueued ||
-          !(enqueued < awaited))
+          !(enqueued < awaited) || is_busy(rank))
         continue;
-      if (behind.empty()) add_quote(job_, suspect, line->quote);
       behind.push_back(rank);
     }
+    // If most are behind, the rank in front may be the one that went its own way.
+    if (behind.empty() || behind.size() * 2 > std::max(told_.size(), waiting_.size()) + 1)
+      return {};
+    add_quote(job_, suspect, told_.at(behind.front())->quote);
     return behind;
+  }
+
+  // It has a collective in flight, or lost a peer in one.
+  [[nodiscard]] bool is_busy(int64_t rank) const {
+    const auto told = told_.find(rank);
+    if (told == told_.end()) return has_rank(cut_off_, rank);
+    const int64_t completed = told->second->number("completed").value_or(-1);
+    return completed >= 0 && told->second->number("enqueued") > completed;
+  }
+
+  // A group's ranks are evenly spaced, so a gap among its members' numbers has a global rank.
+  [[nodiscard]] Ranks find_gaps() const {
+    std::map<std::string_view, std::map<int64_t, int64_t>> groups;
+    for (const auto& [rank, line] : progress_) {
+      if (!line->field("group").empty() && !is_default_group(*line) && line->number("member"))
+        groups[line->field("group")][*line->number("member")] = rank;
+    }
+    Ranks gaps;
+    for (const auto& [name, members] : groups) {
+      const auto low = *members.begin();
+      const auto high = *members.rbegin();
+      if (members.size() < 3 || high.first != std::ssize(members)) continue;
+      const int64_t stride = (high.second - low.second) / (high.first - low.first);
+      const auto rank_at = [&](int64_t member) {
+        return low.second + (member - low.first) * stride;
+      };
+      if (!std::ranges::all_of(members,
+                               [&](const auto& m) { return rank_at(m.first) == m.second; }))
+        continue;
+      for (int64_t member = 0; member < high.first; ++member) {
+        const int64_t rank = rank_at(member);
+        if (rank >= 0 && !has_rank(waiting_, rank) && !is_busy(rank)) add_rank(gaps, rank);
+      }
+    }
+    return gaps;
   }
 
   [[nodiscard]] Ranks find_silent() const {
@@ -167,11 +208,7 @@ class Waits {
     if (end - first > 1'000'000) return {};
     Ranks silent;
     for (int64_t rank = first; rank < end; ++rank) {
-      const auto told = told_.find(rank);
-      const bool busy = told != told_.end() &&
-                        told->second->number("enqueued") > told->second->number("completed") &&
-                        told->second->number("completed") >= 0;
-      if (!has_rank(waiting_, rank) && !busy) silent.push_back(rank);
+      if (!has_rank(waiting_, rank) && !is_busy(rank)) silent.push_back(rank);
     }
     return silent;
   }
@@ -206,12 +243,16 @@ class Waits {
     if (finding.ranks.empty()) finding.ranks = find_behind(suspect);
     const Ranks silent = find_silent();
     const bool hidden = job_.saw("ray-folding") || job_.log.unexamined > 0;
-    if (finding.ranks.empty() && !hidden &&
-        (silent.size() * 3 <= waiting_.size() || (silent.size() == 1 && one_group_)))
-      finding.ranks = silent;
+    // One line from rank 1 does not show that rank 0 was silent.
+    const bool whole = waiting_.size() > 1 || job_.world_size() || job_.saw("torchrun-failed");
+    if (finding.ranks.empty() && !hidden) {
+      const bool few =
+          silent.size() * 3 <= waiting_.size() || (silent.size() == 1 && one_group_ && whole);
+      finding.ranks = few ? silent : find_gaps();
+    }
     if (!finding.ranks.empty()) {
-      finding.message = fmt::format("Nothing shows that {} joined, and {} timed out {}",
-                                    name_ranks(finding.ranks), waiters, wait);
+      finding.message = fmt::format("The job hung: {} timed out {}, apparently waiting for {}",
+                                    waiters, wait, name_ranks(finding.ranks));
       suspect.unknown =
           "What held it up: data loading, a save, or a branch that only it took. Silence also "
           "proves nothing if this log is incomplete.";
@@ -225,9 +266,12 @@ class Waits {
           "Repeated lines were folded (RAY_DEDUP_LOGS=0 stops that in Ray), so a "
           "rank's silence proves nothing.");
     } else if (!silent.empty()) {
-      finding.details.push_back(
-          fmt::format("No time-out from {}: too many to single out.", name_ranks(silent)));
+      finding.details.push_back(fmt::format(
+          "No time-out from {}, which is too little to blame anyone.", name_ranks(silent)));
       add_evidence(suspect, "candidate_ranks", silent);
+    } else if (job_.world_size() > std::ssize(waiting_) && job_.several_nodes()) {
+      finding.details.push_back(fmt::format(
+          "The job has {} ranks. Add the logs of its other nodes.", *job_.world_size()));
     } else if (std::ssize(waiting_) == job_.world_size() && one_group_) {
       finding.details.emplace_back(
           "Every rank timed out, which points at the network, a stuck kernel, or "
@@ -237,6 +281,7 @@ class Waits {
 
   const Job& job_;
   Sightings all_;
+  Ranks cut_off_;
   Ranks waiting_;
   std::map<int64_t, const Sighting*> told_;  // of another rank's time-out
   std::map<int64_t, const Sighting*> progress_;
