@@ -255,9 +255,9 @@ std::vector<Site> list_sites(const ModelConfig& config, const Layout& layout) {
       add(".mlp_norm", weights, sp && !moe, sp || replicas);
       if (moe) {
         add(".moe.router", weights, none, sp || replicas);
-        add(".moe.dispatch", none, ep, none);
-        add(".moe.experts", weights, ep, layout.stage_size() > 1);
-        add(".moe.combine", none, none, ep);
+        add(".moe.dispatch", none, ep, ep);
+        add(".moe.experts", weights, none, layout.stage_size() > layout.ep);
+        add(".moe.combine", none, ep, ep);
       } else {
         add(".mlp.fc1", weights, none, tp || replicas);
         add(".mlp.act", none, none, none);

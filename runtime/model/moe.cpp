@@ -202,9 +202,10 @@ Value Moe::forward(const Value& x, Saved& saved) const {
   route(saved);
   const Value permuted = dispatch(saved);
   const Dispatch& plan = saved.dispatch;
-  saved.received = all_to_all(context_, permuted, Group::ep, plan.routes, plan.received_rows);
-  saved.returned =
-      all_to_all(context_, run_experts(saved), Group::ep, plan.routes.reversed(), plan.sent_rows);
+  saved.received = all_to_all(context_, dispatch_site_.c_str(), permuted, Group::ep, plan.routes,
+                              plan.received_rows);
+  saved.returned = all_to_all(context_, combine_site_.c_str(), run_experts(saved), Group::ep,
+                              plan.routes.reversed(), plan.sent_rows);
 
   Operation op(context_, combine_site_.c_str(), "unpermute",
                {saved.returned, saved.weights, saved.choices}, choice_columns_->size);
@@ -264,9 +265,10 @@ Value Moe::backward(const Saved& saved, const Value& grad) const {
     rows = op.output("grad_input", by_row, saved.returned.placement);
     grad_weights = op.output("grad_probabilities", by_weight, saved.weights.placement);
   }
-  rows = all_to_all(context_, rows, Group::ep, plan.routes, plan.received_rows);
-  rows = all_to_all(context_, experts_backward(saved, rows), Group::ep, plan.routes.reversed(),
-                    plan.sent_rows);
+  rows =
+      all_to_all(context_, combine_site_.c_str(), rows, Group::ep, plan.routes, plan.received_rows);
+  rows = all_to_all(context_, dispatch_site_.c_str(), experts_backward(saved, rows), Group::ep,
+                    plan.routes.reversed(), plan.sent_rows);
   Value through_experts;
   {
     Operation op(context_, dispatch_site_.c_str(), "permute_backward", {rows, saved.choices},

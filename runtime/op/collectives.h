@@ -28,9 +28,9 @@ struct RowRoutes {
   [[nodiscard]] RowRoutes reversed() const { return {received, sent}; }
 };
 
-// `rows` describes those that arrive.
-Value all_to_all(Context& context, const Value& value, Group group, const RowRoutes& routes,
-                 AxisRef rows);
+// `rows` describes those that arrive. The call belongs to `site`, and the copy to the value's.
+Value all_to_all(Context& context, const char* site, const Value& value, Group group,
+                 const RowRoutes& routes, AxisRef rows);
 
 // A value on its way between pipeline stages.
 struct Parcel {

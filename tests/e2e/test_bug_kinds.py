@@ -22,8 +22,11 @@ EXPLAINED = [
     ("--tp 2", "double-collective@layers.1.attn.proj", "collective-mismatch", "layers.1.attn.proj", [0, 1], "2"),
     ("--tp 2", "skip-collective@layers.1.attn.proj,rank=1", "collective-mismatch", "layers.1.attn.proj", [1], "skipped"),
     ("--tp 2", "double-collective@layers.1.attn.proj,rank=0", "collective-mismatch", "layers.1.attn.proj", [0], "once more"),
+    ("--cp 3", "skip-collective@layers.0.attn.core,rank=0,phase=backward", "collective-mismatch", "layers.0.attn.core", [0], "are skipped"),
+    ("--cp 4 --cp-comm-type a2a", "double-collective@layers.0.attn.core,rank=2,phase=backward", "collective-mismatch", "layers.0.attn.core", [2], "are repeated"),
     ("--tp 2 --sp", "skip-collective@layers.1.attn_norm", "collective-mismatch", "layers.1.attn_norm", [0, 1], "does not hold"),
     ("--model tiny-moe --dp 2 --ep 2", "skip-collective@layers.1.moe.dispatch", "collective-mismatch", "layers.1.moe.dispatch", [0, 1], "does not hold"),
+    ("--model tiny-moe --dp 2 --ep 2", "skip-collective@layers.1.moe.combine,rank=1", "collective-mismatch", "layers.1.moe.combine", [1], "skipped"),
     ("--tp 2", "kill@layers.1.mlp.fc1", "crash", "layers.1.mlp.fc1", [0, 1], "vanished"),
     ("--pp 2", "nan@batch", "non-finite", "batch", [0, 1], "NaN"),
     ("--dp 4", "short-collective@layers.1.mlp.fc1,rank=2,phase=backward", "collective-mismatch", "layers.1.mlp.fc1", [2], "different sizes"),
@@ -45,6 +48,8 @@ EXPLAINED = [
 DIFFED = [
     ("--cp 2", "shift-labels@batch", "batch", [0, 1], "at the edges of shards"),
     ("--cp 2", "local-positions@layers.1.attn.rope", "layers.1.attn.rope", [1], "differs"),
+    ("--cp 3", "swap-rows@embedding,rank=1,phase=backward", "embedding", [1], "weight.grad"),
+    ("--tp 2 --dp 2", "garbage@embedding,rank=2,phase=backward", "embedding", [2], "weight.grad"),
     ("--pp 2", "wipe-accumulation@layers.2.mlp.fc1", "layers.2.mlp.fc1", [1], "weight.grad"),
     ("--dp 2", "scale@layers.0.attn.qkv,phase=backward,value=0.5", "layers.0.attn.qkv", [0, 1], "1 / DP size"),
 ]  # fmt: skip

@@ -246,3 +246,16 @@ def test_a_run_resumed_in_another_layout_is_equivalent(diff, trace_of, tmp_path)
     result = diff("--steps 4", f"--steps 4 --tp 2 --load {tmp_path / 'checkpoint'}")
     assert result["verdict"] == "ok", headline(result)
     assert [step["step"] for step in result["steps"]] == [2, 3]
+
+
+def test_two_ranks_that_differ_are_explained_by_the_earlier_error(trace_of):
+    trace = trace_of("--cp 4 --target sm_90 --inject local-boundaries@batch")
+    cause = cause_of(report("diff", trace, "--ranks", "0,1"))
+    assert (cause["kind"], cause["site"]) == ("contract", "batch")
+
+
+def test_a_local_error_in_attentions_backward_pass_shows_in_bf16(trace_of):
+    fault = "swap-rows@layers.3.attn.core,rank=1,step=0,phase=backward"
+    faulty = trace_of(f"--bf16 --tp 2 --inject {fault}")
+    cause = cause_of(report("diff", trace_of("--bf16"), faulty))
+    assert (cause["site"], cause["ranks"]) == ("layers.3.attn.core", [1])

@@ -18,6 +18,7 @@ using namespace analysis;
 // A call runs over if it takes this many times what is expected, and this much longer.
 constexpr double overrun_factor = 1.5;
 constexpr double unsized_overrun_factor = 4;
+constexpr double distant_overrun_factor = 10;
 constexpr double least_overrun = 0.5e-3;
 // Accepted odds that the machine's own stalls explain a finding, over the whole run.
 constexpr double most_chance = 1e-3;
@@ -104,20 +105,38 @@ int64_t Stragglers::Stalls::at_least(double overrun) const {
 }
 
 void Stragglers::add(int64_t step, const StepCalls& calls) {
-  // A site that only one rank runs, as in a plain pipeline, is compared with the other layers.
+  // A site that only one rank runs, as in a plain pipeline, is compared with the other layers. One
+  // that the model has only once, with its own past; or at first, loosely, with its like elsewhere.
   std::map<Operation, std::vector<Peer>> relatives;
+  const auto kind_of = [](const Operation& operation) {
+    return Operation{.phase = operation.phase, .name = operation.name, .output = "any"};
+  };
   for (const auto& [operation, all] : calls) {
-    for (const auto& [rank, own] : all.by_rank)
+    for (const auto& [rank, own] : all.by_rank) {
       relatives[all.family].push_back({rank, typical(own)});
+      if (all.sized) relatives[kind_of(operation)].push_back({rank, typical(own)});
+    }
   }
   for (auto& [family, peers] : relatives) sort_by_pace(peers);
+  const bool several_ranks = std::ranges::any_of(relatives, [](const auto& entry) {
+    return typical_peer(entry.second, entry.second.front().rank) != nullptr;
+  });
   for (const auto& [operation, all] : calls) {
     std::vector<Peer> peers;
     for (const auto& [rank, own] : all.by_rank) peers.push_back({rank, typical(own)});
     sort_by_pace(peers);
+    const double factor = all.sized ? overrun_factor : unsized_overrun_factor;
     for (const auto& [rank, own] : all.by_rank) {
-      if (const Call* peer = typical_peer(peers.size() > 1 ? peers : relatives[all.family], rank))
-        add_calls(step, operation, all, rank, *peer);
+      if (const Call* peer = typical_peer(peers.size() > 1 ? peers : relatives[all.family], rank)) {
+        add_calls(step, operation, all, rank, *peer, factor);
+        continue;
+      }
+      if (!all.sized || !several_ranks) continue;
+      const auto [past, added] = fastest_.try_emplace({rank, operation}, typical(own));
+      if (const Call* like =
+              added ? typical_peer(relatives[kind_of(operation)], rank) : &past->second)
+        add_calls(step, operation, all, rank, *like, distant_overrun_factor);
+      past->second = std::ranges::min(past->second, typical(own), {}, &Call::pace);
     }
   }
   for (auto& [number, rank] : ranks_) {
@@ -140,7 +159,7 @@ Stragglers::StepPace Stragglers::median_of(std::vector<StepPace> parts) {
 }
 
 void Stragglers::add_calls(int64_t step, const Operation& operation, const OperationCalls& all,
-                           int64_t rank, const Call& peer) {
+                           int64_t rank, const Call& peer, double factor) {
   const std::vector<Call>& calls = all.by_rank.at(rank);
   Rank& own = ranks_[rank];
   const auto [entry, added] = own.operations.try_emplace(operation, History{all.family, all.sized});
@@ -151,9 +170,7 @@ void Stragglers::add_calls(int64_t step, const Operation& operation, const Opera
   Episode episode{step, std::ssize(calls), HUGE_VAL};
   for (const Call& call : calls) {
     const double expected = expected_seconds(call, peer);
-    const bool over =
-        call.seconds > expected * (all.sized ? overrun_factor : unsized_overrun_factor) &&
-        call.seconds > expected + least_overrun;
+    const bool over = call.seconds > expected * factor && call.seconds > expected + least_overrun;
     const double overrun = over ? call.seconds - expected : 0;
     for (Stalls* tally : tallies) tally->add(expected, overrun);
     episode.least_overrun = std::min(episode.least_overrun, overrun);

@@ -72,7 +72,7 @@ class Stragglers {
 
   static StepPace median_of(std::vector<StepPace> parts);
   void add_calls(int64_t step, const Operation& operation, const OperationCalls& all, int64_t rank,
-                 const Call& peer);
+                 const Call& peer, double factor);
   [[nodiscard]] std::vector<Episode> beyond_chance(const Rank& rank, const History& history) const;
   [[nodiscard]] std::optional<Suspect> slow_site(const Rank& rank, const RankFacts& facts) const;
   [[nodiscard]] static std::optional<Suspect> slow_device(const Rank& rank, const RankFacts& facts,
@@ -81,6 +81,8 @@ class Stragglers {
 
   std::map<int64_t, Rank> ranks_;
   std::map<Operation, Stalls> families_;
+  // By rank, for operations without a peer.
+  std::map<std::pair<int64_t, Operation>, Call> fastest_;
   int64_t histories_ = 0;
 };
 

@@ -144,6 +144,28 @@ TEST(Breakdown, EnqueuedWorkTakesItsTimeFromTheDevice) {
   EXPECT_NEAR(times.other, 7 * ms, close);
 }
 
+TEST(Stragglers, ASiteWithoutAPeerIsComparedWithItsOwnPast) {
+  const auto stragglers = [](double last_ms) {
+    Job job({{0}, {1}});
+    job.run(3, [&](int step) {
+      for (int microbatch = 0; microbatch < 4; ++microbatch) {
+        for (const int r : {0, 1}) job.compute(r, "layers." + std::to_string(r) + ".fc", 2);
+        job.compute(1, "lm_head", step == 2 ? last_ms : 3);
+      }
+    });
+    std::vector<analysis::Finding> findings = job.profile().report.findings;
+    std::erase_if(findings,
+                  [](const auto& each) { return each.kind != analysis::Kind::straggler; });
+    return findings;
+  };
+  EXPECT_TRUE(stragglers(6).empty());
+  const auto findings = stragglers(300);
+  ASSERT_EQ(findings.size(), 1);
+  EXPECT_EQ(findings[0].place.site, "lm_head");
+  EXPECT_EQ(findings[0].place.step, 2);
+  EXPECT_EQ(findings[0].ranks, analysis::Ranks{1});
+}
+
 TEST(Clocks, SkewChangesNoFigure) {
   const Result plain = data_parallel(four_hosts, slow_rope);
   // The slow rank's clock is behind, so by the clocks it is the first to arrive.

@@ -5,6 +5,9 @@
 #include <cctype>
 #include <cmath>
 
+#include "formats/trace/values.h"
+#include "viewer/analysis/explain/clues.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -81,8 +84,41 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
   const auto width = [](const WholeTensor& tensor) {
     return static_cast<double>(whole_columns(tensor.sample().placement()));
   };
-  return root_mean_square(*incoming) * root_mean_square(y) / root_mean_square(*x) *
-         std::min(1.0, width(y) / width(*x));
+  const double input = root_mean_square(*x);
+  double forward_gain = root_mean_square(y) / input * std::min(1.0, width(y) / width(*x));
+  // What passes through attention's scores is multiplied by the values, and then by the keys or
+  // queries.
+  if (gradient.key.name == "grad_query" || gradient.key.name == "grad_key") {
+    if (holds_softmax(gradient)) forward_gain = std::min(forward_gain, input * input);
+  }
+  return root_mean_square(*incoming) * forward_gain;
+}
+
+// A weight's gradient is a sum over tokens, which can cancel to nothing, as that of a key's bias
+// does. PyTorch's CPU kernels for norms and embeddings also add it up in the tensor's own dtype.
+double summing_over_tokens(const Comparison& comparison, const Assembly& assembly) {
+  const WholeTensor& gradient = *comparison.a;
+  const WholeTensor* incoming = assembly.find({Phase::backward, gradient.key.site, "grad_output"});
+  const Event& piece = gradient.shards.front().first();
+  const Record* operation = piece.timeline->operation_of(*piece.record);
+  if (incoming == nullptr || operation == nullptr || !has_inferred_inputs(*operation)) return 1;
+  double tokens = 0;
+  for (const Shard& shard : incoming->shards)
+    tokens +=
+        static_cast<double>(shard.first().fingerprint().count()) / static_cast<double>(shard.terms);
+  tokens /= static_cast<double>(whole_columns(incoming->sample().placement()));
+
+  const bool is_vector = whole_rows(gradient.sample().placement()) == 1;
+  const WholeTensor* x = largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION, assembly);
+  const bool looks_up = !is_vector && (x == nullptr || trace::is_integer(x->sample().dtype()));
+  const bool coarse = (is_vector || looks_up) &&
+                      piece.tensor().device().kind() == trace::DEVICE_KIND_CPU &&
+                      epsilon_of(incoming->sample().dtype()) > epsilon_of(trace::DTYPE_F32);
+  const double size = root_mean_square(comparison.norm > 0 ? gradient : *comparison.b);
+  const double uncancelled = looks_up ? 0
+                                      : root_mean_square(*incoming) * std::sqrt(tokens) *
+                                            (is_vector ? 1 : root_mean_square(*x));
+  return std::max(size > 0 ? uncancelled / size : 1, 1.0) * (coarse ? 1 + std::sqrt(tokens) : 1);
 }
 
 }  // namespace
@@ -105,6 +141,8 @@ double conditioning_of(const Comparison& comparison, const Assembly& reference) 
     if (size > 0)
       magnification = std::max(magnification, uncancelled_size(tensor, reference) / size);
   }
+  if (tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
+    magnification = std::max(magnification, summing_over_tokens(comparison, reference));
   return std::max(magnification / ordinary, 1.0);
 }
 

@@ -54,6 +54,7 @@ struct Fit {
   Ranks ranks;
   std::vector<double> shares;
   std::vector<double> deviations;
+  std::vector<double> sizes;  // the norm of each rank's part of the difference
   double squared_error = 0;
   double squared_rest = 0;
 };
@@ -115,6 +116,7 @@ std::optional<Fit> fit_ranks(const Parts& parts) {
     }
   }
   for (size_t i = 0; i < n; ++i) {
+    fit.sizes.push_back(std::abs(fit.shares[i]) * norms[i]);
     fit.deviations.push_back(std::sqrt(variances[i] * gram[i][i]) / (norms[i] * norms[i]));
   }
   return fit;
@@ -122,7 +124,8 @@ std::optional<Fit> fit_ranks(const Parts& parts) {
 
 // Finds ranks whose pieces the difference is made of: scaled ones, and ones replaced by other
 // values.
-void locate_by_correlation(const Parts& parts, const Judgement& judgement, Location& location) {
+void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool terms,
+                           Location& location) {
   const std::optional<Fit> fit = fit_ranks(parts);
   if (!fit) return;
   double largest = 0;
@@ -132,18 +135,6 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, Locat
     }
   }
   if (largest == 0) return;
-  Ranks ranks;
-  std::vector<double> shares;
-  for (size_t i = 0; i < fit->ranks.size(); ++i) {
-    const double share = std::abs(fit->shares[i]);
-    // Below the noise every rank carries some factor; above it, any rank that does is wrong.
-    const double least = judgement.symptom == Symptom::factor
-                             ? largest / 2
-                             : std::min(largest / 2, judgement.allowed);
-    if (share < least || share < 4 * fit->deviations[i]) continue;
-    ranks.push_back(fit->ranks[i]);
-    shares.push_back(fit->shares[i]);
-  }
   double squares = 0;
   for (const Part* part : parts) squares += squared_norm(part->a.sketch);
   const double rounding = std::max(judgement.allowed, 16 * judgement.epsilon);
@@ -153,6 +144,23 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, Locat
   // A weak correlation names a rank that is wrong, but not every such rank.
   if (!explained && fit->squared_rest > fit->squared_error * 0.6) return;
 
+  Ranks ranks;
+  std::vector<double> shares;
+  for (size_t i = 0; i < fit->ranks.size(); ++i) {
+    const double share = std::abs(fit->shares[i]);
+    // Below the noise every rank carries some factor; above it, any rank that does is wrong.
+    const double least = judgement.symptom == Symptom::factor
+                             ? largest / 2
+                             : std::min(largest / 2, judgement.allowed);
+    if (share < least || share < 4 * fit->deviations[i]) continue;
+    // A term that was replaced is missing from the sum, and resembles the other ranks' terms.
+    if (!explained && terms &&
+        (fit->shares[i] < 0 || fit->sizes[i] < std::ranges::max(fit->sizes) / 4))
+      continue;
+    ranks.push_back(fit->ranks[i]);
+    shares.push_back(fit->shares[i]);
+  }
+  if (shares.empty()) return;
   const auto [low, high] = std::ranges::minmax(shares);
   const double mean =
       std::reduce(shares.begin(), shares.end()) / static_cast<double>(shares.size());
@@ -253,6 +261,26 @@ void narrow_to_bands(Location& location, const trace::SketchParameters& sketch, 
     std::erase_if(bands, [&](size_t band) { return !std::ranges::binary_search(wrong, band); });
     return bands;
   });
+}
+
+// In a sparse sum, such as an embedding's gradient, a term that fills a band which is empty in the
+// reference is wrong. Returns whether there is one.
+bool narrow_to_intruders(const Parts& parts, Location& location) {
+  std::vector<Event> intruders;
+  for (const Part* part : parts) {
+    const std::vector<double>& reference = part->a.sketch.row_profile;
+    for (const Piece& piece : part->b.pieces) {
+      const std::vector<double>& own = piece.sketch.row_profile;
+      if (std::ranges::any_of(location.row_bands, [&](size_t band) {
+            return band < std::min(reference.size(), own.size()) && reference[band] == 0 &&
+                   own[band] != 0;
+          })) {
+        intruders.push_back(piece.event);
+      }
+    }
+  }
+  if (!intruders.empty()) location.pieces = intruders;
+  return !intruders.empty();
 }
 
 void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& tokens) {
@@ -365,7 +393,8 @@ Location locate(const Comparison& comparison, const Judgement& judgement,
     locate_by_elements(comparison, parts, judgement.symptom == Symptom::bits ? 0 : token_noise,
                        location);
   }
-  locate_by_correlation(parts, judgement, location);
+  locate_by_correlation(parts, judgement, comparison.b->has_terms(), location);
+  if (!location.certain) location.certain = narrow_to_intruders(parts, location);
   if (!location.certain) {
     const auto several = [&] { return ranks_of(location.pieces).size() > 1; };
     narrow_to_bands(location, sketch, false);

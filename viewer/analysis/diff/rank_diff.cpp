@@ -7,6 +7,8 @@
 #include "formats/input_error.h"
 #include "viewer/analysis/diff/actions.h"
 #include "viewer/analysis/diff/diff.h"
+#include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/explain/replicas.h"
 #include "viewer/analysis/words.h"
 
@@ -39,6 +41,16 @@ std::optional<Clue> compare_replicas(const StepView& view, const Ranks& pair,
     }
   }
   return first;
+}
+
+// Two ranks only show that they differ. The whole step may prove who is wrong, and why.
+void add_earlier_cause(const StepView& view, std::vector<Clue>& clues) {
+  std::vector<Clue> own = Examiner(view.run).examine(view);
+  if (own.empty() || own.front().finding.severity != Severity::error) return;
+  const Clue& first = clues.front();
+  const bool explains = own.front().finding.kind != first.finding.kind;
+  if (explains && !own.front().finding.ranks.empty() && own.front().time <= first.time)
+    clues.insert(clues.begin(), std::move(own.front()));
 }
 
 }  // namespace
@@ -75,12 +87,12 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
       ActionComparison actions = compare_actions(a, b, {.name_a = name_a, .name_b = name_b});
       actions_compared += actions.compared;
       if (actions.difference) {
-        // Nothing says which of the two is right.
-        actions.difference->ranks = pair;
+        leave_open(*actions.difference, pair);
         clues.push_back({std::move(*actions.difference), view->causality.time_of(actions.at)});
       }
     }
     std::ranges::stable_sort(clues, {}, &Clue::time);
+    if (!clues.empty()) add_earlier_cause(*view, clues);
     for (Clue& clue : clues) report.findings.push_back(std::move(clue.finding));
   }
 

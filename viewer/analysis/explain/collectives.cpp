@@ -6,7 +6,9 @@
 #include <map>
 #include <set>
 
+#include "formats/trace/origin.h"
 #include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/explain/routines.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -246,6 +248,8 @@ std::optional<Finding> compare_payloads(const StepView& view, const Exchange& ex
 }  // namespace
 
 std::vector<Clue> find_collective_mismatches(const StepView& view) {
+  // An imported trace is only a window on the job, so an absent call proves nothing there.
+  if (!trace::origin_of(view.run.header()).empty()) return {};
   std::vector<Clue> clues;
   for (const Exchange& exchange : view.causality.exchanges()) {
     if (exchange.calls.size() == exchange.members.size() && exchange.calls.size() < 2) continue;
@@ -256,6 +260,15 @@ std::vector<Clue> find_collective_mismatches(const StepView& view) {
     uint64_t time = view.causality.time_of(exchange.calls.front());
     for (const Event& call : exchange.calls) time = std::min(time, view.causality.time_of(call));
     if (clues.empty() || time < clues.front().time) clues = {{std::move(*finding), time}};
+  }
+  // Sends that are out of step can pair up for a long time, and clash only somewhere else.
+  if (!clues.empty() || !view.step.finished()) {
+    auto clue = find_broken_routine(view);
+    const auto tells_more = [&](const Clue& other) {
+      return other.finding.ranks.empty() ||
+             (clue->time < other.time && clue->finding.place.site != other.finding.place.site);
+    };
+    if (clue && std::ranges::all_of(clues, tells_more)) clues = {std::move(*clue)};
   }
   return clues;
 }
