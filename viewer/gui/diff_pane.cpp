@@ -34,11 +34,12 @@ std::string name_of_side(const Session& session, Side side) {
 }
 
 // The selection's tensor, or one of its site, or else the first beyond the noise, or the worst.
-size_t choose(const std::vector<TensorError>& tensors, const analysis::Place& place) {
+size_t choose(const std::vector<TensorError>& tensors, const Selection& selection) {
+  const analysis::Place& place = selection.place;
   const auto best = std::ranges::min_element(tensors, {}, [&](const TensorError& one) {
     const bool at_site = one.tensor.site == place.site && one.tensor.phase == place.phase;
-    return std::tuple(!one.tensor.is_at(place), !at_site, !one.exceeds(),
-                      one.exceeds() ? 0 : -one.error);
+    return std::tuple(!one.tensor.is_at(place), selection.finding && !one.exceeds(), !at_site,
+                      !one.exceeds(), one.exceeds() ? 0 : -one.error);
   });
   return best - tensors.begin();
 }
@@ -101,7 +102,7 @@ class DiffPane final : public Pane {
     const auto picked = std::ranges::find(errors->tensors, picked_, &TensorError::tensor);
     const bool kept =
         picked != errors->tensors.end() && picked_.is_at(selection.place) && !selection.finding;
-    selected_ = kept ? picked - errors->tensors.begin() : choose(errors->tensors, selection.place);
+    selected_ = kept ? picked - errors->tensors.begin() : choose(errors->tensors, selection);
   }
 
   void select(Frame& frame, size_t index) {
@@ -114,8 +115,7 @@ class DiffPane final : public Pane {
   void draw_selected(Frame& frame) const {
     const TensorError& one = shown_->tensors[selected_];
     const std::string title = one.tensor.title();
-    const std::string verdict = fmt::format("step {}, {}: {}", shown_->step,
-                                            analysis::name_of(one.tensor.phase), describe(one));
+    const std::string verdict = moment_of(one.tensor, shown_->step) + ": " + describe(one);
     ImGui::PushFont(frame.theme.bold, 0);
     fitted(title);
     ImGui::PopFont();
@@ -159,7 +159,9 @@ class DiffPane final : public Pane {
       if (choice(frame, "diff.rows", rows, rows_)) map_view_.down = {};
       hint("Layers have an error for each token. Other tensors have one for each band of tokens.");
     }
-    same_line_if_fits(em(12));
+    same_line_if_fits(em(18));
+    label("Relative error", frame.theme.faint);
+    ImGui::SameLine();
     // Far enough down for a bug to stand beside the noise of fp32.
     const inspect::Scale scale = inspect::Scale::of(*map.grid, map.grid->high > 1e-4 ? 6 : 2);
     draw_scale(frame, scale, map.grid.get());

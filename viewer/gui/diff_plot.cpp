@@ -102,9 +102,13 @@ void draw_sections(const Theme& theme, Tensors tensors, const Mapping& across, s
     draw_text({x + em(0.2F), bottom + em(0.15F)}, theme.faint, text);
     free_from = x + width + em(0.6F);
   });
-  const auto phase = [](const TensorError& one) { return one.tensor.phase; };
+  const auto phase = [](const TensorError& one) {
+    return one.is_weight && one.tensor.phase == analysis::Phase::none
+               ? "weights"
+               : analysis::name_of(one.tensor.phase);
+  };
   for_each_run(tensors, first, end, phase, [&](size_t from, size_t to) {
-    const std::string_view text = analysis::name_of(tensors[from].tensor.phase);
+    const std::string_view text = phase(tensors[from]);
     const float x = left_of(from);
     list.AddLine({x, top - em(1.1F)}, {x, bottom}, theme.line);
     if (text_size(text).x + em(0.5F) < std::min(across.pixel(to), right) - x) {

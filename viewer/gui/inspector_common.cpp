@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "viewer/analysis/words.h"
+
 namespace rankscope::gui {
 
 inspect::Source source_of(const OpenRun& run) { return {run.reader, run.attempt}; }
@@ -18,6 +20,11 @@ int64_t step_in_view(const Frame& frame) {
   const bool outside = !place.step && !place.tensor.empty();
   if (step >= 0 || outside || frame.run().steps.empty()) return step;
   return frame.run().steps.back();
+}
+
+std::string moment_of(const inspect::TensorName& tensor, int64_t step) {
+  return step < 0 ? "outside the steps"
+                  : analysis::describe(analysis::Place{.step = step, .phase = tensor.phase});
 }
 
 std::string key_of(const inspect::Query& query) {

@@ -16,6 +16,9 @@ inspect::Effort effort_of(Job& job);
 // That of the selection, or else of the cursor, or else the run's last.
 int64_t step_in_view(const Frame& frame);
 
+// "step 3, forward".
+std::string moment_of(const inspect::TensorName& tensor, int64_t step);
+
 // For a `Lazy` key.
 std::string key_of(const inspect::Query& query);
 

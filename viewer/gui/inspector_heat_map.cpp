@@ -224,13 +224,13 @@ std::optional<size_t> HeatMap::draw(Frame& frame, std::string_view name,
   ImGui::PushClipRect(at, end, true);
   draw_cells(frame, name, across, down);
   if (options.marked_row) {
-    list.AddRect({at.x, down.pixel(*options.marked_row) - 1},
-                 {end.x, down.pixel(*options.marked_row + 1) + 1}, theme.cursor);
+    list.AddRect({at.x, down.pixel(*options.marked_row) - em(0.15F)},
+                 {end.x, down.pixel(*options.marked_row + 1) + em(0.15F)}, theme.cursor);
   }
   ImGui::PopClipRect();
   const Picture& picture = reduced_->picture;
   draw_bottom_axis(theme, *grid, picture, across, at.y, end.y);
-  if (gutter > 0)
+  if (gutter > 0 && gutter_of(*grid) > 0)
     draw_left_axis(theme, *grid, down, at.x, gutter, options.marked_row.value_or(SIZE_MAX));
   frame.probe.show(fmt::format("{}.window", name),
                    fmt::format("{} x {}", picture.x.count, picture.y.count));

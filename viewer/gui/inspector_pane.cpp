@@ -53,7 +53,7 @@ class InspectorPane final : public Pane {
       return;
     }
     follow_selection(frame, catalog);
-    const float width = std::clamp(ImGui::GetContentRegionAvail().x * 0.33F, em(12), em(27));
+    const float width = std::clamp(ImGui::GetContentRegionAvail().x * 0.35F, em(12), em(27));
     if (ImGui::BeginChild("list", {width, 0})) draw_list(frame);
     ImGui::EndChild();
     ImGui::SameLine(0, em(0.7F));
@@ -85,10 +85,7 @@ class InspectorPane final : public Pane {
 
  private:
   static std::string subtitle(const TensorDetail& detail) {
-    analysis::Place when = place_of(detail.query.tensor, detail.query.step);
-    when.site = when.tensor = "";
-    const std::string moment = analysis::describe(when);
-    return moment.empty() ? detail.kind : moment + "; " + detail.kind;
+    return moment_of(detail.query.tensor, detail.query.step) + "; " + detail.kind;
   }
 
   void follow_selection(const Frame& frame,

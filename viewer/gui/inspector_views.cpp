@@ -123,17 +123,16 @@ std::string alert_of(const inspect::TensorDetail& detail) {
 }
 
 Table table_of(const inspect::Catalog& catalog) {
-  constexpr const char* phases[] = {"", "data", "fwd", "bwd", "optim"};
-  Table table{.columns = {{"Tensor", true}, {"Phase"}}};
+  constexpr const char* phases[] = {"", "data", "fwd", "bwd", "opt"};
+  Table table{.columns = {{"Tensor", true}, {""}}};
   for (const inspect::Entry& entry : catalog.entries) {
-    std::string text = entry.tensor.title();
-    if (entry.non_finite || entry.padding_non_finite)
-      text.insert(0, entry.has_nan ? "NaN: " : "Inf: ");
-    const Tone tone = entry.non_finite           ? Tone::error
-                      : entry.padding_non_finite ? Tone::warning
-                                                 : Tone::plain;
-    table.rows.push_back(
-        {{text, tone}, {phases[static_cast<size_t>(entry.tensor.phase)], Tone::faint}});
+    Cell remark{phases[static_cast<size_t>(entry.tensor.phase)], Tone::faint};
+    Tone tone = Tone::plain;
+    if (entry.non_finite || entry.padding_non_finite) {
+      tone = entry.non_finite ? Tone::error : Tone::warning;
+      remark = {entry.has_nan ? "NaN" : "Inf", tone};
+    }
+    table.rows.push_back({{entry.tensor.title(), tone}, remark});
   }
   return table;
 }
@@ -304,7 +303,7 @@ void draw_histogram(Frame& frame, const inspect::Histogram& histogram, ImVec2 si
                        {std::round(left + width), bottom}, hovered ? theme.accent : theme.compute);
   }
   list.AddLine({at.x, bottom}, {at.x + size.x, bottom}, theme.faint);
-  draw_fitted(at, size.x, theme.faint, "Histogram (log counts)");
+  draw_fitted(at, size.x, theme.faint, "Counts, log scale");
   const std::string high = fmt::format("{:.3g}", edge(histogram.counts.size()));
   draw_text({at.x, bottom + em(0.15F)}, theme.faint, fmt::format("{:.3g}", histogram.low));
   draw_text({at.x + size.x - text_size(high).x, bottom + em(0.15F)}, theme.faint, high);

@@ -304,6 +304,10 @@ std::optional<Lane> vocabulary_lane(const std::vector<Slot>& slots, int64_t voca
   lane.summary =
       fmt::format("{} outside the vocabulary of {}", counted(slots_in(lane, Ink::wrong), "id"),
                   analysis::with_commas(vocabulary));
+  const Span& first = lane.spans.front();
+  lane.summary += fmt::format(": {} at position {}{}", first.text,
+                              Token::from_key(slots[first.begin].key).position,
+                              lane.spans.size() > 1 ? ", ..." : "");
   return lane;
 }
 

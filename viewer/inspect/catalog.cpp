@@ -38,8 +38,8 @@ int distance_to(const Entry& entry, const analysis::Place& place, std::optional<
   const bool in_phase = place.phase == analysis::Phase::none || place.phase == tensor.phase;
   const bool named = !place.tensor.empty() && tensor.name == place.tensor;
   if (named && holds(&Holder::record)) return 0;
-  if (tensor.site == place.site && in_phase && named) return 1;
-  if (holds(&Holder::record)) return 2;
+  if ((tensor.site == place.site && in_phase && named) || tensor.is_at(place)) return 1;
+  if (holds(&Holder::record) || (named && entry.is_batch)) return 2;
   if (holds(&Holder::scope)) return 3;
   if (place.site.empty()) return named ? 6 : unrelated;
   if (tensor.site == place.site && in_phase) return 4;

@@ -15,9 +15,10 @@ namespace {
 
 using trace::Record;
 
-constexpr std::string_view sections[] = {"configuration", "back end",    "launch",   "layout",
-                                         "library",       "environment", "hardware", "coordinate"};
-enum Section { configuration, backend, launch, layout, library, environment, hardware, coordinate };
+// In the order shown. Another layout changes most launches, and the launcher's variables.
+enum Section { configuration, backend, layout, coordinate, library, launch, environment, hardware };
+constexpr std::string_view sections[] = {"configuration", "back end", "layout",      "coordinate",
+                                         "library",       "launch",   "environment", "hardware"};
 
 struct Seen {
   std::set<std::string> sides[2];
@@ -44,9 +45,16 @@ void add_header(Sheet& sheet, const trace::Header& header, int side, bool of_ran
   if (!header.host().empty()) sheet[{hardware, "host"}].sides[side].insert(header.host());
 }
 
+// Without the dimensions of 1 at the end.
+std::string extent_text(std::vector<int64_t> sizes) {
+  while (sizes.size() > 1 && sizes.back() == 1) sizes.pop_back();
+  return fmt::to_string(fmt::join(sizes, "×"));
+}
+
 std::string launch_text(const trace::Launch& call) {
-  std::string text = fmt::format("grid ({}), block ({})", fmt::join(call.grid(), ", "),
-                                 fmt::join(call.block(), ", "));
+  std::string text =
+      fmt::format("grid {}, block {}", extent_text({call.grid().begin(), call.grid().end()}),
+                  extent_text({call.block().begin(), call.block().end()}));
   if (const uint64_t shared = call.static_shared_bytes() + call.dynamic_shared_bytes()) {
     text += fmt::format(", {} shared", analysis::bytes_text(static_cast<double>(shared)));
   }
@@ -129,10 +137,8 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
     row.a = side_text(seen.sides[0], seen.sides[1]);
     row.b = side_text(seen.sides[1], seen.sides[0]);
   }
-  // Another layout changes most launches, so those go last.
-  std::ranges::stable_sort(result.rows, {}, [](const ContrastRow& row) {
-    return std::pair(!row.weighty || !row.differs(), row.section == sections[launch]);
-  });
+  std::ranges::stable_partition(
+      result.rows, [](const ContrastRow& row) { return row.weighty && row.differs(); });
   return result;
 }
 

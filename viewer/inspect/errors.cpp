@@ -9,8 +9,8 @@
 #include <set>
 
 #include "viewer/analysis/diff/diff.h"
-#include "viewer/analysis/diff/settings.h"
 #include "viewer/analysis/diff/step_diff.h"
+#include "viewer/inspect/both_steps.h"
 #include "viewer/inspect/measures.h"
 
 namespace rankscope::inspect {
@@ -21,14 +21,6 @@ using analysis::Token;
 using analysis::WholeTensor;
 
 constexpr int64_t most_columns = 4096;
-
-uint64_t cost_of_steps(const analysis::Run& run, int64_t first, int64_t last) {
-  uint64_t bytes = 0;
-  for (const size_t index : run.processes()) {
-    bytes += cost_of(run.process(index), ~uint64_t{0}, first, last);
-  }
-  return bytes;
-}
 
 bool runs_along_tokens(const WholeTensor& tensor) {
   return !tensor.is_local() && analysis::has_tokens(tensor.sample().placement());
@@ -176,10 +168,12 @@ class Collector {
   void add(const Comparison& comparison) {
     if (comparison.parts.empty()) return;
     mapper_.add(errors_.tensors.size(), comparison);
-    errors_.tensors.push_back({.tensor = name_of(comparison.b->key),
-                               .error = comparison.error,
-                               .non_finite = comparison.non_finite_differs(),
-                               .rank = rank_of(comparison)});
+    errors_.tensors.push_back(
+        {.tensor = name_of(comparison.b->key),
+         .error = comparison.error,
+         .non_finite = comparison.non_finite_differs(),
+         .rank = rank_of(comparison),
+         .is_weight = comparison.b->sample().role() == trace::TENSOR_ROLE_PARAMETER});
   }
 
   StepErrors finish() {
@@ -252,24 +246,17 @@ StepErrors from_verdicts(const std::vector<analysis::TensorAgreement>& verdicts,
 
 StepErrors measure_runs(const analysis::Run& run_a, const analysis::Run& run_b, int64_t step,
                         const Effort& effort) {
-  const analysis::SettingsComparison settings = analysis::compare_settings(run_a, run_b);
-  if (!settings.comparable) {
+  const BothSteps both(run_a, run_b, step);
+  if (!both.has_same_sketches()) {
     return {.step = step, .note = "The traces' sketches were made with different keys."};
   }
-  const analysis::StepView a(run_a, step, nullptr);
-  effort.report(1, 3);
-  const analysis::StepView b(run_b, step, nullptr);
-  const analysis::Pairing pairing{settings.same_layout, run_a.is_whole() && run_b.is_whole() &&
-                                                            a.step.finished() && b.step.finished()};
-  Collector collector(b.assembly, step);
+  Collector collector(both.b(), step);
   for (const WholeTensor* tensor : collector.order()) {
-    effort.report(2, 3);
-    const WholeTensor* reference = analysis::counterpart(a.assembly, tensor->key);
-    if (reference == nullptr || reference->is_local() != tensor->is_local() ||
-        (tensor->is_local() && !settings.same_layout)) {
-      continue;
+    effort.check();
+    const WholeTensor* reference = analysis::counterpart(both.a(), tensor->key);
+    if (reference != nullptr && both.can_compare(*reference, *tensor)) {
+      collector.add(analysis::compare(*reference, *tensor, both.pairing()));
     }
-    collector.add(analysis::compare(*reference, *tensor, pairing));
   }
   StepErrors errors = collector.finish();
   if (errors.tensors.empty()) {
@@ -288,7 +275,7 @@ StepErrors compare_step(const Pair& pair, const analysis::Report& report, int64_
   const analysis::Agreement none;
   const analysis::Agreement& agreement = report.agreement ? *report.agreement : none;
   const int64_t last = agreement.steps.empty() ? -1 : agreement.steps.back().step;
-  if (cost_of_steps(a, step, step) + cost_of_steps(b, step, step) > effort.bytes) {
+  if (bytes_of(a, step, step) + bytes_of(b, step, step) > effort.bytes) {
     return step == last ? from_verdicts(agreement.tensors, step) : from_verdicts({}, step);
   }
   StepErrors errors = measure_runs(a, b, step, effort);
@@ -297,7 +284,7 @@ StepErrors compare_step(const Pair& pair, const analysis::Report& report, int64_
     add_verdicts(errors, agreement.tensors);
   } else if (step > last) {
     errors.note = "The diff stopped before this step, so there is no noise band.";
-  } else if (cost_of_steps(a, -1, step) + cost_of_steps(b, -1, step) > effort.bytes ||
+  } else if (bytes_of(a, -1, step) + bytes_of(b, -1, step) > effort.bytes ||
              a.reader().bytes_on_disk() + b.reader().bytes_on_disk() > 4 * effort.bytes) {
     errors.note = fmt::format(
         "The diff found nothing wrong here. Its noise band is kept only for "

@@ -16,6 +16,8 @@ struct TensorError {
   bool non_finite = false;      // on one side only
   std::optional<int64_t> rank;  // of B, where the difference is largest
 
+  bool is_weight = false;
+
   [[nodiscard]] bool exceeds() const { return non_finite || (allowed && !(error <= *allowed)); }
 };
 

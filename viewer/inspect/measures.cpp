@@ -222,7 +222,10 @@ Statistics statistics_of(const WholeTensor& tensor, std::optional<int64_t> rank)
   all.of_terms = true;
   all.count = count;
   all.mean *= finite / static_cast<double>(count);
-  if (finite > 0) {
+  if (count == 1) {
+    if (!all.is_finite()) all.mean = std::nan("");
+    all.rms = std::abs(all.mean);
+  } else if (finite > 0) {
     all.rms =
         std::sqrt(analysis::squared_norm(sum_of_sketches(pieces)) / static_cast<double>(count));
   }

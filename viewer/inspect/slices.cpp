@@ -18,6 +18,8 @@ constexpr uint64_t most_value_bytes = uint64_t{256} << 20;
 // Above this size, of equal replicas only the first is read.
 constexpr uint64_t large_value_bytes = uint64_t{1} << 20;
 
+uint64_t size_of(const ChunkSummary& chunk) { return chunk.stream_end() - chunk.stream_begin(); }
+
 bool meets(const ChunkSummary& chunk, int64_t first, int64_t last) {
   return chunk.first_step() <= last && first <= chunk.last_step();
 }
@@ -140,6 +142,13 @@ std::string TensorName::title() const {
   return remarks.empty() ? text : fmt::format("{} ({})", text, fmt::join(remarks, ", "));
 }
 
+bool TensorName::is_at(const analysis::Place& place) const {
+  if (phase != place.phase) return false;
+  // A finding names the module that made a tensor, which may have been recorded at another.
+  const std::string path = site + "." + name;
+  return path == place.site + "." + place.tensor || path == place.tensor;
+}
+
 analysis::TensorKey key_of(const TensorName& name) {
   return {name.phase, name.site,           name.name,
           name.call,  name.recompute_pass, static_cast<trace::Reduction>(name.reduction)};
@@ -153,8 +162,20 @@ uint64_t cost_of(const trace::Process& process, uint64_t kinds, int64_t first, i
   uint64_t bytes = 0;
   for (const ChunkSummary& chunk : process.chunks) {
     if ((chunk.kinds() & kinds) == 0 || !meets(chunk, first, last)) continue;
-    // A small record costs more to decode than its size says.
-    bytes += std::max(chunk.stream_end() - chunk.stream_begin(), 128 * chunk.record_count());
+    // Values are only copied, and a small record takes longer than its size says.
+    const bool bulky = (chunk.kinds() & trace::kind_bit(Record::kValues)) != 0 &&
+                       size_of(chunk) > 4096 * chunk.record_count();
+    bytes += std::max(size_of(chunk) / (bulky ? 4 : 1), 128 * chunk.record_count());
+  }
+  return bytes;
+}
+
+uint64_t bytes_of(const Run& run, int64_t first, int64_t last) {
+  uint64_t bytes = 0;
+  for (const size_t index : run.processes()) {
+    for (const ChunkSummary& chunk : run.process(index).chunks) {
+      if (meets(chunk, first, last)) bytes += size_of(chunk) + 256 * chunk.record_count();
+    }
   }
   return bytes;
 }

@@ -12,8 +12,12 @@ namespace rankscope::inspect {
 analysis::TensorKey key_of(const TensorName& name);
 TensorName name_of(const analysis::TensorKey& key);
 
-// The bytes of the chunks that hold records of these kinds, in the steps from `first` to `last`.
+// What it takes to read the chunks that hold records of these kinds, in the steps from `first` to
+// `last`, in bytes of ordinary records.
 uint64_t cost_of(const trace::Process& process, uint64_t kinds, int64_t first, int64_t last);
+
+// Of all ranks' records in those steps, values included.
+uint64_t bytes_of(const analysis::Run& run, int64_t first, int64_t last);
 
 inline constexpr uint64_t tensor_kind = trace::kind_bit(trace::Record::kTensor);
 

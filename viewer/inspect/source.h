@@ -60,9 +60,7 @@ struct TensorName {
 
   // "layers.0.mlp.fc2 output (unreduced)".
   [[nodiscard]] std::string title() const;
-  [[nodiscard]] bool is_at(const analysis::Place& place) const {
-    return phase == place.phase && site == place.site && name == place.tensor;
-  }
+  [[nodiscard]] bool is_at(const analysis::Place& place) const;
   auto operator<=>(const TensorName&) const = default;
 };
 

@@ -4,8 +4,10 @@
 #include <algorithm>
 
 #include "viewer/analysis/diff/step_diff.h"
+#include "viewer/analysis/keys.h"
 #include "viewer/analysis/whole_values.h"
 #include "viewer/analysis/words.h"
+#include "viewer/inspect/both_steps.h"
 #include "viewer/inspect/measures.h"
 
 namespace rankscope::inspect {
@@ -68,15 +70,40 @@ std::string ranks_left_out(const analysis::Run& run, size_t read) {
 
 // Each side's tensor, and the records that it points into.
 struct Sides {
+  const analysis::Run run_a;
+  const analysis::Run run_b;
   analysis::Step step_a;
   analysis::Step step_b;
+  std::optional<BothSteps> both;
   WholeTensor a;
   WholeTensor b;
   bool every_rank = true;
+  std::string_view problem;
 };
 
+constexpr std::string_view too_large = "This step is too large to read on every rank.";
+
+// Samples that were only counted are matched by their content, which takes the whole step.
+void load_aligned(const Query& query, const Effort& effort, Sides& sides) {
+  if (bytes_of(sides.run_a, query.step, query.step) +
+          bytes_of(sides.run_b, query.step, query.step) >
+      effort.bytes) {
+    sides.problem = too_large;
+    return;
+  }
+  const BothSteps& both = sides.both.emplace(sides.run_a, sides.run_b, query.step);
+  const WholeTensor* own = both.b().find(key_of(query.tensor));
+  const WholeTensor* same = analysis::counterpart(both.a(), key_of(query.tensor));
+  if (own == nullptr || same == nullptr) return;
+  if (!both.can_compare(*same, *own))
+    sides.problem = "It is not known how its pieces fit together.";
+  sides.a = *same;
+  sides.b = *own;
+}
+
 void load_sides(const Pair& pair, const Query& query, const Effort& effort, Sides& sides) {
-  const analysis::Run run_b(*pair.b.reader, pair.b.attempt);
+  const analysis::Run& run_a = sides.run_a;
+  const analysis::Run& run_b = sides.run_b;
   const Slice own = slice_of(query.tensor, true);
   if (pair.ranks) {
     const auto [first, second] = *pair.ranks;
@@ -87,7 +114,9 @@ void load_sides(const Pair& pair, const Query& query, const Effort& effort, Side
     sides.b = shared_replicas(both, second, first);
     return;
   }
-  const analysis::Run run_a(*pair.a.reader, pair.a.attempt);
+  if (analysis::counts_samples(run_a) || analysis::counts_samples(run_b)) {
+    return load_aligned(query, effort, sides);
+  }
   const auto read = [&](const analysis::Run& run, const Slice& slice) {
     const auto processes = affordable_processes(run, query.step, query.rank, effort.bytes);
     sides.every_rank &= processes.size() == run.processes().size();
@@ -155,8 +184,9 @@ Values load_values(const Source& source, const Query& query, bool whole, const E
 }
 
 SideBySide load_side_by_side(const Pair& pair, const Query& query, const Effort& effort) {
-  Sides sides;
+  Sides sides{{*pair.a.reader, pair.a.attempt}, {*pair.b.reader, pair.b.attempt}};
   load_sides(pair, query, effort, sides);
+  if (!sides.problem.empty()) return {.problem = std::string(sides.problem)};
   if (sides.a.shards.empty() || sides.b.shards.empty()) {
     return {.problem =
                 fmt::format("{} {} in step {}.",
@@ -189,8 +219,8 @@ SideBySide load_side_by_side(const Pair& pair, const Query& query, const Effort&
     const Profile first = row_profile(sides.a, query, exact);
     const Profile second = row_profile(sides.b, query, exact);
     if (!comparable || !first.grid || !second.grid) {
-      result.problem = comparable ? "This tensor has neither values nor a profile in both traces."
-                                  : "This step is too large to read on every rank.";
+      result.problem =
+          comparable ? "This tensor has neither values nor a profile in both traces." : too_large;
       return result;
     }
     a = *first.grid;
