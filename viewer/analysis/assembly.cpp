@@ -75,6 +75,14 @@ bool WholeTensor::has_terms() const {
   return std::ranges::any_of(shards, [](const Shard& shard) { return !shard.region.term.empty(); });
 }
 
+Ranks WholeTensor::holders() const {
+  Ranks ranks;
+  for (const Shard& shard : shards) {
+    for (const Event& copy : shard.copies) add_rank(ranks, copy.rank());
+  }
+  return ranks;
+}
+
 Assembly::Assembly(const Step& step, const Step* previous) {
   std::map<TensorKey, std::map<Region, Shard>> shards;
   for (size_t i = 0; i < step.timelines.size(); ++i) {
@@ -164,22 +172,15 @@ void Assembly::link_pipeline_stages() {
     for (const Shard& shard : tensor.shards)
       sent[{key.phase, shard.first().fingerprint().hash()}].push_back(&tensor);
   }
-  const auto holders = [](const WholeTensor& tensor) {
-    Ranks ranks;
-    for (const Shard& shard : tensor.shards) {
-      for (const Event& copy : shard.copies) add_rank(ranks, copy.rank());
-    }
-    return ranks;
-  };
   for (auto& [key, tensor] : tensors_) {
     if (!is_received(key)) continue;
-    const Ranks own = holders(tensor);
+    const Ranks own = tensor.holders();
     for (const Shard& shard : tensor.shards) {
       const uint64_t hash = shard.first().fingerprint().hash();
       const auto same = hash == 0 ? sent.end() : sent.find({key.phase, hash});
       if (same == sent.end()) continue;
       for (const WholeTensor* source : same->second) {
-        if (!tensor.inputs.contains(source->key) && without(own, holders(*source)) == own)
+        if (!tensor.inputs.contains(source->key) && without(own, source->holders()) == own)
           tensor.inputs.insert(source->key);
       }
     }

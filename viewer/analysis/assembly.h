@@ -63,6 +63,8 @@ struct WholeTensor {
   [[nodiscard]] bool is_local() const;
   // Some of its shards are terms of a sum.
   [[nodiscard]] bool has_terms() const;
+  // The ranks that recorded some of it.
+  [[nodiscard]] Ranks holders() const;
 };
 
 class Assembly {

@@ -254,7 +254,9 @@ Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* las
   bool trusted = match && !match->cut_otherwise;
   if (!same_layout_ && (is_assumed(a.run) || is_assumed(b.run))) {
     // Two runs that both repeat their batch on several ranks would also agree in their samples.
-    const bool confirmed = match && match->same_batch && is_assumed(a.run) != is_assumed(b.run);
+    const bool confirmed = match && match->same_batch && is_assumed(a.run) != is_assumed(b.run) &&
+                           (is_assumed(a.run) ? match->readers.first == a.run.ranks()
+                                              : match->readers.second == b.run.ranks());
     if (!whole_weights_) {
       whole_weights_.emplace(find_whole_weights(a, b.assembly, confirmed),
                              find_whole_weights(b, a.assembly, confirmed));
@@ -297,7 +299,7 @@ Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* las
   return aligned;
 }
 
-std::vector<Finding> Aligner::notes() const {
+std::vector<Finding> Aligner::notes(bool diverged) const {
   std::vector<Finding> notes;
   if (projected_) {
     notes.push_back(
@@ -314,7 +316,7 @@ std::vector<Finding> Aligner::notes() const {
                          "So their activations cannot be compared.",
                          "If ranks split each sequence, say how: rankscope record --rules FILE."));
   }
-  if (cancelled_factor_) {
+  if (cancelled_factor_ && !diverged) {
     notes.push_back(
         note(fmt::format("Within the backward pass, B's gradients are {:.4g} times A's",
                          *cancelled_factor_),

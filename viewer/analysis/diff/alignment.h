@@ -28,7 +28,7 @@ class Aligner {
   // Tokens were compared through one number each, so equal bits were not shown.
   [[nodiscard]] bool projected() const { return projected_; }
   // What was inferred, and how it weakens the evidence.
-  [[nodiscard]] std::vector<Finding> notes() const;
+  [[nodiscard]] std::vector<Finding> notes(bool diverged) const;
 
  private:
   using Weights = std::set<std::pair<std::string, std::string>>;

@@ -312,7 +312,7 @@ class RunDiff {
     std::vector<Finding>& findings = report_.findings;
     if (settings_.versions) findings.push_back(*settings_.versions);
     if (auto filters = note_filters(b_)) findings.push_back(std::move(*filters));
-    append(findings, aligner_.notes());
+    append(findings, aligner_.notes(diverged_));
     if (unplaced_.count > 0 && (unplaced_.bridged || diverged_))
       findings.push_back(unplaced_.finding(Severity::note));
     if (flipped_tokens_ > 0) {

@@ -181,6 +181,12 @@ std::string appearance(const StepView& view, const Judgement& judgement, const L
   return fmt::format("differs from the reference by {:.2g} of its norm", judgement.error);
 }
 
+bool draws_random_numbers(const WholeTensor& tensor) {
+  const Event& piece = tensor.shards.front().first();
+  const Record* operation = piece.timeline->operation_of(*piece.record);
+  return operation != nullptr && operation->scope_begin().name().starts_with("Drop");
+}
+
 void describe_cause(const Comparison& comparison, const Judgement& judgement, Finding& finding) {
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
@@ -215,12 +221,57 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
                     judgement.error, judgement.input_error, name_of(tensor.sample().dtype()),
                     judgement.allowed));
   }
+  const auto shape_of = [](const WholeTensor& whole) {
+    return std::pair(whole_rows(whole.sample().placement()),
+                     whole_columns(whole.sample().placement()));
+  };
+  if (const auto a = shape_of(*comparison.a), b = shape_of(tensor);
+      a != b && !tensor.is_local() && !has_tokens(tensor.sample().placement())) {
+    finding.details.push_back(fmt::format("As a whole it is {} x {} in A, and {} x {} in B.",
+                                          a.first, a.second, b.first, b.second));
+    advice = "Give both runs the same sizes. Megatron pads the vocabulary by the TP size.";
+  } else if (draws_random_numbers(tensor)) {
+    advice =
+        "Dropout draws other masks in another layout or from another seed. Set it to 0 in both "
+        "runs.";
+  }
   if (finding.advice.empty()) finding.advice = std::move(advice);
 }
 
 bool is_near_the_limit(const Judgement& judgement) {
   return (judgement.symptom == Symptom::distance || judgement.symptom == Symptom::factor) &&
          judgement.error < 3 * judgement.allowed && judgement.factor < 3 * judgement.allowed_factor;
+}
+
+// Replicas that disagree, and of which even the closest is far from the reference.
+struct Discord {
+  std::vector<Event> copies;
+  // They add up to the reference, or to a multiple of it: they are the terms of a sum.
+  bool are_terms = true;
+};
+
+Discord find_discord(const Comparison& comparison, const Judgement& judgement) {
+  Discord discord;
+  for (const Part& part : comparison.parts) {
+    const double squares = squared_norm(part.a.sketch);
+    const auto agrees = [](const Piece& piece) { return variants_of(*piece.shard).size() == 1; };
+    if (std::ranges::any_of(part.b.pieces, agrees) ||
+        part.squared_error <= std::pow(3 * std::max(judgement.allowed, 1e-6), 2) * squares) {
+      continue;
+    }
+    Sketch sum;
+    for (const Piece& piece : part.b.pieces) {
+      discord.copies.insert(discord.copies.end(), piece.shard->copies.begin(),
+                            piece.shard->copies.end());
+      for (const auto& variant : variants_of(*piece.shard))
+        sum.add(Sketch(variant.front().tensor()));
+    }
+    const double product = dot(sum, part.a.sketch);
+    const double unexplained = 1 - product / squares * product / squared_norm(sum);
+    discord.are_terms =
+        discord.are_terms && unexplained <= std::pow(std::min(judgement.allowed, 0.1), 2);
+  }
+  return discord;
 }
 
 // Replicas are compared with each other, so the finding needs no search.
@@ -254,6 +305,8 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   const bool strays = !comparison.strays.empty() && judgement.symptom != Symptom::non_finite;
   Location location = strays ? locate_strays(comparison)
                              : locate(comparison, judgement, view.run.header().sketch(), later);
+  const Discord discord = strays ? find_discord(comparison, judgement) : Discord();
+  if (!discord.copies.empty()) location = {.pieces = discord.copies, .certain = true};
   std::vector<Event> culprits = location.pieces;
   for (const Part& part : comparison.parts) {
     for (const Piece& piece : part.b.pieces) {
@@ -290,10 +343,17 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   }
   std::string looks = appearance(view, judgement, location, finding);
   if (strays && !location.factor) looks = "differs from its replicas";
-  if (strays && !location.certain) looks = "differs between its replicas";
+  if (strays && (!location.certain || !discord.copies.empty()))
+    looks = "differs between its replicas";
   finding.message = fmt::format("{}{} {}", subject_of(tensor, finding.place), where, looks);
   describe_cause(comparison, judgement, finding);
-  if (strays && location.certain) {
+  if (!discord.copies.empty()) {
+    finding.kind = Kind::replica_mismatch;
+    finding.details.emplace_back(discord.are_terms
+                                     ? "None agrees with the reference, but their sum or mean does."
+                                     : "None of them agrees with the reference.");
+    if (discord.are_terms) finding.advice = "The all-reduce over these ranks is missing there.";
+  } else if (strays && location.certain) {
     finding.details.emplace_back(
         "The other ranks that hold the same elements agree with the reference.");
   } else if (!strays && !location.factor) {

@@ -105,7 +105,9 @@ double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& input
   if (hints.routing->any_flip() || drifted_) share = 3;
   const double from_noise =
       inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
-  return std::max({inputs.epsilon, from_noise, 2 * drift_seen(tensor)}) +
+  // What has cancelled to nothing but rounding can be any multiple of the other run's rounding.
+  const double from_rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
+  return std::max({from_rounding, from_noise, 2 * drift_seen(tensor)}) +
          FLT_EPSILON * arithmetic_roundings + gain * inputs.factor;
 }
 
@@ -249,7 +251,10 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     worst = std::max(worst, result.error);
     worst_errors_[1] = std::max(worst_errors_[0], worst_errors_[1]);
   }
-  if (role != trace::TENSOR_ROLE_UPDATE && !stepped) take_worst(worst_so_far_, result);
+  const bool feeds_only_the_optimizer =
+      circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
+  if (role != trace::TENSOR_ROLE_UPDATE && !stepped && !feeds_only_the_optimizer)
+    take_worst(worst_so_far_, result);
   return current_[tensor.key] = result;
 }
 

@@ -58,7 +58,8 @@ std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) c
     Token token = Token::from_key(key);
     token.copy = 0;
     const auto first = spread.lower_bound(Token{.sample = token.sample}.key());
-    const bool exposed = first != spread.end() && *first < token.key();
+    const bool exposed = first != spread.end() &&
+                         *first < (causal_ ? token : Token{.sample = token.sample + 1}).key();
     const double limit = std::max(exposed ? exposed_token_error : token_error, medians * *middle);
     if (error > limit && !flipped_.contains(token.key())) tokens.push_back(key);
   }

@@ -20,6 +20,9 @@ struct Flips {
 // Follows one step's flips through the layers.
 class Routing {
  public:
+  // Unless attention is known to be causal, a flip can reach every token of its sample.
+  explicit Routing(bool causal) : causal_(causal) {}
+
   // `margins` compares the same site's `margin`, if both runs have it. `score_error` bounds what
   // the router's input errors can do to a score. Nothing if choices or margins are not in the
   // traces.
@@ -33,6 +36,7 @@ class Routing {
   [[nodiscard]] bool any_flip() const { return !flipped_.empty(); }
 
  private:
+  bool causal_;
   std::set<int64_t> flipped_;
   // The flips of earlier layers, which attention has passed on to the tokens after them.
   std::set<int64_t> spread_;

@@ -343,7 +343,7 @@ std::optional<SampleMatch> match_samples(const Assembly& a, const Assembly& b) {
     y.other_data.push_back(rows_of(&tensor));
   }
 
-  SampleMatch match;
+  SampleMatch match{.readers = {content.first->holders(), content.second->holders()}};
   x.sequences = whole_samples(x.content);
   y.sequences = whole_samples(y.content);
   match.positions = std::ranges::max(x.sequences, {}, &Sequence::length).length;

@@ -39,6 +39,8 @@ struct SampleMatch {
   uint64_t positions = 0;  // in the reference's longest sample
   // The runs have as many sequences, and at least one in common.
   bool same_batch = false;
+  // The ranks that read samples in each run.
+  std::pair<Ranks, Ranks> readers;
   // They hold the same tokens, but cut into other sequences.
   bool cut_otherwise = false;
   // Every token has the same key in both runs already.

@@ -39,6 +39,16 @@ bool is_activation(const WholeTensor& tensor) {
          tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
 }
 
+// Both hold the same elements, however they are cut.
+bool cover_alike(const WholeTensor& one, const WholeTensor& other) {
+  const auto signature = [](const WholeTensor& tensor) {
+    uint64_t sum = 0;
+    for (const Shard& shard : tensor.shards) sum += shard.region.signature;
+    return sum;
+  };
+  return signature(one) * other.shards.front().terms == signature(other) * one.shards.front().terms;
+}
+
 bool is_local_by_nature(const WholeTensor* tensor) {
   return tensor != nullptr && std::ranges::any_of(tensor->shards, [](const Shard& shard) {
            return shard.first().tensor().role() == trace::TENSOR_ROLE_LOCAL;
@@ -136,7 +146,10 @@ class Pass {
         (!pairing_.same_layout || tensor->is_local() != reference->is_local())) {
       return std::nullopt;
     }
-    return compare(*reference, *tensor, pairing_);
+    // Either run may have recorded such a tensor in only some of its microbatches.
+    const bool patchy = hooked_ && is_activation(*tensor) && is_incidental(*tensor) &&
+                        !cover_alike(*tensor, *reference);
+    return compare(*reference, *tensor, {pairing_.same_layout, pairing_.whole && !patchy});
   }
 
   [[nodiscard]] std::optional<double> noise_of(const WholeTensor& reference) const {
@@ -182,7 +195,7 @@ class Pass {
     }
     const std::optional<Comparison> comparison = compare_with_reference(&tensor);
     if (!comparison) return pass_over(tensor);
-    if (comparison->partial) note_unmatched(tensor);
+    if (comparison->partial) note_absent(tensor);
     if (comparison->partial && comparison->parts.empty()) {
       if (tensor.sample().role() == trace::TENSOR_ROLE_LOCAL) judge_.excuse(tensor.key, 0);
       return;
@@ -207,6 +220,11 @@ class Pass {
       return;
     Clue clue =
         bug ? std::move(*bug) : describe_divergence(b_, *comparison, judgement, descendants(index));
+    if (!result_.unplaced.empty() && tensor.key.phase >= Phase::forward) {
+      clue.finding.confidence = Confidence::likely;
+      clue.finding.details.emplace_back(
+          "Tensors before it could not be compared, so the cause may lie earlier.");
+    }
     if (is_new) {
       result_.divergences.push_back(std::move(clue));
     } else if (!clue.finding.ranks.empty()) {
@@ -310,7 +328,7 @@ class Pass {
   bool exact_;
   bool hooked_;
   std::vector<const WholeTensor*> order_;
-  Routing routing_;
+  Routing routing_{!hooked_};
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
   bool skipped_ = a_.step.metric("skipped") == 1 || b_.step.metric("skipped") == 1;
   std::set<TensorKey> overflowed_;

@@ -130,6 +130,17 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
   return flaw;
 }
 
+// A batch of one prompt, as in reinforcement learning, rightly looks the same on every rank.
+bool repeats_one_sample(const std::vector<std::vector<int64_t>>& microbatches,
+                        const trace::Placement& placement) {
+  const std::vector<int64_t>& first = microbatches.front();
+  const size_t samples = std::max<size_t>(coverage_of(placement).samples.size(), 1);
+  const auto length = static_cast<ptrdiff_t>(first.size() / samples);
+  return samples * microbatches.size() > 1 &&
+         std::equal(first.begin() + length, first.end(), first.begin()) &&
+         std::ranges::count(microbatches, first) == std::ssize(microbatches);
+}
+
 }  // namespace
 
 // Within [0, 1], x * x equals x only at the ends.
@@ -256,6 +267,7 @@ std::vector<Clue> RepeatedData::examine(const StepView& view) {
       }
     }
     if (read.front().empty()) continue;
+    if (repeats_one_sample(read.front(), events.front().tensor().placement())) return {};
     ranks_differ_ = std::ranges::any_of(read, [&](const auto& own) { return own != read.front(); });
     for (const auto& tokens : read.front()) {
       if (!first_tokens_) first_tokens_ = tokens;

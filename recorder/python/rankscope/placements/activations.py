@@ -155,10 +155,10 @@ class Activations:
         columns = [size for size, axis in sizes if axis.role == AxisRole.COLUMN]
         if split is not None:
             return self._place_at_split(call, split, is_output(name), tensor, form, columns)
-        if not self._region or (_is_table(call.module) and len(columns) == 1):
+        if not self._region or not columns or (_is_table(call.module) and len(columns) == 1):
             return self.piece(tensor, form)
         axis = self._region.get(math.prod(columns))
-        if axis is None or not columns or _has_matrix(call.module):
+        if axis is None or _has_matrix(call.module):
             return unknown_piece(tensor)
         self.saw_shards.add(id(call.module))
         return self.piece(tensor, form, axis) if len(columns) == 1 else self.heads(tensor, form)
