@@ -136,6 +136,16 @@ void convert(const fs::path& path, std::string_view bytes, const Encoding& encod
   emit(block.append(returns, '\n'));
 }
 
+// In blocks, so that a large file never has to be in memory at once.
+bool has_carriage_return(const MappedFile& file) {
+  constexpr size_t block_bytes = size_t{16} << 20;
+  for (size_t at = 0; at < file.bytes().size(); at += block_bytes) {
+    if (at > 0) file.release_pages();
+    if (file.bytes().substr(at, block_bytes).find('\r') != std::string_view::npos) return true;
+  }
+  return false;
+}
+
 MappedFile convert_on_disk(const fs::path& path, std::string_view bytes, const Encoding& encoding) {
   const char* variable = std::getenv("TMPDIR");
   const std::string folder = variable != nullptr && *variable != '\0' ? variable : "/tmp";
@@ -165,7 +175,7 @@ TextFile::TextFile(const fs::path& path, size_t memory_limit) {
   const std::string_view bytes = file.bytes();
   const Encoding encoding = detect_encoding(bytes);
   refuse_binary(path, bytes, encoding);
-  if (encoding.unit_bytes == 1 && bytes.find('\r') == std::string_view::npos) {
+  if (encoding.unit_bytes == 1 && !has_carriage_return(file)) {
     mapped_ = file;
     skipped_ = encoding.mark_bytes;
   } else if (bytes.size() <= memory_limit) {

@@ -8,6 +8,7 @@
 
 #include "formats/input_error.h"
 #include "formats/text/terminal.h"
+#include "viewer/analysis/words.h"
 #include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check {
@@ -135,8 +136,9 @@ std::optional<Attention> check_attention(const Job& job, Findings& findings) {
 
   const backends::Problem problem = problem_of(job);
   Attention attention{
-      fmt::format("{}, {}, {} heads of size {} in {} groups on each rank", problem.dtype,
-                  problem.format, problem.heads, problem.head_size, problem.query_groups),
+      fmt::format("{}, {}, {} of size {} in {} on each rank", problem.dtype, problem.format,
+                  analysis::counted(problem.heads, "head"), problem.head_size,
+                  analysis::counted(problem.query_groups, "group")),
       backends::select_attention(problem, platform)};
   const backends::Selection& selection = attention.selection;
   const bool none = selection.selected.empty();

@@ -23,7 +23,8 @@ struct Checked {
   std::optional<Attention> attention;
 
   [[nodiscard]] int gravity() const {
-    return findings.failed() ? 2 : findings.open.empty() ? 0 : 1;
+    if (findings.failed()) return launch->depends_on.empty() ? 3 : 2;
+    return findings.open.empty() ? 0 : 1;
   }
 };
 
@@ -34,11 +35,11 @@ bool gives_layout(const Flags& flags) {
 }
 
 // An unknown word among the flags could hold any of them. A variable that nothing sets holds none,
-// unless the layout is missing and so probably belongs there.
-void check_loose_words(const Job& job, Findings& findings) {
+// unless a script that could set it is missing, or the layout is and so probably belongs there.
+void check_loose_words(const Job& job, const shell::Script& script, Findings& findings) {
   Names unset;
   for (const shell::Unknown& word : job.flags.loose()) {
-    if (word.unset && gives_layout(job.flags)) {
+    if (word.unset && gives_layout(job.flags) && script.unread.empty()) {
       unset.insert(word.names.begin(), word.names.end());
     } else {
       findings.unsettled("the flags that it may hold", word.names);
@@ -56,15 +57,37 @@ void check_loose_words(const Job& job, Findings& findings) {
   }
 }
 
-Checked check_launch(const Launch& launch, const Request& request) {
+Checked check_launch(const Launch& launch, const shell::Script& script, const Request& request) {
   Checked checked{&launch, launch.findings};
   Findings& findings = checked.findings;
   checked.job = resolve_job(launch, request.flags, findings);
   checked.layout = check_layout(checked.job, findings);
   check_combinations(checked.job, findings);
   checked.attention = check_attention(checked.job, findings);
-  check_loose_words(checked.job, findings);
+  check_loose_words(checked.job, script, findings);
   return checked;
+}
+
+// Of a debugging command and the real one, in branches on something unknown, either may be meant.
+void doubt_errors(Checked& checked) {
+  for (Finding& finding : checked.findings.list) {
+    if (finding.severity == Severity::error) finding.severity = Severity::warning;
+  }
+  checked.findings.unsettled("whether the faulty command at " + checked.launch->place + " runs",
+                             checked.launch->depends_on);
+}
+
+Checked check_worst(const std::vector<Launch>& launches, const shell::Script& script,
+                    const Request& request) {
+  std::vector<Checked> all;
+  for (size_t i = 0; i < std::min(launches.size(), most_launches); ++i)
+    all.push_back(check_launch(launches[i], script, request));
+  const bool has_alternative = std::ranges::any_of(all, [](const Checked& one) {
+    return !one.launch->depends_on.empty() && !one.findings.failed();
+  });
+  const auto worst = std::ranges::max_element(all, {}, &Checked::gravity);
+  if (worst->gravity() == 2 && has_alternative) doubt_errors(*worst);
+  return std::move(*worst);
 }
 
 Finding open_questions(const Findings& findings, const shell::Script& script) {
@@ -120,6 +143,19 @@ Result without_launch(const Request& request, const shell::Script& script) {
   return result;
 }
 
+// ms-swift reads these itself, so a script need not mention them. The devices of this machine say
+// nothing about the job's, and are not inherited.
+void inherit_launch_sizes(const shell::Environment& environment, shell::Script& script) {
+  for (const char* name : {"NNODES", "NPROC_PER_NODE"}) {
+    const auto set = environment.find(name);
+    if (set == environment.end()) continue;
+    for (shell::Command& command : script.commands) {
+      if (command.variables.try_emplace(name, shell::without_marks(set->second)).second)
+        script.from_environment.insert(name);
+    }
+  }
+}
+
 // An error is only as sure as the guesses on the way to it.
 void qualify(std::vector<Finding>& findings, const Launch& launch, const shell::Script& script) {
   for (Finding& finding : findings) {
@@ -140,14 +176,11 @@ Result check(const Request& request) {
   if (!request.script.empty()) {
     script = shell::read_script(
         request.script, {request.script_arguments, request.environment, watched_variables()});
+    inherit_launch_sizes(request.environment, script);
     launches = find_launches(script);
     if (launches.empty()) return without_launch(request, script);
   }
-  Checked worst = check_launch(launches[0], request);
-  for (size_t i = 1; i < std::min(launches.size(), most_launches); ++i) {
-    Checked other = check_launch(launches[i], request);
-    if (other.gravity() > worst.gravity()) worst = std::move(other);
-  }
+  Checked worst = check_worst(launches, script, request);
   const Launch& launch = *worst.launch;
   const Job& job = worst.job;
   Findings& findings = worst.findings;
@@ -178,7 +211,8 @@ Result check(const Request& request) {
     result.small_run = plan_small_run(job, *worst.layout, result.data);
   }
   result.unknown = shell::unknown_in(shell::join(launch.arguments)).names;
-  result.unknown.insert(launch.world.needs.begin(), launch.world.needs.end());
+  std::ranges::copy_if(job.world.needs, std::inserter(result.unknown, result.unknown.end()),
+                       [](const std::string& name) { return name.starts_with('$'); });
   result.taken_as_unset = script.taken_as_unset;
   result.from_environment = script.from_environment;
 

@@ -32,7 +32,7 @@ struct Rule {
 // features.
 constexpr Rule rules[] = {
     {all | bit(Framework::rankscope), "fp16 bf16", "--fp16 and --bf16 exclude each other"},
-    {core, "experts tensor-model-parallel-size>1 !sequence-parallel",
+    {all, "experts tensor-model-parallel-size>1 !sequence-parallel",
      "training experts with TP above 1 needs --sequence-parallel"},
     {all, "tp-comm-overlap !sequence-parallel", "--tp-comm-overlap needs --sequence-parallel"},
     {all, "tp-comm-overlap sequence-parallel !tensor-model-parallel-size>1",
@@ -67,7 +67,7 @@ constexpr Rule rules[] = {
     {megatron | mindspeed, "lr-warmup-fraction lr-warmup-iters",
      "--lr-warmup-fraction and --lr-warmup-iters exclude each other"},
     {megatron, "mock-data data-path", "--mock-data and --data-path exclude each other"},
-    {megatron, "data-path train-data-path", "--data-path and --train-data-path exclude each other"},
+
     {core, "context-parallel-size>1 transformer-impl=local",
      "context parallelism needs TransformerEngine's attention, not --transformer-impl local"},
     {megatron, "context-parallel-size>1 use-legacy-models",
@@ -98,7 +98,7 @@ constexpr Rule rules[] = {
      "--use-torch-fsdp2 and --use-distributed-optimizer exclude each other"},
     {core, "defer-embedding-wgrad-compute !pipeline-model-parallel-size>1",
      "--defer-embedding-wgrad-compute needs PP above 1"},
-    {core, "optimizer-cpu-offload !use-precision-aware-optimizer",
+    {megatron, "optimizer-cpu-offload !use-precision-aware-optimizer",
      "--optimizer-cpu-offload needs --use-precision-aware-optimizer"},
     {megatron, "multi-latent-attention group-query-attention",
      "--multi-latent-attention and --group-query-attention exclude each other"},

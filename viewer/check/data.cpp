@@ -54,7 +54,7 @@ Words paths_of_blend(const Words& values, const std::string& flag, Findings& fin
         "Put one weight before each path, or give none.");
   }
   // A placeholder such as "your data path" is one path, not three.
-  if (weights == 0 && std::ranges::none_of(paths, is_here)) return values;
+  if (weights != paths.size() && std::ranges::none_of(paths, is_here)) return values;
   return paths;
 }
 

@@ -36,6 +36,29 @@ bool may_hold_flags(const shell::Unknown& unknown) {
   });
 }
 
+// Megatron's switches take no value, so what follows one is more flags. ms-swift's, spelt with _,
+// do.
+bool is_switch(std::string_view spelling) {
+  constexpr std::string_view starts[] = {"--no-",     "--use-",     "--disable-",
+                                         "--enable-", "--overlap-", "--untie-"};
+  static const Names others = {"--bf16",
+                               "--fp16",
+                               "--swiglu",
+                               "--sequence-parallel",
+                               "--sp",
+                               "--group-query-attention",
+                               "--qk-layernorm",
+                               "--add-qkv-bias",
+                               "--mock-data",
+                               "--finetune",
+                               "--log-throughput",
+                               "--moe-grouped-gemm",
+                               "--recompute-activations",
+                               "--attention-softmax-in-fp32"};
+  return others.contains(std::string(spelling)) ||
+         std::ranges::any_of(starts, [&](auto start) { return spelling.starts_with(start); });
+}
+
 }  // namespace
 
 Size operator*(const Size& a, const Size& b) {
@@ -75,6 +98,7 @@ void Flags::add(const Words& words, bool typed) {
       current = nullptr;
     } else if (shell::is_only_marks(word) &&
                (current == nullptr || may_hold_flags(unknown) ||
+                (is_switch(current->spelling) && !underscores_) ||
                 (!current->values.empty() &&
                  current->spelling.find("data") == std::string::npos))) {
       loose_.push_back(unknown);

@@ -111,7 +111,8 @@ Size from_file(const std::optional<ModelFile>& model, const char* flag) {
 
 void resolve_model(Job& job, const std::optional<ModelFile>& model, Findings& findings) {
   const Flags& flags = job.flags;
-  const bool lacks_file = !model && (job.is(Framework::swift) || flags.has("model"));
+  const bool lacks_file = !model && !flags.has("num-attention-heads") &&
+                          (job.is(Framework::swift) || flags.has("model"));
   const auto size = [&](const char* flag, bool required) {
     Size given = findings.size(flags, flag);
     if (!given.absent()) return given;

@@ -43,16 +43,20 @@ Words split_command(const Words& words, Launch& launch) {
     return (word.ends_with(".py") && !word.starts_with('-')) || base_name(word) == "megatron" ||
            base_name(word) == "rankscope";
   });
+  for (auto word = words.begin(); word < program && word + 1 < program; ++word) {
+    if (*word == "-m" && !word[1].starts_with("torch.") && word[1].find('.') != std::string::npos)
+      program = word + 1;
+  }
   if (program == first_flag) {
-    // A module, or a program whose name is unknown: the launcher's flags are harmless among its
-    // own.
+    // The program's name is unknown. The launcher's flags are harmless among its own.
     launch.program = shell::readable(base_name(words[0]));
     launch.arguments = {words.begin() + 1, words.end()};
     return {words.begin(), first_flag};
   }
   launch.program = shell::readable(base_name(*program));
   auto arguments = program + 1;
-  if (!program->ends_with(".py") && arguments != words.end()) launch.program += " " + *arguments++;
+  if (launch.program.find('.') == std::string::npos && arguments != words.end())
+    launch.program += " " + *arguments++;
   launch.arguments = {arguments, words.end()};
   return {words.begin(), program};
 }
@@ -150,8 +154,7 @@ class WorldFinder {
       if (listed_devices > 0)
         return {listed_devices, fmt::format("the {} in {}", listed_devices, name)};
     }
-    return first_of(
-        {variable("SLURM_GPUS_PER_NODE"), {{}, "", {"the number of devices on a node"}}});
+    return first_of({variable("SLURM_GPUS_PER_NODE"), {{}, "", {"the world size (--world-size)"}}});
   }
 
   [[nodiscard]] Size option(std::initializer_list<std::string_view> names) const {
@@ -229,6 +232,10 @@ std::vector<Launch> find_launches(const shell::Script& script) {
                         launch.program.starts_with("megatron ");
     if (!trains || does_not_train(launch.program)) continue;
     launch.world = WorldFinder(launcher, script, launch).find();
+    if (!launch.arguments.empty() && !shell::is_flag(launch.arguments[0]) && shell::is_known(launch.arguments[0])) {
+      const std::string& file = launch.arguments[0];
+      if (file.ends_with(".yaml") || file.ends_with(".yml") || file.ends_with(".json")) launch.findings.unsettled("the flags that it may hold", {"the settings in " + file});
+    }
     if (is_cut) {
       launch.findings.error(
           fmt::format("the command ends before {}, so {} and the flags after it are lost",

@@ -137,6 +137,8 @@ void check_model(const Job& job, Findings& findings) {
                      "Set --num-experts, or remove it.");
     return;
   }
+  // DeepSpeed lowers EP for a layer with fewer experts.
+  if (job.is(Framework::deepspeed) && job.ep.above(job.experts.value.value_or(0))) return;
   const bool over_tp = job.flags.on("moe-tp-extend-ep");
   findings.divides(over_tp ? job.ep * job.tp : job.ep, job.experts,
                    "Each EP rank holds the same number of experts.");
@@ -192,11 +194,16 @@ std::optional<int64_t> check_batch(const Job& job, const std::optional<Layout>& 
       job.micro_batch * Size{layout->size("dp"), fmt::format("DP {}", layout->size("dp"))};
   if (const Flags::Flag* ramp = job.flags.find("rampup-batch-size");
       ramp != nullptr && ramp->values.size() == 3) {
-    for (const std::string& value : {ramp->values[0], ramp->values[1]}) {
-      divides_freely(step,
-                     {shell::to_integer(value), shell::readable(value) + " in --rampup-batch-size",
-                      shell::unknown_in(value).names},
-                     why, findings);
+    const auto misfits = [&](const std::string& text) {
+      return step.value && shell::to_integer(text).value_or(0) % *step.value != 0;
+    };
+    // A job that resumes after the ramp never meets these sizes.
+    if (misfits(ramp->values[0]) || misfits(ramp->values[1])) {
+      findings.add(
+          job.flags.has("load") ? analysis::Severity::warning : analysis::Severity::error,
+          fmt::format("{} does not divide the start and the increment of --rampup-batch-size",
+                      step.label),
+          "The job fails unless it resumes after the ramp.");
     }
   }
   if (job.global_batch.absent()) return job.from_script ? std::optional<int64_t>(1) : std::nullopt;

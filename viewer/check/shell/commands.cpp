@@ -342,19 +342,15 @@ Truth Interpreter::run_program(const Words& words, const Node& node) {
     expander_.charge(output_->size());
   }
   if (printed) return {};
-  if (std::ranges::any_of(words, [](auto& word) {
-        return word.find("--") != std::string::npos || !is_known(word);
-      })) {
-    Command command{outer_words_, {}, place_of(node), depends_on_};
-    command.words.insert(command.words.end(), words.begin(), words.end());
-    for (const std::string& watched : setting_.watched) {
-      const auto variable = expander_.variables.find(watched);
-      if (variable == expander_.variables.end() || variable->second.items.empty()) continue;
-      command.variables[watched] = variable->second.items[0];
-    }
-    for (const std::string& word : command.words) expander_.charge(word.size() + sizeof word);
-    script_.commands.push_back(std::move(command));
+  Command command{outer_words_, {}, place_of(node), depends_on_};
+  command.words.insert(command.words.end(), words.begin(), words.end());
+  for (const std::string& watched : setting_.watched) {
+    const auto variable = expander_.variables.find(watched);
+    if (variable == expander_.variables.end() || variable->second.items.empty()) continue;
+    command.variables[watched] = variable->second.items[0];
   }
+  for (const std::string& word : command.words) expander_.charge(word.size() + sizeof word);
+  script_.commands.push_back(std::move(command));
   return {{}, {{name}}};
 }
 

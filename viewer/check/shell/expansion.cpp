@@ -56,6 +56,11 @@ class Expander::Builder {
 
   void add(std::string_view text, Quoting quoting) {
     if (quoting == Quoting::double_quotes && text.empty()) open();
+    if (!escapes_ && !text.empty() && (quoting != Quoting::split || separators_.empty())) {
+      open();
+      words.back() += text;
+      return;
+    }
     for (const char c : text) {
       if (quoting == Quoting::split && separators_.find(c) != npos) {
         open_ = false;
@@ -121,10 +126,15 @@ std::string Expander::document(std::string_view body) {
 }
 
 std::string Expander::arithmetic(std::string_view expression) {
-  return calculate(text(expression), {[&](const std::string& name) { return value_of(name); },
-                                      [&](const std::string& name, const std::string& value) {
-                                        assign(name + "=" + value);
-                                      }});
+  // A subscript leads back here, with up to a whole expression's depth of stack in between.
+  constexpr int levels = 10;
+  depth_ += levels;
+  std::string result = calculate(
+      text(expression),
+      {[&](const std::string& name) { return value_of(name); },
+       [&](const std::string& name, const std::string& value) { assign(name + "=" + value); }});
+  depth_ -= levels;
+  return result;
 }
 
 void Expander::expand(std::string_view word, Quoting quoting, Builder& out) {

@@ -28,7 +28,7 @@ struct Setting {
 };
 
 struct Script {
-  std::vector<Command> commands;           // of other programs, in order, if they have any flag
+  std::vector<Command> commands;           // of other programs, in order
   Environment slurm;                       // the variables that its #SBATCH lines lead to
   std::set<std::string> taken_as_unset;    // a default or a test took these for not set
   std::set<std::string> from_environment;  // read from Setting::environment
