@@ -57,9 +57,8 @@ def main() -> None:
                     (seconds(["cat", *files], evicted), seconds(check, evicted)) for _ in range(3)
                 ]
                 read, scan = map(min, zip(*pairs, strict=True))
-                print(
-                    f"{dtype:6} x {length:4}  {source}: cat {read:.2f} s, check {scan:.2f} s, ratio {scan / read:.2f}"
-                )
+                times = f"cat {read:.2f} s, check {scan:.2f} s, ratio {scan / read:.2f}"
+                print(f"{dtype:6} x {length:4}  {source}: {times}")
 
 
 if __name__ == "__main__":

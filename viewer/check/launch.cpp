@@ -232,9 +232,11 @@ std::vector<Launch> find_launches(const shell::Script& script) {
                         launch.program.starts_with("megatron ");
     if (!trains || does_not_train(launch.program)) continue;
     launch.world = WorldFinder(launcher, script, launch).find();
-    if (!launch.arguments.empty() && !shell::is_flag(launch.arguments[0]) && shell::is_known(launch.arguments[0])) {
+    if (!launch.arguments.empty() && !shell::is_flag(launch.arguments[0]) &&
+        shell::is_known(launch.arguments[0])) {
       const std::string& file = launch.arguments[0];
-      if (file.ends_with(".yaml") || file.ends_with(".yml") || file.ends_with(".json")) launch.findings.unsettled("the flags that it may hold", {"the settings in " + file});
+      if (file.ends_with(".yaml") || file.ends_with(".yml") || file.ends_with(".json"))
+        launch.findings.unsettled("the flags that it may hold", {"the settings in " + file});
     }
     if (is_cut) {
       launch.findings.error(

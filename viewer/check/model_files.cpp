@@ -3,6 +3,7 @@
 #include <simdjson.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <vector>
 
@@ -25,6 +26,16 @@ dom::object parse_object(const fs::path& path, dom::parser& parser) {
     text::refuse(path, std::string("this is not a JSON object: ") + simdjson::error_message(error));
   }
   return root;
+}
+
+// 8, 8.0 and "8" all count. Anything else is 0.
+int64_t count_in(dom::object object, const char* key) {
+  if (std::string_view text; object[key].get(text) == simdjson::SUCCESS)
+    return shell::to_integer(text).value_or(0);
+  double number = 0;
+  const bool fits =
+      object[key].get(number) == simdjson::SUCCESS && number > 0 && number <= INT32_MAX;
+  return fits && number == std::trunc(number) ? static_cast<int64_t>(number) : 0;
 }
 
 // A tokenizer's vocabulary maps tokens to ids, or lists them in the order of their ids.
@@ -97,8 +108,8 @@ ModelFile read_config(const fs::path& path) {
   for (const dom::object level : levels) {
     int64_t value = 0;
     for (const auto& [flag, key] : keys) {
-      if (level[key].get(value) == simdjson::SUCCESS && value > 0 && value <= INT32_MAX)
-        model.sizes.try_emplace(flag, key, value);
+      value = count_in(level, key);
+      if (value > 0 && value <= INT32_MAX) model.sizes.try_emplace(flag, key, value);
     }
     model.latent_attention =
         model.latent_attention || level["kv_lora_rank"].get(value) == simdjson::SUCCESS;
@@ -133,7 +144,8 @@ std::optional<fs::path> find_model_file(const std::string& source, const char* n
   if (source.empty()) return {};
   std::error_code ignored;
   if (fs::is_regular_file(source, ignored)) {
-    return source.ends_with(".json") ? std::optional<fs::path>(source) : std::nullopt;
+    return source.ends_with(".json") || source.ends_with(".JSON") ? std::optional<fs::path>(source)
+                                                                  : std::nullopt;
   }
   std::vector<fs::path> folders{source};
   if (const size_t slash = source.find('/'); slash > 0 && std::ranges::count(source, '/') == 1) {

@@ -31,9 +31,9 @@ def write_indexed(prefix, sequences, dtype="int32"):
     lengths = np.array([len(array) for array in arrays], "<i4")
     offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
     count = len(arrays)
-    with open(f"{prefix}.idx", "wb") as index:
+    with prefix.with_suffix(".idx").open("wb") as index:
         index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, DTYPE_CODES[dtype], count, count + 1))
         index.writelines(part.tobytes() for part in (lengths, offsets, np.arange(count + 1)))
-    with open(f"{prefix}.bin", "wb") as data:
+    with prefix.with_suffix(".bin").open("wb") as data:
         data.writelines(array.tobytes() for array in arrays)
     return prefix

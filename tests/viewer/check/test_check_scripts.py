@@ -54,7 +54,7 @@ def test_nothing_is_executed(tmp_path):
     [
         (f"N=4\nA=(--nproc_per_node $N\n--nnodes=3)\ntorchrun ${{A[@]}} {TRAIN} | tee log", 12),
         (
-            f'A="--nproc-per-node 8 \\\n --nnodes 2"\npython -m torch.distributed.launch $A {TRAIN}',
+            f'A="--nproc-per-node 8 \\\n--nnodes 2"\npython -m torch.distributed.launch $A {TRAIN}',
             16,
         ),
         (f"CUDA_VISIBLE_DEVICES=0,1,2 torchrun --nproc_per_node gpu {TRAIN}", 3),
@@ -193,7 +193,7 @@ def test_a_script_cannot_act_on_the_terminal(tmp_path):
 
 
 def test_ms_swift_takes_the_model_from_its_config(tmp_path):
-    config = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_experts": 60}
+    config = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_experts": 60.0}
     (tmp_path / "config.json").write_text(json.dumps({"text_config": config}))
     text = "NPROC_PER_NODE=8 megatron sft --model %s --expert_model_parallel_size 8"
     assert check_script(tmp_path, text % "not/here")["verdict"] == "inconclusive"
