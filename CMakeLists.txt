@@ -3,6 +3,7 @@ project(rankscope VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKSCOPE_BUILD_RUNTIME "Build rankscope-train, which needs MPI and a BLAS" ON)
 option(RANKSCOPE_BUILD_VIEWER "Build rankscope-view where Dear ImGui and ImPlot are found" ON)
+option(RANKSCOPE_BUILD_CUDA "Build for GPUs where the CUDA Toolkit is found" OFF)
 option(RANKSCOPE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RANKSCOPE_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(RANKSCOPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
@@ -10,10 +11,13 @@ option(RANKSCOPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/precompile.cmake)
 
 # Benchmarks are built only on request, by this target.
 add_custom_target(benchmarks)
+# What a user runs, without the tests.
+add_custom_target(programs)
 
 add_subdirectory(formats)
 add_subdirectory(kernels)
@@ -30,8 +34,7 @@ if(RANKSCOPE_BUILD_BENCHMARKS)
   add_subdirectory(bench)
 endif()
 
-# What a user runs, without the tests.
-add_custom_target(programs)
+
 foreach(program rankscope rankscope-cli rankscope-record rankscope-train rankscope-replay
                 rankscope-view)
   if(TARGET ${program})

@@ -1,3 +1,4 @@
 add_subdirectory(fingerprint)
 add_subdirectory(recorder)
 add_subdirectory(kernels)
+add_subdirectory(viewer)

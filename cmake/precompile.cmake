@@ -9,7 +9,6 @@ function(rankscope_share_headers target owner)
     file(CONFIGURE OUTPUT ${source} CONTENT "")
     add_library(${owner} OBJECT ${source})
     target_link_libraries(${owner} PRIVATE ${arg_LIBRARIES})
-    target_compile_definitions(${owner} PRIVATE XXH_INLINE_ALL)
     target_precompile_headers(${owner} PRIVATE
       <algorithm> <cmath> <filesystem> <functional> <map> <numeric> <ranges> <set> <unordered_map>
       <variant> ${arg_HEADERS})
@@ -28,5 +27,5 @@ endfunction()
 function(rankscope_precompile target)
   rankscope_share_headers(${target} rankscope_precompiled
     HEADERS <fmt/format.h> <fmt/ranges.h> <formats/trace/trace.pb.h>
-    LIBRARIES rankscope_settings rankscope_schema fmt::fmt)
+    LIBRARIES rankscope_settings rankscope_schema rankscope_xxhash fmt::fmt)
 endfunction()

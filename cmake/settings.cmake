@@ -30,5 +30,5 @@ target_include_directories(rankscope_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_include_directories(rankscope_settings SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/generated)
 target_compile_definitions(rankscope_settings INTERFACE RANKSCOPE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankscope_settings INTERFACE
-  -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-  $<$<BOOL:${RANKSCOPE_WARNINGS_AS_ERRORS}>:-Werror>)
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  $<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${RANKSCOPE_WARNINGS_AS_ERRORS}>>:-Werror>)

@@ -1,10 +1,13 @@
 // Spreads independent pieces of work over the cores.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -48,6 +51,18 @@ void parallel_for(size_t count, const Work& work, bool worth_threads = true) {
     run();
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+// Calls `work()` and waits for it, with a lower claim on the cores than the caller has. Threads
+// that it starts inherit that.
+template <typename Work>
+void in_background(const Work& work) {
+  // Linux gives each thread its own priority, and lets none raise it again.
+  std::async(std::launch::async, [&] {
+    constexpr int niceness = 8;
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + niceness);
+    work();
+  }).get();
 }
 
 }  // namespace rankscope

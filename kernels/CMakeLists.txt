@@ -1,5 +1,8 @@
 add_subdirectory(fingerprint)
 add_subdirectory(reference)
+if(RANKSCOPE_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()
 
 if(NOT RANKSCOPE_BUILD_RUNTIME)
   return()

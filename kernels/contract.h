@@ -7,14 +7,12 @@
 #include <string_view>
 #include <utility>
 
+#include "kernels/arithmetic.h"
 #include "kernels/device.h"
 #include "kernels/kernel_table.h"
 #include "kernels/tensor.h"
 
 namespace rankscope::kernels {
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Checks the arguments of one call, and throws a KernelError that names the operation.
 class Contract {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/tensor.h"
@@ -29,6 +30,10 @@ namespace rankscope::kernels {
 struct VocabularyShard {
   int64_t first_id = 0;
   int64_t vocab_size = 0;
+
+  [[nodiscard]] int64_t real_columns(const Tensor& logits) const {
+    return std::clamp<int64_t>(vocab_size - first_id, 0, logits.columns());
+  }
 };
 
 void cross_entropy_local(const Tensor& logits, const Tensor& labels, VocabularyShard shard,

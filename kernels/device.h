@@ -44,9 +44,16 @@ class Device {
   void fill(const Tensor& tensor, double value);
   virtual void synchronize() = 0;
 
-  // Waits for the queue and returns the address of the first element, for MPI and the recorder.
-  // Null if the host cannot address this device's memory.
-  [[nodiscard]] virtual void* host_pointer(const Tensor& tensor) = 0;
+  // A GPU's number and stream. Absent where the host can read a tensor's address.
+  struct Queue {
+    int device_index = 0;
+    void* stream = nullptr;
+  };
+  [[nodiscard]] virtual std::optional<Queue> queue() const { return std::nullopt; }
+
+  // Names the work up to the matching end, for outside profilers.
+  virtual void begin_range(const char* /*site*/, const char* /*name*/) {}
+  virtual void end_range() {}
 
   // Bytes that tensors hold now, and the most that they ever held.
   [[nodiscard]] virtual size_t live_bytes() const = 0;

@@ -19,6 +19,17 @@ struct AdamWOptions {
   float grad_factor = 1;  // multiplies the gradient first: clipping, and undoing a loss scale
 };
 
+// What a back end multiplies by.
+struct AdamWFactors {
+  float grad, beta1, rest1, beta2, rest2;
+  float unbias2;  // multiplies the root of the second moment
+  float epsilon;
+  float step_size;  // negative
+  float decay;      // negative
+};
+
+AdamWFactors factors_of(const AdamWOptions& options);
+
 // All fp32 [n].
 struct AdamWState {
   Tensor weight, first_moment, second_moment;

@@ -21,7 +21,7 @@ struct RopeLayout {
   int64_t head_size = 0;
 
   // The position of a sequence's `row`th local row, of `rows`.
-  [[nodiscard]] int64_t position(int64_t row, int64_t rows) const {
+  [[nodiscard]] constexpr int64_t position(int64_t row, int64_t rows) const {
     if (cp_size == 1) return row;
     return row < rows / 2 ? cp_rank * rows / 2 + row
                           : cp_size * rows - (cp_rank + 1) * rows / 2 + row - rows / 2;

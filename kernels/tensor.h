@@ -39,7 +39,7 @@ class Tensor {
     return size() == 0 || rows_ == 1 || row_stride_ == columns_;
   }
   // Of the first element. Only the device can read what is there.
-  [[nodiscard]] uintptr_t address() const { return reinterpret_cast<uintptr_t>(memory_.get()); }
+  [[nodiscard]] void* address() const { return memory_.get(); }
 
   [[nodiscard]] Tensor slice_rows(int64_t first, int64_t count) const;
   [[nodiscard]] Tensor slice_columns(int64_t first, int64_t count) const;

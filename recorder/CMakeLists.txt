@@ -1,5 +1,5 @@
 add_library(rankscope SHARED
-  api.cpp drain.cpp filters.cpp gather.cpp process.cpp python_stack.cpp
+  api.cpp devices.cpp drain.cpp filters.cpp gather.cpp process.cpp python_stack.cpp
   recording.cpp records.cpp ring.cpp
   ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp tensors.cpp)
 target_include_directories(rankscope PUBLIC
@@ -23,3 +23,7 @@ install(TARGETS rankscope LIBRARY)
 install(DIRECTORY include/rankscope TYPE INCLUDE)
 
 add_subdirectory(launch)
+if(RANKSCOPE_HAS_CUDA)
+  add_subdirectory(cuda)
+  add_subdirectory(cupti)
+endif()

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <system_error>
@@ -160,7 +161,10 @@ int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** reco
     }
     Settings settings(*given);
     settings.claim_folder();
-    *recorder = std::make_unique<RankscopeRecorder>(std::move(settings)).release();
+    *recorder =
+        std::make_unique<RankscopeRecorder>(std::move(settings), record_device_result).release();
+    if ((given->flags & RANKSCOPE_OPEN_TRACE_KERNELS) != 0)
+      (*recorder)->devices().trace_kernels(*recorder);
     if ((given->flags & RANKSCOPE_OPEN_CLOSE_AT_EXIT) != 0) close_at_exit(*recorder);
   });
 }
@@ -228,6 +232,20 @@ RankscopeId rankscope_launch(RankscopeRecorder* recorder, const RankscopeWhere* 
                {&place, recorder->next_id(), anomalies}, body);
   });
   return id;
+}
+
+int32_t rankscope_traces_kernels(RankscopeRecorder* recorder) {
+  return is_active(recorder) && recorder->devices().traces_kernels() ? 1 : 0;
+}
+
+int32_t rankscope_current_place(RankscopeRecorder* recorder, RankscopeWhere* where) {
+  if (!is_active(recorder) || where == nullptr || Devices::starting()) return 0;
+  const ThreadRing* ring = recorder->thread_ring();
+  if (ring == nullptr) return 0;
+  RankscopeWhere place = ring->place.get();
+  place.struct_size = std::min<uint32_t>(where->struct_size, sizeof(place));
+  std::memcpy(where, &place, place.struct_size);
+  return 1;
 }
 
 void rankscope_complete(RankscopeRecorder* recorder, const RankscopeWhere* where, RankscopeId id,

@@ -14,11 +14,13 @@ constexpr std::chrono::microseconds wait_step{100};
 
 }  // namespace
 
-Recording::Recording(Settings settings)
+Recording::Recording(Settings settings,
+                     void (*deliver)(Recording&, const Devices::Pending&, const DeviceResult&))
     : settings_(std::move(settings)),
       header_(settings_),
       rings_(settings_),
-      capture_bytes_left_(settings_.capture_bytes) {
+      capture_bytes_left_(settings_.capture_bytes),
+      devices_(std::bind_front(deliver, std::ref(*this))) {
   try {
     enrolment_.emplace(rings_);
     drain_.emplace(settings_, rings_, header_.next_revision());
@@ -42,6 +44,7 @@ void Recording::declare_group(const char* name, std::span<const int32_t> ranks) 
 }
 
 void Recording::close(int32_t exit_code, bool interrupted) {
+  devices_.finish();
   drain_->close(header_.next_revision(), exit_code, interrupted);
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "recorder/devices.h"
 #include "recorder/drain.h"
 #include "recorder/process.h"
 #include "recorder/records.h"
@@ -18,7 +19,8 @@ namespace rankscope::recorder {
 class Recording {
  public:
   // The folder must have been claimed. Throws Failure or std::system_error.
-  explicit Recording(Settings settings);
+  Recording(Settings settings,
+            void (*deliver)(Recording&, const Devices::Pending&, const DeviceResult&));
 
   // ---- These lock, write files, and throw Failure ----
 
@@ -26,6 +28,8 @@ class Recording {
   void declare_group(const char* name, std::span<const int32_t> ranks);
   void flush() { drain_->flush(); }
   void close(int32_t exit_code, bool interrupted);
+
+  [[nodiscard]] Devices& devices() { return devices_; }
 
   // ---- The hot path ----
 
@@ -95,6 +99,8 @@ class Recording {
   std::optional<Drain> drain_;
   std::atomic<uint64_t> capture_bytes_left_;
   alignas(64) std::atomic<RankscopeId> last_id_ = 0;
+  // Last, because its thread records until it is destroyed.
+  alignas(64) Devices devices_;
 };
 
 }  // namespace rankscope::recorder

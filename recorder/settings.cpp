@@ -87,6 +87,7 @@ Settings::Settings(const RankscopeOptions& options)
           (options.when_full == RANKSCOPE_WHEN_FULL_DEFAULT && level == RANKSCOPE_LEVEL_FULL)),
       captures_wait(options.when_full != RANKSCOPE_WHEN_FULL_DROP),
       catch_signals((options.flags & RANKSCOPE_OPEN_CATCH_SIGNALS) != 0),
+      read_devices((options.flags & RANKSCOPE_OPEN_READ_DEVICES) != 0),
       traceback_descriptor(options.traceback_descriptor) {
   using std::to_string;
   require(!folder.empty(), "no trace directory was given");

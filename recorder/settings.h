@@ -36,6 +36,7 @@ struct Settings {
   bool records_wait;
   bool captures_wait;
   bool catch_signals;
+  bool read_devices;
   int traceback_descriptor;
 };
 

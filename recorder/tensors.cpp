@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <optional>
+#include <utility>
 
 #include "kernels/fingerprint/fingerprint.h"
 #include "recorder/filters.h"
@@ -186,22 +187,19 @@ uint32_t anomalies_of(const Fingerprint& print, uint32_t flags) {
   return anomalies;
 }
 
-// Empty if none are wanted, or if no record could hold them.
-std::span<float> room_for_projections(const Recording& recording, ThreadRing& ring,
-                                      const RankscopeWhere& where, const RankscopeTensor& tensor,
-                                      const Described& described) {
+// 0 if none are wanted, or if no record could hold them.
+size_t count_projections(const Recording& recording, ThreadRing& ring, const RankscopeWhere& where,
+                         const RankscopeTensor& tensor, const Described& described) {
   const bool has_tokens = described.has(AxisRole::token) || described.has(AxisRole::sample) ||
                           described.has(AxisRole::position);
   const bool wanted = (tensor.flags & RANKSCOPE_TENSOR_ROW_PROJECTIONS) != 0 ||
                       described.has(AxisRole::unkeyed) ||
                       (has_tokens && recording.settings().row_projection_sites.matches(where.site));
-  if (!wanted) return {};
+  if (!wanted) return 0;
   const auto rows = static_cast<uint64_t>(kernels::count_rows(described.placed()));
-  if (rows > ring.scratch.size() / 2 / sizeof(float)) {
-    ring.count_lost(enums::loss_cause_too_large);
-    return {};
-  }
-  return {reinterpret_cast<float*>(ring.scratch.data()), rows};
+  if (rows <= ring.scratch.size() / 2 / sizeof(float)) return rows;
+  ring.count_lost(enums::loss_cause_too_large);
+  return 0;
 }
 
 // After one fragment is dropped the rest are of little use, so they are counted and not tried.
@@ -231,6 +229,26 @@ void write_values(Recording& recording, ThreadRing& ring, Priority priority,
 
 Priority priority_of(uint32_t flags) {
   return (flags & RANKSCOPE_TENSOR_CAPTURE) != 0 ? Priority::capture : Priority::ordinary;
+}
+
+void write_result(Recording& recording, const RankscopeWhere& where, RankscopeId id, uint32_t flags,
+                  size_t width, const DeviceResult& result) {
+  const Fingerprint& print = result.fingerprint;
+  ThreadRing* ring = recording.thread_ring();
+  const Envelope envelope{.where = &where,
+                          .id = id,
+                          .anomalies = anomalies_of(print, flags | flags_for_mask(print, flags))};
+  const bool written = recording.write(ring, priority_of(flags), envelope, [&](Encoder& out) {
+    out.nested(field::record::tensor_result, [&] {
+      out.nested(field::tensor_result::fingerprint,
+                 [&] { put_fingerprint(out, print, result.row_projections); });
+      out.number(field::tensor_result::value_bytes, result.values.size());
+    });
+  });
+  if (!written) return;
+  const PlacedAxis flat{.size = static_cast<int64_t>(result.values.size() / width), .stride = 1};
+  write_values(recording, *ring, priority_of(flags), where, id,
+               {result.values.data(), width, {&flat, 1}});
 }
 
 std::optional<Fingerprint> convert_result(const RankscopeFingerprint& result) {
@@ -287,17 +305,26 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
   std::optional<Fingerprint> print;
   std::span<float> projections;
   uint64_t value_bytes = 0;
-  if (described.readable() && ring != nullptr && !recording.stopped()) {
-    projections = room_for_projections(recording, *ring, where, tensor, described);
-    const bool known = (tensor.flags & RANKSCOPE_TENSOR_SAME_AS_LAST) != 0 && projections.empty();
-    print =
-        known && ring->last_print ? *ring->last_print : kernels::fingerprint(placed, projections);
+  const bool on_device = tensor.device_kind == RANKSCOPE_DEVICE_CUDA && elements.width != 0 &&
+                         recording.settings().read_devices &&
+                         (placed.data != nullptr || elements.count() == 0);
+  const bool reads = (described.readable() || on_device) && ring != nullptr && !recording.stopped();
+  if (reads) {
+    projections = {reinterpret_cast<float*>(ring->scratch.data()),
+                   count_projections(recording, *ring, where, tensor, described)};
     const uint64_t bytes = elements.count() * elements.width;
     const bool small = kernels::is_integer(placed.dtype) && bytes <= exact_integer_bytes;
     if ((selected && (small || recording.settings().level == RANKSCOPE_LEVEL_FULL)) ||
         (priority == Priority::capture && recording.reserve_capture(bytes))) {
       value_bytes = bytes;
     }
+  }
+  const DeviceRequest request{placed, tensor.device_index, tensor.stream, !projections.empty(),
+                              on_device && std::exchange(value_bytes, 0) != 0};
+  if (reads && !on_device) {
+    const bool known = (tensor.flags & RANKSCOPE_TENSOR_SAME_AS_LAST) != 0 && projections.empty();
+    print =
+        known && ring->last_print ? *ring->last_print : kernels::fingerprint(placed, projections);
   }
 
   if (ring != nullptr) ring->last_print = print;
@@ -325,6 +352,11 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
   if (written && value_bytes != 0) {
     write_values(recording, *ring, priority, where, envelope.id, elements);
   }
+  if (written && reads && on_device) {
+    recording.devices().start(
+        {where, std::string(Encoder::view(where.site)), envelope.id, tensor.flags, elements.width},
+        request);
+  }
   const bool excused = print && (flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0 &&
                        print->positive_inf_count + print->negative_inf_count != 0;
   return {.id = written ? envelope.id : 0,
@@ -344,23 +376,17 @@ void record_tensor_result(Recording& recording, const RankscopeWhere& where, Ran
     recording.refuse("a tensor result's values are not whole elements of up to 16 bytes");
     return;
   }
-  const Priority priority = priority_of(result.flags);
-  if (priority == Priority::capture && !recording.reserve_capture(value_bytes)) value_bytes = 0;
+  const bool capture = priority_of(result.flags) == Priority::capture;
+  if (capture && !recording.reserve_capture(value_bytes)) value_bytes = 0;
+  write_result(recording, where, id, result.flags, width,
+               {*print,
+                given_span(result.row_projections, result.row_projection_count),
+                {static_cast<const std::byte*>(result.values), value_bytes}});
+}
 
-  ThreadRing* ring = recording.thread_ring();
-  const auto projections = given_span(result.row_projections, result.row_projection_count);
-  const Envelope envelope{
-      .where = &where, .id = id, .anomalies = anomalies_of(*print, result.flags)};
-  const bool written = recording.write(ring, priority, envelope, [&](Encoder& out) {
-    out.nested(field::record::tensor_result, [&] {
-      out.nested(field::tensor_result::fingerprint,
-                 [&] { put_fingerprint(out, *print, projections); });
-      out.number(field::tensor_result::value_bytes, value_bytes);
-    });
-  });
-  if (!written) return;
-  const PlacedAxis flat{.size = static_cast<int64_t>(value_bytes / width), .stride = 1};
-  write_values(recording, *ring, priority, where, id, {result.values, width, {&flat, 1}});
+void record_device_result(Recording& recording, const Devices::Pending& pending,
+                          const DeviceResult& result) {
+  write_result(recording, pending.where, pending.id, pending.flags, pending.element_bytes, result);
 }
 
 }  // namespace rankscope::recorder

@@ -22,6 +22,9 @@ struct RecordedTensor {
 RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
                              const RankscopeTensor& tensor);
 
+void record_device_result(Recording& recording, const Devices::Pending& pending,
+                          const DeviceResult& result);
+
 void record_tensor_result(Recording& recording, const RankscopeWhere& where, RankscopeId id,
                           const RankscopeFingerprint& result);
 

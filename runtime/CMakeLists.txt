@@ -4,6 +4,7 @@ add_subdirectory(replay)
 add_library(rankscope_runtime STATIC
   comm/communicator.cpp
   comm/mpi_transport.cpp
+  comm/waiting.cpp
   comm/world.cpp
   inject/corrupt.cpp
   inject/faults.cpp
@@ -29,6 +30,7 @@ add_library(rankscope_runtime STATIC
   options.cpp
   parallel/layout.cpp
   parallel/placement.cpp
+  program.cpp
   train/checkpoints.cpp
   train/job.cpp
   train/optimizer.cpp
@@ -51,3 +53,8 @@ set_source_files_properties(launch/launcher.cpp PROPERTIES
 add_executable(rankscope-train main.cpp)
 target_link_libraries(rankscope-train PRIVATE rankscope_runtime)
 install(TARGETS rankscope-train RUNTIME)
+
+if(RANKSCOPE_HAS_CUDA)
+  add_subdirectory(cuda)
+  add_subdirectory(selftest)
+endif()

@@ -18,6 +18,15 @@ ALLOWED = {
     "viewer/analysis": ["formats"],
     "viewer/profile": ["formats", "viewer/analysis"],
     "viewer/report": ["formats", "viewer/analysis", "viewer/profile"],
+    "viewer/backends": [],
+    "viewer/logs": ["formats", "viewer/analysis", "viewer/backends"],
+    "viewer/check": ["formats", "viewer/analysis", "viewer/backends"],
+    "viewer/import": ["formats"],
+    "viewer/export": ["formats", "viewer/analysis", "viewer/profile"],
+    "viewer/timeline": ["formats", "viewer/analysis", "viewer/profile"],
+    "viewer/inspect": ["formats", "viewer/analysis"],
+    "viewer/tables": ["formats", "kernels", "viewer/analysis"],
+    "viewer/gui": ["formats", "viewer"],
     "viewer/cli": ["formats", "viewer"],
 }
 

@@ -17,10 +17,10 @@ LAST = "[rank3]: KeyError: 'the last line'\n"
 
 def megatron(i: int) -> str:
     return (
-        f" [2025-03-01 10:00:{i % 60:02}] iteration {i:8}/ 9000000 | consumed samples: {i * 8:12} | "
+        f" [2025-03-01 10:00:{i % 60:02}] iteration {i:8}/ 9000000 | consumed samples: {i * 8:9} | "
         f"elapsed time per iteration (ms): {800 + i % 97}.4 | learning rate: 1.000000E-05 | global "
-        f"batch size: 8 | lm loss: 2.{i % 9973:06}E+00 | loss scale: 1.0 | grad norm: 1.{i % 991} | "
-        "number of skipped iterations:   0 | number of nan iterations:   0 |\n"
+        f"batch size: 8 | lm loss: 2.{i % 9973:06}E+00 | loss scale: 1.0 | grad norm: 1.{i % 991} "
+        "| number of skipped iterations:   0 | number of nan iterations:   0 |\n"
     )
 
 

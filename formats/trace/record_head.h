@@ -41,6 +41,12 @@ struct RecordHead {
         case f::site:
           site = as_text(found->bytes);
           break;
+        case f::call:
+          call = static_cast<uint32_t>(found->value);
+          break;
+        case f::recompute_pass:
+          recompute_pass = static_cast<uint32_t>(found->value);
+          break;
         case f::anomalies:
           anomalies = static_cast<uint32_t>(found->value);
           break;
@@ -59,6 +65,8 @@ struct RecordHead {
   int64_t step = 0;
   int32_t microbatch = 0;
   uint32_t phase = 0;
+  uint32_t call = 0;
+  uint32_t recompute_pass = 0;
   uint32_t anomalies = 0;
   uint32_t kind = 0;  // the body's field number; 0 if it has none that this reader knows
   std::string_view site;

@@ -41,8 +41,11 @@ SegmentScanner::Verdict SegmentScanner::examine(FoundChunk& chunk) const {
   // The file may have grown since it was opened. What came later is left for the next reader.
   const uint64_t left = size_ - chunk.offset;
   ChunkFrame& frame = chunk.frame;
-  const size_t wanted = std::min<uint64_t>(sizeof frame, left);
-  const size_t got = file_.read(chunk.offset, {reinterpret_cast<uint8_t*>(&frame), wanted});
+  // One read mostly brings the summary too, and opening a trace is little else than these reads.
+  std::array<uint8_t, sizeof frame + 88> start{};
+  const size_t got =
+      file_.read(chunk.offset, {start.data(), std::min<uint64_t>(start.size(), left)});
+  std::memcpy(static_cast<void*>(&frame), start.data(), std::min(got, sizeof frame));
   // Bytes that were not read keep their defaults, so the start of a marker counts as torn.
   if (frame.marker != chunk_marker) return Verdict::damaged;
   if (got < sizeof frame) return Verdict::torn;
@@ -50,7 +53,9 @@ SegmentScanner::Verdict SegmentScanner::examine(FoundChunk& chunk) const {
   if (sizeof frame + frame.summary_bytes > left) return Verdict::torn;
 
   chunk.summary.resize(frame.summary_bytes);
-  if (file_.read(chunk.offset + sizeof frame, chunk.summary) < frame.summary_bytes) {
+  if (sizeof frame + frame.summary_bytes <= got) {
+    std::copy_n(start.begin() + sizeof frame, frame.summary_bytes, chunk.summary.begin());
+  } else if (file_.read(chunk.offset + sizeof frame, chunk.summary) < frame.summary_bytes) {
     return Verdict::torn;
   }
   if (hash_frame(frame, chunk.summary) != frame.frame_hash) return Verdict::damaged;

@@ -41,8 +41,6 @@ CpuDevice::CpuDevice(const CpuOptions& options)
   }
 }
 
-void* CpuDevice::host_pointer(const Tensor& tensor) { return data<std::byte>(tensor); }
-
 std::vector<Library> CpuDevice::libraries() const {
   return {
       {"blas", blas_version()}, {"highway", highway_version()}, {"highway_target", simd_.target}};

@@ -46,7 +46,6 @@ class CpuDevice final : public Device {
   }
 
   void synchronize() override {}
-  void* host_pointer(const Tensor& tensor) override;
   [[nodiscard]] size_t live_bytes() const override { return allocator_.live_bytes(); }
   [[nodiscard]] size_t peak_bytes() const override { return allocator_.peak_bytes(); }
   [[nodiscard]] const Target& target() const override { return cpu_target(); }

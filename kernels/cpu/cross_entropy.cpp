@@ -5,10 +5,6 @@
 namespace rankscope::kernels::cpu {
 namespace {
 
-int64_t real_columns(const Tensor& logits, VocabularyShard shard) {
-  return std::clamp<int64_t>(shard.vocab_size - shard.first_id, 0, logits.columns());
-}
-
 float token_weight(const Tensor& labels, const Tensor& mask, int64_t token) {
   const float counted = data<int32_t>(labels)[token] >= 0 ? 1 : 0;
   return mask.defined() ? counted * data<float>(mask)[token] : counted;
@@ -18,7 +14,7 @@ void cross_entropy_local(const Tensor& logits, const Tensor& labels, VocabularyS
                          const Tensor& max, const Tensor& sums) {
   const Routines& simd = CpuDevice::of(logits).simd();
   const FloatRows in(logits);
-  const int64_t n = real_columns(logits, shard);
+  const int64_t n = shard.real_columns(logits);
   launch_rows("cross_entropy_local", logits, 1, [&](int64_t token, Scratch scratch) {
     const float* row = in.read({token, 0, n}, scratch[0]);
     const float largest = simd.max(row, n);
@@ -66,7 +62,7 @@ void cross_entropy_backward(const Tensor& logits, const Tensor& labels, const Te
                             float factor, const Tensor& grad_logits) {
   const Routines& simd = CpuDevice::of(logits).simd();
   const FloatRows in(logits), out(grad_logits);
-  const int64_t n = real_columns(logits, shard);
+  const int64_t n = shard.real_columns(logits);
   launch_pieces("cross_entropy_backward", logits, 1, [&](Piece piece, Scratch scratch) {
     const int64_t token = piece.row;
     const int64_t real = std::clamp<int64_t>(n - piece.first, 0, piece.count);

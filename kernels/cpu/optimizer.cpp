@@ -26,20 +26,6 @@ void sum_of_squares(const Tensor& x, const Tensor& total, Write write) {
                            write == Write::accumulate ? result : 0.0);
 }
 
-AdamWFactors factors_of(const AdamWOptions& options) {
-  const auto step = static_cast<double>(options.step);
-  const auto single = [](double value) { return static_cast<float>(value); };
-  return {.grad = options.grad_factor,
-          .beta1 = single(options.beta1),
-          .rest1 = single(1 - options.beta1),
-          .beta2 = single(options.beta2),
-          .rest2 = single(1 - options.beta2),
-          .unbias2 = single(1 / std::sqrt(1 - std::pow(options.beta2, step))),
-          .epsilon = single(options.epsilon),
-          .step_size = single(-options.lr / (1 - std::pow(options.beta1, step))),
-          .decay = single(-options.lr * options.weight_decay)};
-}
-
 void round_weight(const Tensor& weight, Piece piece, const Tensor& rounded_weight) {
   if (!rounded_weight.defined()) return;
   FloatRows(rounded_weight).write(piece, data<float>(weight, 0, piece.first));

@@ -7,7 +7,6 @@ namespace rankscope::kernels::cpu {
 namespace {
 
 // Slots and choices are data, which a fault may have corrupted: one out of range counts as padding.
-bool in_range(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
 void sort_by_expert(const Tensor& choices, const Tensor& slots, const Tensor& sources,
                     const Tensor& counts) {

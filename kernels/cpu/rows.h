@@ -14,8 +14,7 @@ namespace rankscope::kernels::cpu {
 template <class T>
 T* data(const Tensor& tensor, int64_t row = 0, int64_t column = 0) {
   const uintptr_t offset = (row * tensor.row_stride() + column) * size_of(tensor.dtype());
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): this device's addresses are the host's.
-  return reinterpret_cast<T*>(tensor.address() + offset);
+  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.address()) + offset);
 }
 
 inline size_t row_bytes(const Tensor& tensor) { return tensor.columns() * size_of(tensor.dtype()); }

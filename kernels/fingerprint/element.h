@@ -9,7 +9,15 @@
 
 #include "kernels/dtype.h"
 
+#ifdef __CUDACC__
+#define RANKSCOPE_ANYWHERE __host__ __device__
+#else
+#define RANKSCOPE_ANYWHERE
+#endif
+
 namespace rankscope::kernels {
+
+inline constexpr uint32_t nan_word = 0x7fc00000;
 
 struct Element {
   double value;
@@ -20,21 +28,21 @@ struct Element {
 namespace element_detail {
 
 template <typename T>
-T load(const std::byte* at) {
+RANKSCOPE_ANYWHERE T load(const std::byte* at) {
   T value;
   std::memcpy(&value, at, sizeof value);
   return value;
 }
 
-inline Element from_real(double value) {
+RANKSCOPE_ANYWHERE inline Element from_real(double value) {
   // NaN payloads differ between devices and carry no information.
-  if (std::isnan(value)) return {value, 0x7fc00000};
+  if (std::isnan(value)) return {value, nan_word};
   const auto narrow = static_cast<float>(value);
   if (narrow == value) return {value, std::bit_cast<uint32_t>(narrow)};
   return {value, std::bit_cast<uint64_t>(value)};
 }
 
-inline Element from_integer(int64_t value) {
+RANKSCOPE_ANYWHERE inline Element from_integer(int64_t value) {
   constexpr int64_t exact = int64_t{1} << 24;
   if (value >= -exact && value <= exact) return from_real(static_cast<double>(value));
   // Moved out of the 32-bit range, where it could pass for a float's bits.
@@ -42,7 +50,8 @@ inline Element from_integer(int64_t value) {
 }
 
 // `ieee` formats keep their top exponent for Inf and NaN. E4M3 gives up only one code, to NaN.
-inline double small_float(uint32_t bits, int exponent_bits, int fraction_bits, bool ieee) {
+RANKSCOPE_ANYWHERE inline double small_float(uint32_t bits, int exponent_bits, int fraction_bits,
+                                             bool ieee) {
   const uint32_t top_exponent = (1U << exponent_bits) - 1;
   const uint32_t top_fraction = (1U << fraction_bits) - 1;
   const uint32_t exponent = (bits >> fraction_bits) & top_exponent;
@@ -53,16 +62,16 @@ inline double small_float(uint32_t bits, int exponent_bits, int fraction_bits, b
     size = ieee && fraction == 0 ? std::numeric_limits<double>::infinity()
                                  : std::numeric_limits<double>::quiet_NaN();
   } else if (exponent == 0) {
-    size = std::ldexp(fraction, shift);
+    size = std::ldexp(static_cast<double>(fraction), shift);
   } else {
-    size = std::ldexp(fraction + top_fraction + 1, shift + static_cast<int>(exponent) - 1);
+    size = std::ldexp(fraction + top_fraction + 1.0, shift + static_cast<int>(exponent) - 1);
   }
   return (bits >> (exponent_bits + fraction_bits)) != 0 ? -size : size;
 }
 
 }  // namespace element_detail
 
-inline Element load_element(DType dtype, const std::byte* at) {
+RANKSCOPE_ANYWHERE inline Element load_element(DType dtype, const std::byte* at) {
   using namespace element_detail;
   switch (dtype) {
     case DType::f32:

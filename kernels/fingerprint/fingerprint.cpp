@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <optional>
+
 #include <utility>
 
 #include "kernels/fingerprint/element.h"
@@ -29,27 +29,6 @@ struct Row {
   bool padding;
 };
 
-Run part_of(Run run, int64_t skip, int64_t length) {
-  run.offset += skip * run.stride;
-  run.local += skip;
-  run.global += skip;
-  run.length = length;
-  return run;
-}
-
-// Joins heads into one run of columns, and the entries of an index list into ranges.
-bool try_extend(Run& run, const Run& next) {
-  const int64_t stride = run.length == 1 ? next.offset - run.offset : run.stride;
-  if (run.padding != next.padding || (!run.padding && next.global != run.global + run.length) ||
-      next.offset != run.offset + run.length * stride ||
-      (next.length > 1 && next.stride != stride)) {
-    return false;
-  }
-  run.stride = stride;
-  run.length += next.length;
-  return true;
-}
-
 template <typename Word>
 void gather(const std::byte* from, int64_t stride, size_t count, std::byte* to) {
   const auto step = stride * static_cast<int64_t>(sizeof(Word));
@@ -72,13 +51,7 @@ class Accumulator {
 
   Fingerprint run() {
     std::ranges::fill(projections_, 0.0F);
-    std::optional<Run> pending;
-    columns_.for_each_run([&](const Run& next) {
-      if (pending && try_extend(*pending, next)) return;
-      if (pending) add_columns(*pending);
-      pending = next;
-    });
-    if (pending) add_columns(*pending);
+    columns_.for_each_joined_run([&](const Run& run) { add_columns(run); });
     if (unfolded_blocks_ > 0) kernels_->fold_buckets(sums_, result_.sketch.data());
     return result_;
   }

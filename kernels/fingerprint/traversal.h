@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "kernels/fingerprint/fingerprint.h"
 
@@ -19,6 +20,27 @@ struct Run {
   int64_t length = 1;
   bool padding = false;
 };
+
+inline Run part_of(Run run, int64_t skip, int64_t length) {
+  run.offset += skip * run.stride;
+  run.local += skip;
+  run.global += skip;
+  run.length = length;
+  return run;
+}
+
+// Joins heads into one run of columns, and the entries of an index list into ranges.
+inline bool try_extend(Run& run, const Run& next) {
+  const int64_t stride = run.length == 1 ? next.offset - run.offset : run.stride;
+  if (run.padding != next.padding || (!run.padding && next.global != run.global + run.length) ||
+      next.offset != run.offset + run.length * stride ||
+      (next.length > 1 && next.stride != stride)) {
+    return false;
+  }
+  run.stride = stride;
+  run.length += next.length;
+  return true;
+}
 
 // An axis's extent, where 0 stands for its local size.
 inline int64_t extent_of(const PlacedAxis& axis) {
@@ -64,7 +86,19 @@ class Dimension {
     }
   }
 
-  [[nodiscard]] size_t row_band(uint64_t key) const {
+  // The same, with neighbours joined where they continue each other. For columns.
+  template <typename Visit>
+  void for_each_joined_run(const Visit& visit) const {
+    std::optional<Run> pending;
+    for_each_run([&](const Run& next) {
+      if (pending && try_extend(*pending, next)) return;
+      if (pending) visit(*pending);
+      pending = next;
+    });
+    if (pending) visit(*pending);
+  }
+
+  [[nodiscard]] constexpr size_t row_band(uint64_t key) const {
     if (!tokens_) return key * row_bands / extent_;
     const uint64_t position = key & ((uint64_t{1} << token_position_bits) - 1);
     const uint64_t sample = key >> token_position_bits;
@@ -72,7 +106,7 @@ class Dimension {
            std::min<uint64_t>(position * position_bands / positions_, position_bands - 1);
   }
 
-  [[nodiscard]] size_t column_band(uint64_t column) const {
+  [[nodiscard]] constexpr size_t column_band(uint64_t column) const {
     return column * column_bands / extent_;
   }
 

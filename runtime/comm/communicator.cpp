@@ -84,7 +84,7 @@ std::vector<Scope> Communicator::run(std::span<const Call> calls) {
   std::string reason = "was given up because another rank failed";
   if (timed_out) reason = fmt::format("timed out after {:g} s", timeout_seconds_);
   if (*failed == TransferResult::refused)
-    reason = "failed in MPI, as when the ranks' sizes disagree";
+    reason = fmt::format("failed in {}, as when the ranks' sizes disagree", transport_->library());
   for (size_t i = 0; i < calls.size(); ++i) {
     if (results[i] == TransferResult::done) {
       scopes[i].end(RANKSCOPE_OUTCOME_DONE);

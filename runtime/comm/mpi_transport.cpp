@@ -1,28 +1,23 @@
 #include "runtime/comm/mpi_transport.h"
 
 #include <mpi.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
+
 #include <climits>
 #include <cmath>
 #include <optional>
 #include <stdexcept>
-#include <thread>
+
 #include <vector>
+
+#include "runtime/comm/waiting.h"
 
 namespace rankscope::runtime {
 namespace {
 
 using kernels::DType;
-using Clock = std::chrono::steady_clock;
-using namespace std::chrono_literals;
-
-// How long a transfer may still take once another rank has failed. Ranks that are about to meet the
-// same failure reach it in that time, so the trace does not depend on who was first.
-constexpr auto grace_period = 1s;
 
 float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -94,15 +89,6 @@ struct Pending {
   Splits received;
 };
 
-// Polling is quickest for short waits. Sleeping leaves the core to the rank being waited for.
-void back_off(int polls) {
-  if (polls < 100) {
-    sched_yield();
-  } else {
-    std::this_thread::sleep_for(polls < 2000 ? 50us : 1ms);
-  }
-}
-
 class MpiTransport final : public Transport {
  public:
   MpiTransport(const Layout& layout, int rank, std::function<bool()> peer_has_failed)
@@ -132,11 +118,15 @@ class MpiTransport final : public Transport {
            std::span<TransferResult> results) override {
     pending_.assign(transfers.size(), {});
     for (size_t i = 0; i < transfers.size(); ++i) start(transfers[i], pending_[i]);
-    const TransferResult unfinished = wait(timeout_seconds);
+    const TransferResult unfinished =
+        wait_for_transfers(*this, timeout_seconds, [this] { return poll(); });
     for (size_t i = 0; i < transfers.size(); ++i) {
       results[i] = pending_[i].done ? TransferResult::done : unfinished;
     }
   }
+
+  [[nodiscard]] bool peer_has_failed() const override { return peer_has_failed_(); }
+  [[nodiscard]] std::string library() const override { return "MPI"; }
 
  private:
   [[nodiscard]] MPI_Op op_of(const Transfer& transfer) const {
@@ -193,21 +183,6 @@ class MpiTransport final : public Transport {
       all &= pending.done;
     }
     return all ? std::optional(TransferResult::done) : std::nullopt;
-  }
-
-  TransferResult wait(double timeout_seconds) {
-    const auto start = Clock::now();
-    std::optional<Clock::time_point> failure_seen;
-    for (int polls = 0;; polls = std::min(polls + 1, INT_MAX - 1)) {
-      if (const std::optional<TransferResult> result = poll()) return *result;
-      const auto now = Clock::now();
-      if (std::chrono::duration<double>(now - start).count() > timeout_seconds) {
-        return TransferResult::timed_out;
-      }
-      if (!failure_seen && now - start > 10ms && peer_has_failed_()) failure_seen = now;
-      if (failure_seen && now - *failure_seen > grace_period) return TransferResult::peer_failed;
-      back_off(polls);
-    }
   }
 
   std::function<bool()> peer_has_failed_;

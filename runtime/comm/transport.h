@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "kernels/dtype.h"
 #include "runtime/parallel/layout.h"
@@ -49,6 +50,10 @@ class Transport {
   // ends.
   virtual void run(std::span<const Transfer> transfers, double timeout_seconds,
                    std::span<TransferResult> results) = 0;
+
+  [[nodiscard]] virtual bool peer_has_failed() const = 0;
+  // What moves the bytes, such as "NCCL 2.28.3".
+  [[nodiscard]] virtual std::string library() const = 0;
 };
 
 }  // namespace rankscope::runtime

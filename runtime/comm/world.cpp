@@ -89,6 +89,7 @@ World::World() {
   MPI_Comm host = MPI_COMM_NULL;
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
   MPI_Comm_size(host, &ranks_on_this_host_);
+  MPI_Comm_rank(host, &local_rank_);
   MPI_Comm_free(&host);
   notices_ = std::make_unique<Notices>();
 }

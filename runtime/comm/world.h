@@ -29,6 +29,7 @@ class World {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int ranks_on_this_host() const { return ranks_on_this_host_; }
+  [[nodiscard]] int local_rank() const { return local_rank_; }
   // Absent without a launcher.
   [[nodiscard]] std::optional<int> launched_size() const;
   [[nodiscard]] static std::string library_version();
@@ -50,6 +51,7 @@ class World {
   int rank_ = 0;
   int size_ = 1;
   int ranks_on_this_host_ = 1;
+  int local_rank_ = 0;
 };
 
 }  // namespace rankscope::runtime

@@ -17,11 +17,11 @@ Transfer transfer_of(TransferKind kind, Group group, const Tensor& source,
     transfer.dtype = tensor->dtype();
   }
   if (source.defined()) {
-    transfer.source = source.device().host_pointer(source);
+    transfer.source = source.address();
     transfer.send_count = source.size();
   }
   if (destination.defined()) {
-    transfer.destination = destination.device().host_pointer(destination);
+    transfer.destination = destination.address();
     transfer.receive_count = destination.size();
   }
   return transfer;
@@ -133,7 +133,9 @@ Value record_sum(Context& context, const Scope& scope, Value value) {
 // The suffix says that only some layouts have this copy.
 Value record_moved(Context& context, const Scope& scope, Value value, const char* suffix) {
   const std::string name = std::string(value.name) + suffix;
-  value.id = context.record(scope.inside(), value, name.c_str(), RANKSCOPE_REDUCTION_NONE).id;
+  RankscopeWhere where = scope.inside();
+  where.site = value.site;
+  value.id = context.record(where, value, name.c_str(), RANKSCOPE_REDUCTION_NONE).id;
   return value;
 }
 
@@ -188,13 +190,15 @@ Value all_gather(Context& context, const Value& share, Group group, AxisRef rows
   return scope ? record_moved(context, *scope, whole, ":gathered") : whole;
 }
 
-Value all_to_all(Context& context, const Value& value, Group group, const RowRoutes& routes,
-                 AxisRef rows) {
+Value all_to_all(Context& context, const char* site, const Value& value, Group group,
+                 const RowRoutes& routes, AxisRef rows) {
   if (context.size(group) == 1) return value;
   Value moved = value;
   moved.data = context.device().allocate(value.data.dtype(), rows->size, value.data.columns());
   moved.placement.rows = std::move(rows);
-  const Outcome scope = run_all_to_all(context, value.data, group, routes, moved.data, &value);
+  Value sent = value;
+  sent.site = site;
+  const Outcome scope = run_all_to_all(context, value.data, group, routes, moved.data, &sent);
   return scope ? record_moved(context, *scope, moved, ":received") : moved;
 }
 

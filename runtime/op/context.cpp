@@ -78,7 +78,12 @@ Context::Recorded Context::record(const RankscopeWhere& where, const Value& valu
   tensor.axes = axes.data();
   tensor.flags = flags;
   tensor.name = name;
-  tensor.data = device_.host_pointer(value.data);
+  tensor.data = value.data.address();
+  if (const auto queue = device_.queue()) {
+    tensor.device_kind = RANKSCOPE_DEVICE_CUDA;
+    tensor.device_index = queue->device_index;
+    tensor.stream = queue->stream;
+  }
   tensor.dtype = static_cast<int32_t>(value.data.dtype());
   tensor.role = capture ? RANKSCOPE_ROLE_LOCAL : value.role;
   tensor.reduction = reduction;
@@ -129,7 +134,8 @@ void Context::on_launch(const kernels::LaunchPlan& intended, const kernels::Targ
   kernels::LaunchPlan plan = intended;
   if (planted(Fault::bad_grid)) plan.grid[1] = 0;
   const std::string error = kernels::launch_error(plan, target);
-  if (recorder_) {
+  // CUPTI sees the launches that are really made.
+  if (recorder_ && (planned || !error.empty() || rankscope_traces_kernels(recorder_.get()) == 0)) {
     const std::string kernel(plan.kernel);
     const std::string target_name(target.name);
     auto launch = sized<RankscopeLaunch>();
@@ -154,6 +160,7 @@ Place::~Place() {
     context_.failure_place_ = context_.where_;
     context_.failure_site_ = context_.where_.site == nullptr ? "" : context_.where_.site;
   }
+  if (scope_) context_.device_.end_range();
   context_.where_ = outer_;
 }
 
@@ -183,6 +190,7 @@ Place& Place::recomputation() {
 }
 
 Place& Place::enter(const RankscopeScope& scope) {
+  context_.device_.begin_range(context_.where_.site, scope.name);
   const RankscopeId inside =
       scope_.emplace(context_.recorder_, context_.where_, scope).inside().scope;
   // A scope that a filter left out has no id, and its records belong to the one around it.

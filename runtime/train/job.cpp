@@ -29,7 +29,7 @@ std::string new_run_id() {
 
 class Job {
  public:
-  explicit Job(const World& world) : world_(world) {}
+  Job(const World& world, const GpuBackend* gpu) : world_(world), gpu_(gpu) {}
 
   int run(std::span<const std::string> arguments) {
     Options options;
@@ -63,8 +63,14 @@ class Job {
     const auto check = [&] {
       plan_ = make_plan(options, world_.launched_size(), world_.rank());
       if (first) check_outputs(*plan_);
-      device_ = kernels::make_cpu_device(
-          {.threads = options.threads.value_or(default_threads(world_)), .poison = options.poison});
+      if (options.device == "cpu") {
+        device_ =
+            kernels::make_cpu_device({.threads = options.threads.value_or(default_threads(world_)),
+                                      .poison = options.poison});
+      } else {
+        require_gpu(gpu_);
+        device_ = gpu_->make_device(world_.local_rank(), options.poison);
+      }
     };
     const auto create_outputs = [&] {
       if (first && !options.trace.folder.empty()) {
@@ -79,11 +85,23 @@ class Job {
     return false;
   }
 
+  std::unique_ptr<Transport> connect() {
+    auto transport = world_.connect(plan_->layout);
+    if (!device_->queue() || !transport) return transport;
+    try {
+      transport = gpu_->connect(std::move(transport), plan_->layout, plan_->rank, *device_);
+    } catch (const std::exception& error) {
+      die(Blame::own_failure, RANKSCOPE_DEATH_EXCEPTION, nowhere(), error.what());
+    }
+    recorder_.describe(RANKSCOPE_SECTION_LIBRARIES,
+                       {attribute("transport", transport->library().c_str())});
+    return transport;
+  }
+
   int train_and_close() {
     Plan& plan = *plan_;
     Communicator communicator(
-        plan.layout, plan.rank, world_.connect(plan.layout), recorder_,
-        plan.options.timeout_seconds,
+        plan.layout, plan.rank, connect(), recorder_, plan.options.timeout_seconds,
         [this](TransferResult result, const RankscopeWhere& where, const std::string& message) {
           die(result == TransferResult::peer_failed ? Blame::peer_failed : Blame::waited,
               RANKSCOPE_DEATH_PEER_FAILURE, where, message);
@@ -130,6 +148,7 @@ class Job {
   }
 
   const World& world_;
+  const GpuBackend* gpu_;
   std::optional<Plan> plan_;
   std::unique_ptr<kernels::Device> device_;
   std::optional<Progress> progress_;
@@ -139,8 +158,18 @@ class Job {
 
 }  // namespace
 
-int run_rank(const World& world, std::span<const std::string> arguments) {
-  return Job(world).run(arguments);
+void require_gpu(const GpuBackend* gpu) {
+  const std::string reason =
+      gpu == nullptr ? "this build has no CUDA back end" : gpu->unavailable();
+  if (reason.empty()) return;
+  throw InputError(
+      fmt::format("--device cuda is not available: {}. With --device cpu, --target sm_NN checks "
+                  "the launches that a GPU would get",
+                  reason));
+}
+
+int run_rank(const World& world, std::span<const std::string> arguments, const GpuBackend* gpu) {
+  return Job(world, gpu).run(arguments);
 }
 
 }  // namespace rankscope::runtime

@@ -18,11 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 std::optional<kernels::Target> choose_target(const Options& options) {
-  if (options.device != "cpu") {
-    throw InputError(
-        "--device cuda is not available: this build has no CUDA back end. Use --device cpu, with "
-        "--target sm_NN to check the launches that a GPU would get");
-  }
   if (options.target.empty()) return std::nullopt;
   const std::optional<kernels::Target> target = kernels::find_target(options.target);
   if (target && target->sm > 0) return target;

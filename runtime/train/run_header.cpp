@@ -140,6 +140,7 @@ Recorder open_recorder(const Plan& plan, const std::string& run_id, const kernel
   if (trace.folder.empty()) return {};
   auto options = sized<RankscopeOptions>();
   options.flags = RANKSCOPE_OPEN_CATCH_SIGNALS;
+  if (device.queue()) options.flags |= RANKSCOPE_OPEN_READ_DEVICES | RANKSCOPE_OPEN_TRACE_KERNELS;
   options.directory = trace.folder.c_str();
   options.run_id = run_id.c_str();
   options.rank = plan.rank;

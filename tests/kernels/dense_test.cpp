@@ -259,7 +259,7 @@ TEST(SumOfSquares, IsNonFiniteOnlyIfAnElementIs) {
     values[40] = value;
     const Tensor total = device->allocate(DType::f64, 1, 1);
     sum_of_squares(from_floats(*device, DType::f32, 1, 100, values), total, Write::overwrite);
-    return *static_cast<double*>(device->host_pointer(total));
+    return *static_cast<double*>(total.address());
   };
   EXPECT_EQ(sum_with(0x1p120F), 0x1p240);
   EXPECT_EQ(sum_with(-INFINITY), INFINITY);

@@ -42,7 +42,9 @@ TEST(Tensor, OffsetsPassThirtyTwoBits) {
     GTEST_SKIP() << error.what();
   }
   const Tensor column = huge.slice_columns(1, 1);
-  EXPECT_EQ(column.slice_rows(2, 1).address() - huge.address(), (int64_t{1} << 32) + 34);
+  EXPECT_EQ(
+      static_cast<char*>(column.slice_rows(2, 1).address()) - static_cast<char*>(huge.address()),
+      (int64_t{1} << 32) + 34);
   device->copy(from_floats(*device, DType::bf16, 3, 1, Floats{1, 2, 3}), column);
   scale(column, 2, column);
   EXPECT_EQ(to_floats(column.slice_rows(2, 1)), Floats{6});

@@ -18,8 +18,8 @@ double rounding_error(DType dtype, double value) {
 
 Tolerance sum_of(int64_t terms, double magnitude) { return {4 + std::sqrt(terms), magnitude}; }
 
-Harness::Harness(const CpuOptions& options, DType storage)
-    : device_(make_cpu_device(options)), dtype_(storage) {
+Harness::Harness(std::unique_ptr<Device> device, DType storage, bool aligned)
+    : device_(std::move(device)), dtype_(storage), aligned_(aligned) {
   device_->observe_launches(this, find_target("sm_90"));
 }
 
@@ -58,11 +58,14 @@ Input Harness::input(const Matrix& values, DType storage) {
 }
 
 Tensor Harness::output(int64_t rows, int64_t columns, DType storage) {
-  const Tensor whole = device_->allocate(storage, rows + 2, columns + 3);
+  const int64_t before = aligned_ ? 8 : 1;
+  const int64_t after = aligned_ ? 8 - columns % 8 : 2;
+  const Tensor whole = device_->allocate(storage, rows + 2, before + columns + after);
   const Tensor band = whole.slice_rows(1, rows);
-  margins_.insert(margins_.end(), {whole.slice_rows(0, 1), whole.slice_rows(rows + 1, 1),
-                                   band.slice_columns(0, 1), band.slice_columns(columns + 1, 2)});
-  return band.slice_columns(1, columns);
+  margins_.insert(margins_.end(),
+                  {whole.slice_rows(0, 1), whole.slice_rows(rows + 1, 1),
+                   band.slice_columns(0, before), band.slice_columns(before + columns, after)});
+  return band.slice_columns(before, columns);
 }
 
 void Harness::expect_near(const Tensor& actual, const Matrix& expected, Tolerance tolerance,
@@ -106,22 +109,6 @@ Matrix slice(const Matrix& x, int64_t first_row, int64_t rows, int64_t first_col
     for (int64_t j = 0; j < columns; ++j) part(i, j) = x(first_row + i, first_column + j);
   }
   return part;
-}
-
-void on_every_variant(const std::function<void(Harness&)>& body) {
-  const std::vector<std::string> targets = cpu_simd_targets();
-  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-    for (const std::string& simd : targets) {
-      SCOPED_TRACE(std::string(name_of(dtype)) + " on " + simd);
-      Harness single({.threads = 1, .simd = simd, .poison = true}, dtype);
-      body(single);
-      if (testing::Test::HasFailure()) return;
-      if (simd != targets.front()) continue;
-      Harness threaded({.threads = 3, .simd = simd, .poison = true}, dtype);
-      body(threaded);
-      EXPECT_TRUE(threaded.result_bits() == single.result_bits()) << "threads changed the bits";
-    }
-  }
 }
 
 std::string error_of(const std::function<void()>& call) {

@@ -35,12 +35,13 @@ struct Tolerance {
 // covers the operations on each term.
 Tolerance sum_of(int64_t terms, double magnitude = 0);
 
-// One device and dtype. Its matrices are strided, unaligned and surrounded by NaN, so that a read
-// outside one shows in the results; the destructor checks that nothing was written there.
-// Every launch must be legal, on the CPU and as planned for sm_90.
+// One device and dtype. Its matrices are strided, unaligned unless asked, and surrounded by NaN, so
+// that a read outside one shows in the results; the destructor checks that nothing was written
+// there. Every launch must be legal, on the CPU and as planned for sm_90.
 class Harness : LaunchObserver {
  public:
-  Harness(const CpuOptions& options, DType storage);
+  Harness(std::unique_ptr<Device> device, DType storage, bool aligned = false);
+  Harness(const CpuOptions& options, DType storage) : Harness(make_cpu_device(options), storage) {}
   Harness(const Harness&) = delete;
   Harness& operator=(const Harness&) = delete;
   ~Harness() override;
@@ -72,6 +73,7 @@ class Harness : LaunchObserver {
 
   std::unique_ptr<Device> device_;
   DType dtype_;
+  bool aligned_;
   std::mt19937 random_{1};
   std::vector<Tensor> margins_;
   std::vector<uint32_t> result_bits_;
@@ -81,8 +83,7 @@ Matrix to_matrix(const Tensor& tensor);
 Matrix slice(const Matrix& x, int64_t first_row, int64_t rows, int64_t first_column,
              int64_t columns);
 
-// Runs the body for each dtype and SIMD target. The best target runs with one thread and with
-// three, which must give the same bits.
+// Runs the body for each dtype, in each way that the back end under test can run.
 void on_every_variant(const std::function<void(Harness&)>& body);
 
 template <class Case, class Body>

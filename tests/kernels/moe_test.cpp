@@ -141,14 +141,15 @@ TEST(Router, TiesGoToTheLowerExpertAndNanIsChosen) {
 }
 
 TEST(SortByExpert, OrdersByExpertThenTokenAndLeavesPaddingOut) {
-  Harness h({.poison = true}, DType::f32);
-  const Tensor slots = h.output(4, 2, DType::i32);
-  const Tensor sources = h.device().zeros(DType::i32, 1, 8);
-  const Tensor counts = h.output(1, 4, DType::i32);
-  sort_by_expert(int_matrix(h, {1, 3, -1, -1, 0, 3, 1, 99}, 2), slots, sources, counts);
-  EXPECT_EQ(to_ints(slots), (std::vector{1, 3, -1, -1, 0, 4, 2, -1}));
-  EXPECT_EQ(to_ints(sources), (std::vector{2, 0, 3, 0, 2, -1, -1, -1}));
-  EXPECT_EQ(to_ints(counts), (std::vector{1, 2, 0, 2}));
+  on_every_variant([](Harness& h) {
+    const Tensor slots = h.output(4, 2, DType::i32);
+    const Tensor sources = h.device().zeros(DType::i32, 1, 8);
+    const Tensor counts = h.output(1, 4, DType::i32);
+    sort_by_expert(int_matrix(h, {1, 3, -1, -1, 0, 3, 1, 99}, 2), slots, sources, counts);
+    EXPECT_EQ(to_ints(slots), (std::vector{1, 3, -1, -1, 0, 4, 2, -1}));
+    EXPECT_EQ(to_ints(sources), (std::vector{2, 0, 3, 0, 2, -1, -1, -1}));
+    EXPECT_EQ(to_ints(counts), (std::vector{1, 2, 0, 2}));
+  });
 }
 
 // The tensors between the kernels are fp32 where they are computed, so that each result has one

@@ -1,5 +1,6 @@
 """Runs a PyTorch program on several ranks as torchrun would, but forked from one warm process."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -58,12 +59,30 @@ def _rank(program, args, rank, ranks, folder, environment):
         raise
 
 
-def run(program, *args, ranks=1, trace=None, check=True, timeout=300, env=None, **options):
+def _is_busy(worker):
+    """Its main thread runs, or would if the machine had a core for it."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{worker.pid}/stat").read_text().rpartition(")")[2].split()[0] in "RD"
+    return False
+
+
+def _supervise(workers, stalled):
+    idle_since = time.monotonic()
+    while running := [worker for worker in workers if worker.exitcode is None]:
+        if any(map(_is_busy, running)):
+            idle_since = time.monotonic()
+        patience = 1 if any(worker.exitcode for worker in workers) else stalled
+        if time.monotonic() > idle_since + patience:
+            return
+        multiprocessing.connection.wait([worker.sentinel for worker in running], 0.05)
+
+
+def run(program, *args, ranks=1, trace=None, check=True, stalled=300, env=None, **options):
     """Runs `program(*args)`, or a script with those arguments, recorded if `trace` is given.
 
     The program calls `init_process_group("gloo")` itself. `options` are those of `rankscope
-    record` by their variables' names, such as level="full" or rules=PATH. Once a rank fails or the
-    time is up, the others get SIGTERM. With `check`, ranks and recorder must all succeed.
+    record` by their variables' names, such as level="full" or rules=PATH. Once a rank fails, or
+    all have been idle for `stalled` seconds, they get SIGTERM. With `check`, ranks and recorder must all succeed.
     """
     environment = dict(env or {})
     if trace is not None:
@@ -77,12 +96,7 @@ def run(program, *args, ranks=1, trace=None, check=True, timeout=300, env=None, 
         ]
         for worker in workers:
             worker.start()
-        deadline = time.monotonic() + timeout
-        while running := [worker.sentinel for worker in workers if worker.exitcode is None]:
-            if any(worker.exitcode for worker in workers):
-                deadline = min(deadline, time.monotonic() + 1)
-            if not multiprocessing.connection.wait(running, max(deadline - time.monotonic(), 0)):
-                break
+        _supervise(workers, stalled)
         for stop in ("terminate", "kill"):
             for worker in workers:
                 getattr(worker, stop)()

@@ -221,6 +221,13 @@ TEST_F(Inspect, ASelectionMeansItsTensorOrTheLastBeforeIt) {
   EXPECT_EQ(catalog.find({.site = "elsewhere"}, 0, later), 0U);
 }
 
+TEST(Titles, DropAPrefixOnlyIfAllLayersShareIt) {
+  const TensorName decoder{.site = "model.decoder.layers.12.mlp", .name = "output"};
+  EXPECT_THAT(short_titles({decoder, {.site = "lm_head", .name = "weight"}}),
+              ElementsAre("layers.12.mlp output", "lm_head weight"));
+  EXPECT_EQ(short_titles({decoder, {.site = "model.encoder.layers.0"}})[0], decoder.title());
+}
+
 TEST_F(Inspect, TheStripUndoesAZigzagSplit) {
   // Sequences of 3 and 4 tokens, the first padded to 4. The mask leaves out rank 1's tokens.
   const Source source = record(2, [](FakeRank& rank, int32_t number) {

@@ -5,11 +5,6 @@
 #include <unordered_map>
 
 namespace rankscope::analysis {
-namespace {
-
-bool is_local(const trace::Tensor& tensor) {
-  return tensor.role() == trace::TENSOR_ROLE_LOCAL || !is_placed(tensor.placement());
-}
 
 // Most tensors of a step share a few placements, and expanding one costs a pass over its rows.
 class CoverageCache {
@@ -23,6 +18,12 @@ class CoverageCache {
  private:
   std::unordered_map<std::string, Coverage> cache_;
 };
+
+namespace {
+
+bool is_local(const trace::Tensor& tensor) {
+  return tensor.role() == trace::TENSOR_ROLE_LOCAL || !is_placed(tensor.placement());
+}
 
 Shard shard_of(const Event& piece, CoverageCache& coverages) {
   const trace::Placement& placement = piece.tensor().placement();
@@ -85,9 +86,10 @@ Ranks WholeTensor::holders() const {
 
 Assembly::Assembly(const Step& step, const Step* previous) {
   std::map<TensorKey, std::map<Region, Shard>> shards;
+  CoverageCache coverages;
   for (size_t i = 0; i < step.timelines.size(); ++i) {
     add_timeline(step.timelines[i], previous == nullptr ? nullptr : &previous->timelines[i],
-                 shards);
+                 coverages, shards);
   }
   for (auto& [key, tensor] : tensors_) {
     for (auto& [region, shard] : shards[key]) tensor.shards.push_back(std::move(shard));
@@ -106,8 +108,8 @@ Assembly::Assembly(const Step& step, const Step* previous) {
 }
 
 void Assembly::add_timeline(const Timeline& timeline, const Timeline* previous,
+                            CoverageCache& coverages,
                             std::map<TensorKey, std::map<Region, Shard>>& shards) {
-  CoverageCache coverages;
   const Record* last = nullptr;
   for (const Record& record : timeline.records()) {
     if (!record.has_tensor() || is_capture(record)) continue;
@@ -166,6 +168,8 @@ void Assembly::link_pipeline_stages() {
   const auto is_received = [](const TensorKey& key) {
     return key.name.starts_with(key.phase == Phase::forward ? "input" : "grad_output");
   };
+  if (std::ranges::none_of(tensors_, [&](const auto& entry) { return is_received(entry.first); }))
+    return;
   std::map<std::pair<Phase, uint64_t>, std::vector<const WholeTensor*>> sent;
   for (const auto& [key, tensor] : tensors_) {
     if (!is_sent(key) || key.recompute_pass != 0) continue;

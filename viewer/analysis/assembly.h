@@ -67,6 +67,8 @@ struct WholeTensor {
   [[nodiscard]] Ranks holders() const;
 };
 
+class CoverageCache;
+
 class Assembly {
  public:
   // `previous` resolves inputs from the step before, and may be null. Both must outlive this.
@@ -79,7 +81,7 @@ class Assembly {
   [[nodiscard]] std::vector<const WholeTensor*> in_execution_order() const;
 
  private:
-  void add_timeline(const Timeline& timeline, const Timeline* previous,
+  void add_timeline(const Timeline& timeline, const Timeline* previous, CoverageCache& coverages,
                     std::map<TensorKey, std::map<Region, Shard>>& shards);
   void link_moved_tensors();
   void link_pipeline_stages();

@@ -14,6 +14,16 @@ namespace rankscope::analysis {
 // Its ranks numbered samples by counting them, so a number means nothing in another run.
 bool counts_samples(const Run& run);
 
+// Calls `edit(piece, tensor)` for each tensor record.
+template <typename Edit>
+void edit_tensors(Step& step, const Edit& edit) {
+  for (Timeline& timeline : step.timelines) {
+    for (Record& record : timeline.records_to_edit()) {
+      if (record.has_tensor()) edit(Event{&timeline, &record}, *record.mutable_tensor());
+    }
+  }
+}
+
 // Gives each local row a new key; -1 makes it padding. The sketch, row profile and hash are rebuilt
 // from the row projections, so they compare only with others rebuilt in this way. `positions` is
 // the length of a sample. False if the tensor lacks projections, and is left as it was.

@@ -75,8 +75,13 @@ Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), atte
     if (member.has_header && !std::exchange(has_header, true)) header_ = &member.header;
     for (const trace::ChunkSummary& chunk : member.chunks) {
       if (chunk.last_step() < 0) continue;
-      spans.emplace_back(std::clamp<int64_t>(chunk.first_step(), 0, chunk.last_step()),
-                         chunk.last_step());
+      const int64_t first = std::clamp<int64_t>(chunk.first_step(), 0, chunk.last_step());
+      // A stream's chunks mostly join up, which leaves little to sort.
+      if (!spans.empty() && spans.back().first <= first && first - 1 <= spans.back().second) {
+        spans.back().second = std::max<int64_t>(spans.back().second, chunk.last_step());
+      } else {
+        spans.emplace_back(first, chunk.last_step());
+      }
     }
   }
   if (world_size_ > most_ranks) {
@@ -94,6 +99,12 @@ Run Run::only(const Ranks& ranks) const {
   std::erase_if(part.ranks_, [&](int64_t rank) { return !has_rank(ranks, rank); });
   part.whole_ = whole_ && part.ranks_ == ranks_;
   return part;
+}
+
+Run Run::lean() const {
+  Run copy = *this;
+  copy.lean_ = true;
+  return copy;
 }
 
 std::vector<Run> Run::attempts(const trace::Reader& reader) {

@@ -21,6 +21,11 @@ class Run {
   // The run as it would be if only these ranks had left a trace.
   [[nodiscard]] Run only(const Ranks& ranks) const;
 
+  // Its steps load without what `explain` never reads: the particulars of accepted launches, and
+  // the fingerprints' profiles. That saves almost half of their memory.
+  [[nodiscard]] Run lean() const;
+  [[nodiscard]] bool is_lean() const { return lean_; }
+
   [[nodiscard]] const trace::Reader& reader() const { return *reader_; }
   [[nodiscard]] uint32_t attempt() const { return attempt_; }
 
@@ -60,6 +65,7 @@ class Run {
   int64_t world_size_ = 0;
   Ranks ranks_;
   std::vector<int64_t> steps_;
+  bool lean_ = false;
   bool whole_ = false;  // as far as was known on opening
 };
 

@@ -5,8 +5,7 @@
 #include <utility>
 
 #include "formats/parallel.h"
-#include "formats/trace/fields.h"
-#include "formats/trace/wire.h"
+#include "formats/trace/record_head.h"
 
 namespace rankscope::analysis {
 
@@ -42,15 +41,33 @@ trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process,
   };
 }
 
-// Without parsing the record, which costs ten times as much. Malformed bytes are left to the
-// parser.
-bool may_be_of_step(trace::ByteSpan record, int64_t number) {
-  trace::Decoder decoder(record);
-  while (const auto found = decoder.next()) {
-    if (found->number == trace::field::record::step)
-      return std::max<int64_t>(trace::unzigzag(found->value), -1) == number;
-  }
-  return number == 0 || decoder.failed();
+// Makes the record from its head, if it is a launch that was accepted.
+bool read_bare_launch(const trace::RecordHead& head, Record& record) {
+  if (head.kind != Record::kLaunch ||
+      !trace::find_field(head.body, trace::field::launch::error).bytes.empty())
+    return false;
+  record.set_time_ns(head.time_ns);
+  record.set_id(head.id);
+  record.set_scope(head.scope);
+  record.set_step(head.step);
+  record.set_microbatch(head.microbatch);
+  record.set_phase(static_cast<trace::Phase>(head.phase));
+  record.set_site(head.site.data(), head.site.size());
+  record.set_call(head.call);
+  record.set_recompute_pass(head.recompute_pass);
+  record.mutable_launch();
+  return true;
+}
+
+// Clearing them would keep their memory.
+void drop_profiles(Record& record) {
+  trace::Fingerprint* print = nullptr;
+  if (record.tensor().has_fingerprint()) print = record.mutable_tensor()->mutable_fingerprint();
+  if (record.tensor_result().has_fingerprint())
+    print = record.mutable_tensor_result()->mutable_fingerprint();
+  if (print == nullptr) return;
+  google::protobuf::RepeatedField<float>().Swap(print->mutable_row_profile());
+  google::protobuf::RepeatedField<float>().Swap(print->mutable_column_profile());
 }
 
 std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
@@ -63,11 +80,17 @@ std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
   std::vector<Record> records;
   records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
   run.reader().read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
-    if (!may_be_of_step(bytes, number)) return true;
-    const bool parsed =
-        records.emplace_back().ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
-    if (!parsed) records.pop_back();
-    return parsed;
+    // Chunks of short steps hold many others, which are not worth parsing.
+    const trace::RecordHead head(bytes);
+    if (head.malformed || std::max<int64_t>(head.step, -1) != number) return !head.malformed;
+    Record& record = records.emplace_back();
+    if (run.is_lean() && read_bare_launch(head, record)) return true;
+    if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+      records.pop_back();
+      return false;
+    }
+    if (run.is_lean()) drop_profiles(record);
+    return true;
   });
   if (records.capacity() > records.size() * 5 / 4) records.shrink_to_fit();
   return records;
@@ -116,6 +139,10 @@ Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Reco
     tensor.mutable_fingerprint()->Swap(record.mutable_tensor_result()->mutable_fingerprint());
     tensor.set_value_bytes(record.tensor_result().value_bytes());
     tensor.set_pending(false);
+    // Whether it was a mask could be told only from the values.
+    if (tensor.fingerprint().negative_inf_count() > 0 &&
+        (record.anomalies() & trace::ANOMALY_NON_FINITE) == 0)
+      tensor.set_infinity_allowed(true);
   }
 
   const auto step_scope = std::ranges::find_if(records_, [](const Record& record) {

@@ -11,7 +11,7 @@ namespace rankscope::analysis {
 namespace {
 
 std::string ending_of(const Run& run) {
-  if (!trace::origin_of(run.header()).empty()) return "unknown";
+  if (!trace::origin_of(run.header()).empty()) return "end unknown";
   bool open = false;
   bool interrupted = false;
   for (const size_t index : run.processes()) {

@@ -6,6 +6,7 @@
 
 #include "formats/input_error.h"
 #include "viewer/analysis/diff/diff.h"
+#include "viewer/analysis/diff/imported.h"
 #include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/run.h"
 #include "viewer/analysis/words.h"
@@ -56,7 +57,15 @@ analysis::Report diff_runs(const trace::Reader& a, const trace::Reader& b,
   if (!arguments.noise.empty())
     options.noise = &noise.emplace(open_trace(arguments.noise)).reader();
   if (!arguments.tolerances.empty()) options.overrides = analysis::Overrides(arguments.tolerances);
-  return analysis::diff(a, b, options);
+  analysis::Report result = analysis::diff(a, b, options);
+  if (auto finding = analysis::compare_imported(analysis::Run::attempts(a).back(),
+                                                analysis::Run::attempts(b).back())) {
+    if (result.verdict == analysis::Verdict::inconclusive)
+      result.summary = "Profiler traces hold no values, so only what ran was compared.";
+    result.findings.insert(result.findings.begin(), std::move(*finding));
+    analysis::sort_by_severity(result.findings);
+  }
+  return result;
 }
 
 // Dumps show where a job stopped. The logs beside them may say why, or show a failure that the

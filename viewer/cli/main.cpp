@@ -31,6 +31,7 @@ constexpr Sibling siblings[] = {
     {"record", "Record an unmodified PyTorch job"},
     {"view", "Open one run, or a diff of two, in the desktop viewer"},
     {"replay", "Run a recorded operation again, against a float64 reference"},
+    {"selftest", "Compare every CUDA kernel with the CPU's on this machine's GPU, and time it"},
 };
 
 // Libraries read these while they load, so a sibling cannot set them for itself.

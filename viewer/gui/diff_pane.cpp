@@ -132,7 +132,9 @@ class DiffPane final : public Pane {
         shown_->tensors, [](const TensorError& one) { return one.allowed > 0; });
     legend_entry(frame, theme.series[0], "relative error");
     if (has_band) legend_entry(frame, with_alpha(theme.good, 0.35F), "noise band");
-    if (beyond > 0) legend_entry(frame, theme.error, fmt::format("{} beyond it", beyond));
+    if (beyond > 0)
+      legend_entry(frame, theme.error,
+                   fmt::format("{} {}", beyond, has_band ? "beyond it" : "wrong"));
     frame.probe.show("diff.beyond", fmt::to_string(beyond));
     frame.probe.show("diff.band", has_band ? "yes" : "no");
     draw_selected(frame);
@@ -143,7 +145,8 @@ class DiffPane final : public Pane {
   }
 
   void draw_token_map(Frame& frame) {
-    const bool both = shown_->projected.grid && shown_->every_tensor.grid;
+    const bool both =
+        shown_->projected.grid && shown_->projected.tensors != shown_->every_tensor.tensors;
     const inspect::TokenMap& map = both && rows_ == 0 ? shown_->projected : shown_->every_tensor;
     if (!map.grid) {
       return empty_state(frame, "diff.empty",
@@ -224,7 +227,7 @@ class DiffPane final : public Pane {
     }
     const bool wrong = sides->a->non_finite + sides->b->non_finite > 0;
     fitted(sides->caption + (wrong ? " Orange is NaN or Inf." : ""), frame.theme.faint);
-    if (!sides->flags.empty()) draw_capture_advice(frame, "diff.capture", sides->flags);
+    if (!sides->flags.empty()) draw_capture_advice(frame, "diff.capture", sides->flags, false);
   }
 
   void tabulate_settings(const Frame& frame) {

@@ -11,6 +11,7 @@ namespace {
 using analysis::Finding;
 
 constexpr size_t most_rank_links = 8;
+constexpr size_t hops_at_first = 3;
 
 std::string title_of(const Session& session, size_t index) {
   const Finding& finding = session.report.findings[index];
@@ -132,10 +133,11 @@ class FindingsPane : public Pane {
     ImGui::EndGroup();
   }
 
-  static void draw_path(Frame& frame, const Finding& finding, size_t index) {
+  void draw_path(Frame& frame, const Finding& finding, size_t index) {
     if (finding.path.empty()) return;
     begin_field(frame, "Path");
-    for (size_t i = 0; i < finding.path.size(); ++i) {
+    const bool whole = whole_path_ || finding.path.size() <= hops_at_first + 1;
+    for (size_t i = 0; i < (whole ? finding.path.size() : hops_at_first); ++i) {
       const analysis::Hop& hop = finding.path[i];
       const std::string name = fmt::format("findings.hop.{}", i);
       const std::string text =
@@ -145,10 +147,14 @@ class FindingsPane : public Pane {
       if (link(frame, name, text) && !hop.ranks.empty())
         go_to(frame, {hop.ranks.front(), hop.place, hop.record, index});
     }
+    if (!whole) {
+      whole_path_ = link(frame, "findings.more_hops",
+                         fmt::format("{} more…", finding.path.size() - hops_at_first));
+    }
     ImGui::EndGroup();
   }
 
-  static void draw_evidence(Frame& frame, const Finding& finding, size_t index) {
+  void draw_evidence(Frame& frame, const Finding& finding, size_t index) {
     if (const std::string where = describe(finding.place); !where.empty()) {
       begin_field(frame, "Where");
       frame.probe.show("findings.where", where);
@@ -176,6 +182,7 @@ class FindingsPane : public Pane {
   }
 
   std::optional<size_t> scrolled_to_;
+  bool whole_path_ = false;
 };
 
 }  // namespace

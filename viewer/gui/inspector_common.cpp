@@ -40,18 +40,15 @@ analysis::Place place_of(const inspect::TensorName& tensor, int64_t step, int64_
   return place;
 }
 
-void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags) {
+void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags,
+                         bool wrapped) {
   frame.probe.show(name, flags);
-  ImGui::AlignTextToFramePadding();
-  label("To capture the values, record again with", frame.theme.faint);
-  ImGui::PushFont(frame.theme.mono, 0);
-  const float copy = button_width("Copy") + em();
-  same_line_if_fits(text_size(flags).x + copy);
-  ImGui::AlignTextToFramePadding();
-  fitted(flags, 0, std::max(ImGui::GetContentRegionAvail().x - copy, em()));
-  ImGui::PopFont();
+  if (button(frame, fmt::format("{}.copy", name), "Copy flags")) {
+    ImGui::SetClipboardText(flags.c_str());
+  }
   ImGui::SameLine();
-  if (button(frame, fmt::format("{}.copy", name), "Copy")) ImGui::SetClipboardText(flags.c_str());
+  const std::string advice = "To capture the values, record again with " + flags;
+  wrapped ? paragraph(advice) : fitted(advice, frame.theme.faint);
 }
 
 bool was_clicked() {

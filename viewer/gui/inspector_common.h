@@ -54,8 +54,9 @@ class Restarted {
   std::optional<Lazy<Value>> lazy_;
 };
 
-// "To capture them, record again with FLAGS", with a button that copies the flags.
-void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags);
+// Says which flags capture the values, beside a button that copies them.
+void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags,
+                         bool wrapped);
 
 // The button came up in this frame without a drag.
 bool was_clicked();

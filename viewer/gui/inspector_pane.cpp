@@ -190,6 +190,12 @@ class InspectorPane final : public Pane {
       frame.probe.show("inspector.alert", alert);
     } else if (detail.pending) {
       fitted("The device never delivered some of its fingerprints.", frame.theme.warning);
+    } else if (const auto rank = frame.state.selection.rank;
+               rank && detail.query.rank == query_.rank && rank != query_.rank) {
+      const std::string absent = fmt::format("Rank {} recorded no piece of it; it is on {}.", *rank,
+                                             analysis::name_ranks(detail.ranks));
+      fitted(absent, frame.theme.warning);
+      frame.probe.show("inspector.alert", absent);
     }
     choice(frame, "inspector.view", view_names, view_);
     frame.probe.show("inspector.view", view_names[view_]);
@@ -225,11 +231,14 @@ class InspectorPane final : public Pane {
                               (known->only_rank && known->only_rank != detail.query.rank)))) {
       from = detail.query;
     }
-    const std::string key = fmt::format("{}{} {}", frame.run_key(), every_step_, key_of(from));
+    const std::string key = fmt::format("{}{} {} {}", frame.run_key(), every_step_,
+                                        analysis::list_of(detail.ranks), key_of(from));
     const inspect::History* history = histories_.get(
         frame.jobs, key,
         [source = source_of(frame.run()), from, ranks = detail.ranks, all = every_step_](Job& job) {
-          return inspect::follow_tensor(source, from, ranks, all, effort_of(job));
+          inspect::Effort effort = effort_of(job);
+          effort.bytes *= 2;
+          return inspect::follow_tensor(source, from, ranks, all, effort);
         });
     if (history == nullptr) {
       if (every_step_ && button(frame, "inspector.every_step", "Stop")) every_step_ = false;
@@ -242,7 +251,11 @@ class InspectorPane final : public Pane {
                               ? "Over " + analysis::counted(std::ssize(history->points), "step")
                               : fmt::format("Over {} of {} steps", history->steps_read.size(),
                                             analysis::with_commas(std::ssize(frame.run().steps)));
-    if (history->only_rank) caption += fmt::format(", on rank {} alone", *history->only_rank);
+    if (history->only_rank) {
+      caption += fmt::format(", on rank {} alone", *history->only_rank);
+    } else if (detail.ranks_read < detail.ranks_recorded) {
+      caption += ", on " + analysis::name_ranks(detail.ranks);
+    }
     frame.probe.show("inspector.history", caption);
     const float below = history->every_step ? ImGui::GetTextLineHeightWithSpacing()
                                             : ImGui::GetFrameHeightWithSpacing();
@@ -292,9 +305,9 @@ class InspectorPane final : public Pane {
     const auto& columns = detail.columns.grid;
     if (!rows) return empty_state(frame, "inspector.empty", "This tensor has no fingerprint.");
     const inspect::Scale scale = inspect::Scale::of(*rows, 0);
+    same_line_if_fits(em(rows->non_finite > 0 ? 19 : 11));
     draw_scale(frame, scale, rows.get());
-    ImGui::SameLine(0, em());
-    fitted(detail.rows.caption, frame.theme.faint);
+    paragraph(detail.rows.caption, frame.theme.faint);
     frame.probe.show("inspector.caption", detail.rows.caption);
     const ImVec2 room = ImGui::GetContentRegionAvail();
     const float strip = columns ? em(2.8F) : 0;
@@ -316,8 +329,8 @@ class InspectorPane final : public Pane {
     if (shown == nullptr) return values_.explain(frame, "inspector.empty");
     if (!shown->flags.empty()) {
       ImGui::Dummy({0, em()});
-      paragraph(shown->problem);
-      return draw_capture_advice(frame, "inspector.capture", shown->flags);
+      paragraph(shown->problem, frame.theme.faint);
+      return draw_capture_advice(frame, "inspector.capture", shown->flags, true);
     }
     constexpr const char* extents[] = {"Whole", "Piece"};
     constexpr const char* scales[] = {"Linear", "Log"};

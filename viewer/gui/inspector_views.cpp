@@ -125,6 +125,9 @@ std::string alert_of(const inspect::TensorDetail& detail) {
 Table table_of(const inspect::Catalog& catalog) {
   constexpr const char* phases[] = {"", "data", "fwd", "bwd", "opt"};
   Table table{.columns = {{"Tensor", true}, {""}}};
+  std::vector<inspect::TensorName> names;
+  for (const inspect::Entry& entry : catalog.entries) names.push_back(entry.tensor);
+  const std::vector<std::string> titles = inspect::short_titles(names);
   for (const inspect::Entry& entry : catalog.entries) {
     Cell remark{phases[static_cast<size_t>(entry.tensor.phase)], Tone::faint};
     Tone tone = Tone::plain;
@@ -132,7 +135,7 @@ Table table_of(const inspect::Catalog& catalog) {
       tone = entry.non_finite ? Tone::error : Tone::warning;
       remark = {entry.has_nan ? "NaN" : "Inf", tone};
     }
-    table.rows.push_back({{entry.tensor.title(), tone}, remark});
+    table.rows.push_back({{titles[table.rows.size()], tone}, remark});
   }
   return table;
 }

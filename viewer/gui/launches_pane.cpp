@@ -38,6 +38,13 @@ Cell size_cell(const std::vector<int64_t>& sizes) {
   return {fmt::to_string(fmt::join(sizes, "×")), Tone::plain, product};
 }
 
+// A long list would take the room of the other columns.
+Cell ranks_cell(const analysis::Ranks& ranks) {
+  const std::string list = analysis::list_of(ranks);
+  return {list.size() <= 12 ? list
+                            : fmt::format("{} and {} more", ranks.front(), ranks.size() - 1)};
+}
+
 Table tabulate(const std::vector<tables::Launches>& groups) {
   Table table{{{"Kernel", true},
                {"Site", true},
@@ -50,7 +57,7 @@ Table tabulate(const std::vector<tables::Launches>& groups) {
   for (const tables::Launches& each : groups) {
     table.rows.push_back({{each.kernel, each.error.empty() ? Tone::plain : Tone::error},
                           {each.first.place.site},
-                          {analysis::list_of(each.ranks)},
+                          ranks_cell(each.ranks),
                           count_cell(each.count),
                           size_cell(each.grid),
                           size_cell(each.block),
@@ -131,7 +138,8 @@ class LaunchesPane : public Pane {
     }
     const tables::Launches& each = launches.groups[*selected_];
     const std::string summary = fmt::format(
-        "{}, {}, {} shared{}: {}", each.kernel, name_of(each.first.place.phase),
+        "{}, {}, on {}, {} shared{}: {}", each.kernel, name_of(each.first.place.phase),
+        analysis::name_ranks(each.ranks),
         analysis::bytes_text(static_cast<double>(each.shared_bytes)),
         each.planned ? ", planned and not run" : "", each.error.empty() ? "accepted" : each.error);
     fitted(summary, each.error.empty() ? 0 : frame.theme.error);

@@ -121,12 +121,33 @@ std::string values_at(const Plot& plot, double step, bool two_runs, bool with_ra
 
 int format_step(double value, char* buffer, int size, void* /*data*/) {
   const std::string text =
-      value == std::round(value) && value >= 0 ? fmt::format("{:.0f}", value + 0.0) : "";
+      value == std::round(value) && value >= 0 ? fmt::format("{:.0f}", std::abs(value)) : "";
   return std::snprintf(buffer, size, "%s", text.c_str());
 }
 
 int format_bytes(double value, char* buffer, int size, void* /*data*/) {
   return std::snprintf(buffer, size, "%s", value < 0 ? "" : analysis::bytes_text(value).c_str());
+}
+
+// Of the steps in view. Memory starts at 0, and a constant gets room in proportion to itself.
+ImPlotRange value_range(const Plot& plot, const ImPlotRange& steps) {
+  double least = is_bytes(plot.name) ? 0 : INFINITY;
+  double most = -least;
+  for (const Curve& curve : plot.curves) {
+    const Metric& metric = curve.metric;
+    for (size_t i = 0; i < metric.steps.size(); ++i) {
+      if (!steps.Contains(metric.steps[i]) || !std::isfinite(metric.most[i])) continue;
+      least = std::min(least, metric.least[i]);
+      most = std::max(most, metric.most[i]);
+    }
+  }
+  if (least > most || (least == 0 && most == 0)) return {-1, 1};
+  const double margin = 0.1 * (least < most ? most - least : std::abs(most));
+  return {least - margin, most + margin};
+}
+
+void select_step(State& state, int64_t step) {
+  state.select({.rank = state.selection.rank, .place = {.step = step}});
 }
 
 void draw_curve(const Theme& theme, const Curve& curve, bool two_runs) {
@@ -198,14 +219,17 @@ class PlotsPane : public Pane {
     std::optional<size_t> selected;
     if (at != plots.steps.end()) selected = at - plots.steps.begin();
     if (const auto row = view_.draw(frame, "plots", plots.table, plots.key, {.selected = selected}))
-      frame.state.go_to({.step = plots.steps[*row]});
+      select_step(frame.state, plots.steps[*row]);
   }
 
   void draw_grid(Frame& frame, const Plots& plots) {
-    const double margin =
-        std::max(0.3, 0.02 * static_cast<double>(plots.steps.back() - plots.steps.front()));
-    const ImPlotRange whole(static_cast<double>(plots.steps.front()) - margin,
-                            static_cast<double>(plots.steps.back()) + margin);
+    // The step in which a run died has no metrics, but belongs in the picture.
+    const std::vector<int64_t>& steps = frame.run().steps;
+    const auto first = static_cast<double>(plots.steps.front());
+    const auto last =
+        static_cast<double>(std::max(plots.steps.back(), steps.empty() ? 0 : steps.back()));
+    const double margin = std::max(0.3, 0.02 * (last - first));
+    const ImPlotRange whole(first - margin, last + margin);
     if (!zoomed_) range_ = whole;
     const ImPlotRange before = range_;
     const ImVec2 room = ImGui::GetContentRegionAvail();
@@ -248,10 +272,16 @@ class PlotsPane : public Pane {
     if (!ImPlot::BeginPlot("##plot", {size.x, size.y - ImGui::GetTextLineHeightWithSpacing()},
                            flags))
       return;
-    ImPlot::SetupAxes(nullptr, nullptr, 0, ImPlotAxisFlags_AutoFit | ImPlotAxisFlags_RangeFit);
+    const ImPlotRange values = value_range(plot, range_);
+    ImPlot::SetupAxisLimits(ImAxis_Y1, values.Min, values.Max, ImPlotCond_Always);
     ImPlot::SetupAxisLinks(ImAxis_X1, &range_.Min, &range_.Max);
     ImPlot::SetupAxisFormat(ImAxis_X1, format_step);
-    if (is_bytes(plot.name)) ImPlot::SetupAxisFormat(ImAxis_Y1, format_bytes);
+    if (is_bytes(plot.name)) {
+      // Ticks at powers of two read as round figures.
+      const double tick = std::exp2(std::ceil(std::log2(std::max(values.Max / 4, 1.0))));
+      ImPlot::SetupAxisFormat(ImAxis_Y1, format_bytes);
+      ImPlot::SetupAxisTicks(ImAxis_Y1, 0, 4 * tick, 5);
+    }
     for (const Curve& curve : plot.curves) draw_curve(frame.theme, curve, two_runs);
     ImPlot::SetNextLineStyle(ImGui::ColorConvertU32ToFloat4(with_alpha(frame.theme.cursor, 0.6F)),
                              em(0.07F));
@@ -267,7 +297,7 @@ class PlotsPane : public Pane {
     if (there.empty()) return;
     tooltip(fmt::format("step {:.0f}\n{}", pointed, there));
     if (ImGui::IsMouseClicked(ImGuiMouseButton_Left) && !ImGui::GetIO().KeyCtrl)
-      frame.state.go_to({.step = static_cast<int64_t>(pointed)});
+      select_step(frame.state, static_cast<int64_t>(pointed));
   }
 
   Lazy<Plots> plots_;

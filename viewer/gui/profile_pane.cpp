@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "viewer/analysis/words.h"
 #include "viewer/gui/profile_tables.h"
 #include "viewer/gui/widgets.h"
 #include "viewer/report/profile_text.h"
@@ -13,6 +14,7 @@ namespace rankscope::gui {
 namespace {
 
 constexpr size_t most_findings = 2;
+constexpr double bytes_without_asking = 1 << 30;
 
 struct Profiled {
   std::string key;
@@ -99,6 +101,7 @@ void draw_load(const profile::ExpertLoad& load) {
 class ProfilePane : public Pane {
  public:
   void draw(Frame& frame) override {
+    if (!may_start(frame)) return;
     const std::string key = std::to_string(frame.session->generation);
     profiled_.get(frame.jobs, key,
                   [session = frame.session, key](Job&) { return profile_session(*session, key); });
@@ -153,6 +156,18 @@ class ProfilePane : public Pane {
   }
 
  private:
+  // A click on a tab must not be enough to exhaust a login node's memory.
+  bool may_start(Frame& frame) {
+    if (!bytes_)
+      bytes_ = std::max(bytes_to_profile(frame.session->a), bytes_to_profile(frame.session->b));
+    if (*bytes_ <= bytes_without_asking) return true;
+    if (button(frame, "profile.start", "Profile it anyway")) bytes_ = 0;
+    empty_state(frame, "profile.empty",
+                fmt::format("Profiling holds a whole step, which here takes about {} of memory.",
+                            analysis::bytes_text(*bytes_)));
+    return false;
+  }
+
   void draw_table(Frame& frame, const ProfileTable& shown, const std::string& version) {
     const auto row = view_.draw(frame, fmt::format("profile.{}", shown.name), shown.table, version,
                                 {.selected = clicked_});
@@ -168,6 +183,7 @@ class ProfilePane : public Pane {
     }
   }
 
+  std::optional<double> bytes_;
   Lazy<Profiled> profiled_;
   TableView view_;
   int chosen_ = 0;

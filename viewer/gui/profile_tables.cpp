@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "formats/trace/reader.h"
 #include "viewer/gui/tabulate.h"
 #include "viewer/report/profile_text.h"
 
@@ -107,6 +108,16 @@ ProfileTable changes_table(const profile::Result& result) {
 }
 
 }  // namespace
+
+double bytes_to_profile(const OpenRun& run) {
+  constexpr double bytes_a_record = 700;
+  double records = 0;
+  for (const trace::Process& process : run.reader->processes()) {
+    for (const trace::ChunkSummary& chunk : process.chunks)
+      records += static_cast<double>(chunk.record_count());
+  }
+  return bytes_a_record * records / static_cast<double>(std::max<size_t>(run.steps.size(), 1));
+}
 
 std::vector<ProfileTable> profile_tables(const profile::Result& result, size_t run) {
   const Profile& own = result.runs.at(run);

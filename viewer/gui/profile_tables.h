@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "viewer/gui/state.h"
+#include "viewer/gui/session.h"
 #include "viewer/gui/table.h"
 #include "viewer/profile/profile.h"
 
@@ -18,6 +18,9 @@ struct ProfileTable {
 
 // Those that have rows. `run` is an index into the result's runs.
 std::vector<ProfileTable> profile_tables(const profile::Result& result, size_t run);
+
+// About how much memory profiling takes, which holds a whole step at a time.
+double bytes_to_profile(const OpenRun& run);
 
 inline constexpr const char* experts_table = "Experts";
 

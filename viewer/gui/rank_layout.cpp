@@ -84,6 +84,13 @@ RankLayout lay_out_ranks(const OpenRun& run, bool by_experts) {
     if (wrapped) wrap(block);
     layout.blocks.push_back(std::move(block));
   }
+  // The pane is wider than it is tall.
+  if (has_rows && dimension(1).size > std::max<int64_t>(dimension(0).size, 4)) {
+    std::swap(layout.across, layout.down);
+    for (RankBlock& block : layout.blocks) {
+      for (RankCell& cell : block.cells) std::swap(cell.column, cell.row);
+    }
+  }
   if (!unplaced.cells.empty()) {
     unplaced.name = "unplaced";
     wrap(unplaced);

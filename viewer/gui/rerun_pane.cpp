@@ -23,9 +23,7 @@ class RerunPane : public Pane {
     if (!std::exchange(state.rerun, false)) return;
     state.tab = Tab::rerun;
     if (!can_rerun(state.selection)) return;
-    const Request& request = frame.session->request;
-    const bool second = state.side == Side::b && frame.session->compares_runs();
-    arguments_ = rerun_arguments(second ? request.b : request.a, state.selection);
+    arguments_ = rerun_arguments(frame.session->path(state.side), state.selection);
     command_ = "rankscope replay";
     for (const std::string& word : arguments_) command_ += " " + analysis::shell_word(word);
     result_.emplace();

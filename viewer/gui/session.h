@@ -64,6 +64,9 @@ struct Session {
   uint64_t generation = 0;
 
   [[nodiscard]] const OpenRun& run(Side side) const { return side == Side::a ? a : b; }
+  [[nodiscard]] const std::filesystem::path& path(Side side) const {
+    return side == Side::b && compares_runs() ? request.b : request.a;
+  }
   [[nodiscard]] bool compares_runs() const { return !request.b.empty(); }
   [[nodiscard]] bool compares() const { return compares_runs() || request.ranks; }
 };

@@ -56,6 +56,7 @@ struct State {
   std::optional<size_t>
       open_finding;    // the last one selected; it stays open while one looks around
   bool rerun = false;  // asks the re-run pane to replay the selection
+  std::optional<int64_t> compare_with;  // asks for a diff of the selected rank and this one
 
   // Requests, which the timeline carries out once it has the records, and then clears. It stops
   // `playing` when a move runs into either end of the run.

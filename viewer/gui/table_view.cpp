@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "viewer/analysis/words.h"
 #include "viewer/gui/widgets.h"
@@ -98,7 +99,7 @@ std::optional<size_t> TableView::draw_rows(Frame& frame, std::string_view name, 
     const float top = static_cast<float>(at - rows_.begin()) * row_height();
     const float room = ImGui::GetWindowHeight() - 2 * row_height();
     if (at != rows_.end() && (top < ImGui::GetScrollY() || top > ImGui::GetScrollY() + room))
-      ImGui::SetScrollY(top - room / 2);
+      ImGui::SetScrollY(top - std::floor(room / 2 / row_height()) * row_height());
   }
   scrolled_to_ = selected;
   std::optional<size_t> clicked;
@@ -133,6 +134,7 @@ std::optional<size_t> TableView::draw(Frame& frame, std::string_view name, const
                                       std::string_view version, const Options& options) {
   if (options.filter)
     text_field(frame, fmt::format("{}.filter", name), "Filter", order_.filter, em(11));
+  const bool rearranged = arranged_for_ && arranged_for_ != order_;
   refresh(table, version);
   if (options.filter) {
     const std::string count = analysis::counted(std::ssize(table.rows), "row");
@@ -165,6 +167,7 @@ std::optional<size_t> TableView::draw(Frame& frame, std::string_view name, const
                                                      : ImGuiTableColumnFlags_WidthFixed,
                             em(widths_[i]));
   }
+  if (rearranged) ImGui::SetScrollY(0);
   draw_headings(frame, name, table);
   const std::optional<size_t> clicked = draw_rows(frame, name, table, options.selected);
   ImGui::EndTable();

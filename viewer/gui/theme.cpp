@@ -123,7 +123,7 @@ Theme make_theme(bool dark) {
       .good = pick(0x2fc79b, 0x007555),
       .compute = pick(0x2f7fb8, 0x62aede),
       .transfer = pick(0x009e73, 0x2bb38c),
-      .waiting = pick(0xe0cf4f, 0xf0dc4a),
+      .waiting = pick(0x6e6530, 0xf2e6a0),
       .other = pick(0x4a5160, 0xc3c9d3),
       .non_finite = pick(0xe8590c, 0xd55e00),
       .diverged = pick(0xcc79a7, 0xcc79a7),

@@ -68,7 +68,10 @@ std::pair<float, float> TimelineChart::strip_of(int64_t first_rank, int64_t rank
   return {top, bottom - (layout_.rank_height >= em(0.4F) ? std::round(em(0.07F)) : 0)};
 }
 
-void TimelineChart::lay_out(int64_t world) {
+void TimelineChart::lay_out(const Model& model) {
+  const int64_t world = model.world_size();
+  // Profilers are often run on a few ranks only.
+  const auto [first, end] = model.recorded_ranks();
   const ImVec2 min = ImGui::GetItemRectMin();
   const ImVec2 max = ImGui::GetItemRectMax();
   Layout& at = layout_;
@@ -83,17 +86,19 @@ void TimelineChart::lay_out(int64_t world) {
   const float rows = static_cast<float>(most_rows_) * at.row_height;
   const auto all = static_cast<double>(world);
   at.ranks_bottom = at.scopes_top = at.bottom;
-  double count = all_ranks_ ? all : viewport.ranks;
+  double count = all_ranks_ ? static_cast<double>(end - first) : viewport.ranks;
+  if (all_ranks_ && !nest_all) viewport.first_rank = static_cast<double>(first);
   if (nest_all) {
     at.rank_height = rows + std::round(em(nested_strip + 0.4F));
     count = height / at.rank_height;
   } else {
     const float gap = std::round(em(0.4F));
-    const float needed = static_cast<float>(world) * std::round(em(tallest_rank));
+    const float needed = static_cast<float>(end - first) * std::round(em(tallest_rank));
     const float room = std::round(std::min(needed, std::max(height - gap - rows, height * 0.42F)));
     at.ranks_bottom = at.ranks_top + room;
     at.scopes_top = at.ranks_bottom + gap;
-    count = std::clamp<double>(count, std::min<double>(room / em(tallest_rank), all), all);
+    count =
+        std::clamp<double>(count, std::min<double>(room / std::round(em(tallest_rank)), all), all);
     at.rank_height = static_cast<float>(room / count);
   }
   viewport.place_ranks(viewport.first_rank, 0, count, world);
@@ -393,9 +398,9 @@ void TimelineChart::draw(Frame& frame, TimelineReplay& replay, std::string_view 
   const bool hovered = ImGui::IsItemHovered();
   const bool active = ImGui::IsItemActive();
   const size_t rows_before = most_rows_;
-  lay_out(model.world_size());
+  lay_out(model);
   navigate(model, hovered, active);
-  lay_out(model.world_size());
+  lay_out(model);
   if (std::exchange(pictured_, replay.model()) != replay.model()) scene_ = {};
   take_pictures(model, frame.state.selection.rank.value_or(replay.position().rank));
   frame.again = frame.again || most_rows_ != rows_before;
@@ -423,6 +428,9 @@ void TimelineChart::draw(Frame& frame, TimelineReplay& replay, std::string_view 
     ImDrawList& list = *ImGui::GetWindowDrawList();
     list.AddRectFilled({x, at.ranks_top}, {x + std::round(em(0.07F)), at.bottom},
                        frame.theme.cursor);
+    const ImVec2 spot{x + em(0.035F), y_of(static_cast<double>(scene_.selected_rank) + 0.5)};
+    if (at.rank_height < em(0.6F) && spot.y >= at.ranks_top && spot.y <= at.ranks_bottom)
+      list.AddCircle(spot, em(0.36F), frame.theme.cursor, 0, em(0.1F));
     list.AddTriangleFilled({x - em(0.3F), at.ranks_top - em(0.3F)},
                            {x + em(0.37F), at.ranks_top - em(0.3F)},
                            {x + em(0.035F), at.ranks_top + em(0.1F)}, frame.theme.cursor);

@@ -50,7 +50,7 @@ class TimelineChart {
     bool operator==(const Scene&) const = default;
   };
 
-  void lay_out(int64_t world);
+  void lay_out(const timeline::Model& model);
   void navigate(const timeline::Model& model, bool hovered, bool active);
   void take_pictures(const timeline::Model& model, int64_t selected_rank);
   void draw_ranks(TimelinePainter& painter);

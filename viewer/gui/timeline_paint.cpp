@@ -90,7 +90,10 @@ TimelinePainter::TimelinePainter(const Frame& frame, const View& view, float gut
       width_(width),
       pixel_(std::max(std::round(em() / 15), 1.0F)),
       blends_(share_levels * share_levels * share_levels) {
-  const ImU32 fills[] = {theme_.compute, theme_.waiting, theme_.transfer};
+  // Paler than in boxes, so that marks of a few pixels stand out.
+  const auto pale = [&](ImU32 fill, float share) { return mix(fill, theme_.background, share); };
+  const ImU32 fills[] = {pale(theme_.compute, 0.2F), pale(theme_.waiting, 0.2F),
+                         pale(theme_.transfer, 0.2F)};
   for (int i = 0; i < std::ssize(blends_); ++i) {
     const int shares[] = {i / share_levels / share_levels, i / share_levels % share_levels,
                           i % share_levels};
@@ -196,11 +199,13 @@ void TimelinePainter::band(const Band& band, float top, float bottom) {
 }
 
 void TimelinePainter::marks(const Band& band, float top, float bottom) {
+  // Above the names, where there are any.
+  if (bottom - top >= em()) bottom = top + std::round(em(0.35F));
   const float least = 3 * pixel_;
   const float grow = std::max(least + pixel_ - (bottom - top), 0.0F) / 2;
-  const auto draw = [&](float from, float to, float y, ImU32 colour) {
+  const auto draw = [&](float from, float to, ImU32 colour) {
     const float wider = std::floor(std::max(least - (to - from), 0.0F) / 2);
-    list_.AddRectFilled({from - wider, y - grow},
+    list_.AddRectFilled({from - wider, top - grow},
                         {std::max(to + wider, from - wider + least), bottom + grow}, colour);
   };
   // The gravest last, so that it lies on top.
@@ -208,17 +213,12 @@ void TimelinePainter::marks(const Band& band, float top, float bottom) {
     const ImU32 colour = colour_of_marks(theme_, kinds);
     for (const MarkedColumns& marked : band.marks) {
       if ((marked.marks & kinds) == 0) continue;
-      // In a tall band, a long mark only underlines, so that it hides no name.
-      const float from = x_of_column(marked.first);
-      const float to = x_of_column(marked.end);
-      const bool underlines =
-          bottom - top >= em() && to - from > em(2) && marked.marks == mark_slow;
-      draw(from, to, underlines ? bottom - least : top,
+      draw(x_of_column(marked.first), x_of_column(marked.end),
            marked.vague ? with_alpha(colour, 0.55F) : colour);
     }
   }
   if (band.first_death && view_.time.holds(*band.first_death))
-    draw(x_of(*band.first_death), x_of(*band.first_death) + pixel_, top, theme_.dead);
+    draw(x_of(*band.first_death), x_of(*band.first_death) + pixel_, theme_.dead);
 }
 
 void TimelinePainter::point(const Box& box, float top, float bottom) {
@@ -289,6 +289,8 @@ void TimelinePainter::flame(const Flame& flame, int64_t rank, float top, float r
                             std::string_view title) {
   const ImVec2 clip_min = list_.GetClipRectMin();
   const ImVec2 clip_max = list_.GetClipRectMax();
+  const float bottom = top + static_cast<float>(flame.rows.size()) * row_height;
+  const float title_y = std::max(top, std::min(clip_min.y, bottom - row_height));
   size_t device_lanes = 0;
   for (size_t i = 0; i < flame.rows.size(); ++i) {
     const Flame::Row& row = flame.rows[i];
@@ -296,13 +298,15 @@ void TimelinePainter::flame(const Flame& flame, int64_t rank, float top, float r
     const bool new_lane = i == 0 || flame.rows[i - 1].lane != row.lane;
     device_lanes += new_lane && row.lane.kind == Lane::Kind::device ? 1 : 0;
     if (y + row_height < clip_min.y || y > clip_max.y) continue;
-    if (new_lane && (i > 0 || title.empty()))
+    // The title stays at the top, and the lane that goes on below it is named there.
+    const float below_title = y - (title_y + row_height);
+    if (below_title >= 0 && (new_lane || (below_title < row_height && title_y > top)))
       gutter_text(name_of(row.lane, device_lanes), y + row_height / 2, theme_.faint);
     list_.PushClipRect({left_, clip_min.y}, clip_max, true);
     boxes(row.boxes, rank, y, y + row_height - pixel_);
     list_.PopClipRect();
   }
-  gutter_text(title, top + row_height / 2, theme_.text);
+  gutter_text(title, title_y + row_height / 2, theme_.text);
 }
 
 void TimelinePainter::outline(Interval time, float top, float bottom, ImU32 colour) {

@@ -26,7 +26,7 @@ class TimelinePainter {
   // Over every band, since each is drawn larger than it is.
   void marks(const timeline::Band& band, float top, float bottom);
   void boxes(const std::vector<timeline::Box>& boxes, int64_t rank, float top, float bottom);
-  // With each lane's name in the gutter, unless `title` goes there first.
+  // With the title and the lanes' names in the gutter.
   void flame(const timeline::Flame& flame, int64_t rank, float top, float row_height,
              std::string_view title);
   void outline(timeline::Interval time, float top, float bottom, ImU32 colour);

@@ -39,20 +39,35 @@ Time time_of(const Model& model, const Cursor& cursor) {
   return span.begin + static_cast<Time>(cursor.fraction * length);
 }
 
+bool broke_off(const std::optional<Item>& item) {
+  return item && (item->marks & (timeline::mark_open | timeline::mark_failure)) != 0;
+}
+
 // The moment at which the ranks show what the finding says.
 Time telling_moment(const Model& model, const Item& item, std::optional<Kind> kind) {
-  if (kind == Kind::hang) return item.time.begin + item.time.length() / 2;
+  if (kind == Kind::hang || (kind == Kind::collective_mismatch && broke_off(item)))
+    return item.time.begin + item.time.length() / 2;
   if (kind == Kind::crash || kind == Kind::exception || kind == Kind::out_of_memory)
     return std::max(item.time.end, model.death_of(item.rank).value_or(item.time.end));
   return (item.marks & timeline::mark_non_finite) != 0 ? item.time.end : item.time.begin;
 }
 
-Landing locate(const Model& model, const Selection& selection, std::optional<Kind> kind) {
+Landing locate(const Model& model, const Selection& selection,
+               const std::optional<analysis::Finding>& finding) {
+  const auto kind = finding ? std::optional(finding->kind) : std::nullopt;
   timeline::Target target{.place = selection.place, .id = selection.record};
   if (selection.rank) target.ranks = {*selection.rank};
   if (kind == Kind::collective_mismatch && target.place.tensor.empty())
     target.kind = timeline::ItemKind::collective;
-  const std::optional<Item> item = model.locate(target);
+  std::optional<Item> item = model.locate(target);
+  // A rank that never made a call has nothing to show there. Those that wait for it have.
+  const bool stands_still =
+      kind == Kind::hang || (kind == Kind::collective_mismatch && !target.place.step);
+  if (stands_still && !broke_off(item)) {
+    const auto call =
+        model.locate({selection.place, finding->victims, 0, timeline::ItemKind::collective});
+    if (broke_off(call)) item = call;
+  }
   if (!item) return {};
   const Time time = telling_moment(model, *item, kind);
   const Time step = span_of(model, model.step_at(item->time.begin)).length();
@@ -118,7 +133,8 @@ void TimelineReplay::update(Frame& frame) {
     finish_task(frame, *std::exchange(task_, std::nullopt),
                 landing != nullptr ? *landing : Landing{});
   }
-  update_ranks(frame);
+  // The cursor is about to leave, and the step that it is in may take long to read.
+  if (!frame.state.locate) update_ranks(frame);
 }
 
 void TimelineReplay::follow_trace(Frame& frame) {
@@ -164,11 +180,11 @@ void TimelineReplay::start_task(Frame& frame) {
   if (state.locate) {
     const auto& findings = frame.session->report.findings;
     const std::optional<size_t> index = state.selection.finding;
-    const auto kind =
-        index && *index < findings.size() ? std::optional(findings[*index].kind) : std::nullopt;
+    const auto finding =
+        index && *index < findings.size() ? std::optional(findings[*index]) : std::nullopt;
     task.locates = true;
-    task.work = [selection = state.selection, kind](const Model& model) {
-      return locate(model, selection, kind);
+    task.work = [selection = state.selection, finding](const Model& model) {
+      return locate(model, selection, finding);
     };
   } else if (state.seek) {
     task.seek = state.seek;
@@ -200,7 +216,11 @@ void TimelineReplay::finish_task(Frame& frame, const Task& task, const Landing& 
     const Selection& chosen = state.selection;
     const bool blank =
         !chosen.finding && !chosen.rank && !chosen.place.step && chosen.place.site.empty();
-    return blank ? land(frame, landing) : move_to(state, landing);
+    if (blank) return land(frame, landing);
+    move_to(state, landing);
+    // A finding that names no rank must not seem to blame one.
+    if (chosen.rank || chosen.finding) return;
+    return state.select_at({landing.item->rank, chosen.place}, state.cursor);
   }
   if (task.seek && state.seek == task.seek) state.seek.reset();
   state.moves.erase(

@@ -4,8 +4,8 @@
 #include <imgui_stdlib.h>
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <utility>
 
 namespace rankscope::gui {
 namespace {
@@ -19,17 +19,58 @@ const char* end_of(std::string_view text) {
 
 ImU32 or_text(ImU32 colour) { return colour != 0 ? colour : ImGui::GetColorU32(ImGuiCol_Text); }
 
+float width_of(std::string_view text) {
+  return text.empty() ? 0 : ImGui::CalcTextSize(text.data(), end_of(text)).x;
+}
+
+// Takes the first line off `rest`. ImGui's own wrapping would break 1.05 and layers.3 at the dot.
+std::string_view take_line(std::string_view& rest, float wrap) {
+  std::string_view line = rest.substr(0, rest.find('\n'));
+  const char* cut = nullptr;
+  if (!line.empty())
+    ImGui::GetFont()->CalcTextSizeA(em(), std::max(wrap, em(2)), 0, line.data(), end_of(line),
+                                    &cut);
+  size_t gap = 1;
+  if (const size_t fits = line.empty() ? 0 : cut - line.data(); fits < line.size()) {
+    const size_t space = line.rfind(' ', fits);
+    const bool at_space = space != std::string_view::npos && space > 0;
+    line = line.substr(0, at_space ? space : std::max<size_t>(fits, 1));
+    gap = at_space ? 1 : 0;
+  }
+  rest.remove_prefix(std::min(rest.size(), line.size() + gap));
+  return line;
+}
+
+float line_pitch() { return std::round(em(1.07F)); }
+
+void wrapped(std::string_view text, ImU32 colour, float wrap) {
+  // An empty label finds the line's baseline.
+  ImGui::BeginGroup();
+  label("");
+  const ImVec2 at = ImGui::GetItemRectMin();
+  ImGui::SetCursorScreenPos(at);
+  ImGui::Dummy(text_size(text, wrap));
+  if (ImGui::IsItemVisible()) draw_text(at, colour, text, wrap);
+  ImGui::EndGroup();
+}
+
 }  // namespace
 
 ImVec2 text_size(std::string_view text, float wrap) {
   if (text.empty()) return {0, em()};
-  return ImGui::CalcTextSize(text.data(), end_of(text), false, wrap);
+  if (wrap <= 0) return ImGui::CalcTextSize(text.data(), end_of(text));
+  ImVec2 size{0, em() - line_pitch()};
+  for (text = text.substr(0, most_bytes); !text.empty(); size.y += line_pitch())
+    size.x = std::max(size.x, width_of(take_line(text, wrap)));
+  return size;
 }
 
 void draw_text(ImVec2 at, ImU32 colour, std::string_view text, float wrap) {
-  if (text.empty()) return;
-  ImGui::GetWindowDrawList()->AddText(nullptr, 0, {std::floor(at.x), std::floor(at.y)},
-                                      or_text(colour), text.data(), end_of(text), wrap);
+  for (text = text.substr(0, most_bytes); !text.empty(); at.y += line_pitch()) {
+    const std::string_view line = wrap > 0 ? take_line(text, wrap) : std::exchange(text, {});
+    ImGui::GetWindowDrawList()->AddText({std::floor(at.x), std::floor(at.y)}, or_text(colour),
+                                        line.data(), end_of(line));
+  }
 }
 
 void label(std::string_view text, ImU32 colour) {
@@ -40,9 +81,7 @@ void label(std::string_view text, ImU32 colour) {
 }
 
 void paragraph(std::string_view text, ImU32 colour) {
-  ImGui::PushTextWrapPos(0);
-  label(text, colour);
-  ImGui::PopTextWrapPos();
+  wrapped(text, colour, std::max(ImGui::GetContentRegionAvail().x - em(0.3F), em()));
 }
 
 void heading(const Frame& frame, std::string_view text) {
@@ -73,7 +112,6 @@ void fitted(std::string_view text, ImU32 colour, float width) {
     label(text, colour);
     return;
   }
-  // An empty label finds the line's baseline.
   ImGui::BeginGroup();
   label("");
   draw_fitted(ImGui::GetItemRectMin(), width, colour, text);
@@ -108,9 +146,7 @@ void hint(std::string_view text) {
 
 void tooltip(std::string_view text) {
   if (!ImGui::BeginTooltip()) return;
-  ImGui::PushTextWrapPos(em(36));
-  label(text);
-  ImGui::PopTextWrapPos();
+  wrapped(text, 0, em(36));
   ImGui::EndTooltip();
 }
 

@@ -73,7 +73,10 @@ class DumpReader {
     for (const Plain* shape : shapes.items) {
       spend(shape->items.size() + 1);
       uint64_t elements = 1;
-      for (const Plain* size : shape->items) elements *= count_in(*size);
+      for (const Plain* size : shape->items) {
+        if (!size->integer()) throw std::invalid_argument("a tensor's size is not a number");
+        elements *= count_in(*size);
+      }
       sum += elements;
     }
     return sum;

@@ -10,15 +10,15 @@ namespace {
 
 constexpr unsigned block_bytes = 1 << 16;
 
+bool is_blank(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
+
 bool is_wide_json(std::string_view start) {
-  for (const char c : start.substr(0, 8)) {
+  for (const char c : start) {
     if (c == '{') return start.substr(0, 4).find('\0') != std::string_view::npos;
-    if (c != '\0' && c != '\xfe' && c != '\xff') break;
+    if (c != '\0' && c != '\xfe' && c != '\xff' && !is_blank(c)) break;
   }
   return false;
 }
-
-bool is_blank(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
 
 }  // namespace
 

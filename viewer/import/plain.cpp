@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 namespace rankscope::imports {
 namespace {
@@ -62,6 +63,7 @@ const Plain& Plain::item(size_t index) const {
 
 std::optional<int64_t> Plain::integer() const {
   if (type == Type::integer) return number;
+  if (type == Type::real && std::abs(real) < 0x1p63) return static_cast<int64_t>(real);
   int64_t parsed = 0;
   const char* end = text.data() + std::min<size_t>(text.size(), 20);
   if (std::from_chars(text.data(), end, parsed).ec != std::errc()) return std::nullopt;

@@ -27,7 +27,13 @@ constexpr double most_microseconds = 3e15;
 template <typename Value>
 Value get(Element element, Value otherwise = {}) {
   Value value{};
-  return element.get(value) == SUCCESS ? value : otherwise;
+  if (element.get(value) == SUCCESS) return value;
+  // A tool that rewrote the file may have turned 7 into 7.0.
+  if constexpr (std::is_integral_v<Value>) {
+    const auto real = get<double>(element, -1);
+    if (real >= 0 && real < 0x1p63) return static_cast<Value>(real);
+  }
+  return otherwise;
 }
 
 std::string_view text_of(Element element) { return get<std::string_view>(element); }

@@ -204,9 +204,10 @@ Lane sequence_lane(const std::vector<Slot>& slots, const std::vector<size_t>& st
   for (Span& span : lane.spans) {
     if (span.ink == Ink::series) span.text = counted(span.end - span.begin, "token");
   }
-  lane.summary = fmt::format("{}, {} and {} of padding", counted(std::ssize(starts), "sequence"),
+  const int64_t padding = slots_in(lane, Ink::padding);
+  lane.summary = fmt::format("{}, {} and {} padding", counted(std::ssize(starts), "sequence"),
                              counted(slots_in(lane, Ink::series), "token"),
-                             analysis::with_commas(slots_in(lane, Ink::padding)));
+                             padding == 0 ? "no" : analysis::with_commas(padding) + " of");
   return lane;
 }
 

@@ -70,15 +70,17 @@ class TokenMapper {
     for (const int64_t sample : samples_) {
       for (int64_t i = 0; i < width_; ++i) grid.x.keys.push_back(Token{0, sample, i * span_}.key());
     }
+    std::vector<TensorName> names;
     for (const Row& row : rows_) {
       if (only_exact && !row.exact) continue;
       result.tensors.push_back(row.tensor);
-      grid.y.names.push_back(tensors[row.tensor].tensor.title());
+      names.push_back(tensors[row.tensor].tensor);
       grid.cells.insert(grid.cells.end(), row.line.cells.begin(), row.line.cells.end());
       grid.missing.insert(grid.missing.end(), row.line.missing.begin(), row.line.missing.end());
     }
     grid.x.size = grid.x.keys.size();
-    grid.y.size = grid.y.names.size();
+    grid.y.names = short_titles(names);
+    grid.y.size = names.size();
     grid.measure();
     if (!grid.cells.empty()) result.grid = std::make_shared<const Grid>(std::move(grid));
     return result;

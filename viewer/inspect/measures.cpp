@@ -138,8 +138,7 @@ Profile band_profile(const WholeTensor& tensor, std::span<const Event> pieces) {
                    .keys = {lines.begin(), lines.end()}};
   return {band_grid(bands, {"position", rows, sketch.position_bands()}, down,
                     sketch.position_bands(), pieces, band_of),
-          "A randomly weighted sum of each band of tokens. --row-projections SITE records one for "
-          "each token."};
+          "A randomly weighted sum of each band of tokens."};
 }
 
 std::optional<Grid> token_projections(const WholeTensor& tensor, std::span<const Event> pieces) {
@@ -263,7 +262,7 @@ Profile row_profile(const WholeTensor& tensor, const Query& query, bool exact) {
   if (grid) {
     grid->measure();
     profile = {std::make_shared<const Grid>(std::move(*grid)),
-               "A randomly weighted sum of each token's elements, about as large as their norm."};
+               "A randomly weighted sum of each token's elements."};
   } else {
     profile = band_profile(tensor, pieces);
   }

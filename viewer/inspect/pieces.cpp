@@ -100,17 +100,20 @@ class PieceMapper {
       effort.check();
       add_area(regions[signature], std::max<size_t>(most_blocks / order.size(), 4));
     }
+    const int64_t copies = std::max<int64_t>(last_copy_ - first_copy_ + 1, 1);
     for (Area& area : detail.areas) {
       for (Block& block : area.blocks) {
-        block.first_row /= static_cast<float>(copies_);
-        block.last_row /= static_cast<float>(copies_);
+        for (float* edge : {&block.first_column, &block.last_column}) {
+          *edge = (*edge - static_cast<float>(first_copy_)) / static_cast<float>(copies);
+        }
       }
     }
     detail.row_axis = detail.tokens ? "tokens of " + analysis::numbered("sample", samples_)
                                     : analysis::counted(extent_, "row");
-    if (copies_ > 1) detail.row_axis += fmt::format(", in {} copies", copies_);
+
     detail.column_axis =
         analysis::counted(static_cast<int64_t>(analysis::whole_columns(placement)), "column");
+    if (copies > 1) detail.column_axis += fmt::format(", for each of {} copies of a token", copies);
   }
 
   [[nodiscard]] int64_t tokens() const { return tokens_; }
@@ -146,7 +149,7 @@ class PieceMapper {
     if (!area.blocks.empty()) detail_.areas.push_back(std::move(area));
   }
 
-  // Copies of the tokens, as for a router's second choice, follow the first.
+  // Copies of a token, as for different experts, lie side by side like further columns.
   void add_blocks(Area& area, const std::vector<int64_t>& rows, const std::vector<int64_t>& columns,
                   uint64_t width, size_t most) {
     std::map<int64_t, std::vector<int64_t>> by_copy;
@@ -165,12 +168,13 @@ class PieceMapper {
     const double height =
         static_cast<double>(extent_) * static_cast<double>(std::max<size_t>(samples_.size(), 1));
     for (const auto& [copy, indices] : by_copy) {
-      copies_ = std::max(copies_, copy + 1);
+      first_copy_ = std::min(first_copy_, copy);
+      last_copy_ = std::max(last_copy_, copy);
       const size_t share = most / std::max<size_t>(column_runs.size() * by_copy.size(), 1);
       const auto offset = static_cast<float>(copy);
       for (const auto& [first, last] : runs_of(indices, height, std::max<size_t>(share, 1))) {
         for (const auto& [left, right] : column_runs) {
-          area.blocks.push_back({offset + first, offset + last, left, right});
+          area.blocks.push_back({first, last, offset + left, offset + right});
         }
       }
     }
@@ -179,7 +183,8 @@ class PieceMapper {
   TensorDetail& detail_;
   std::vector<int64_t> samples_;
   int64_t extent_ = 1;
-  int64_t copies_ = 1;
+  int64_t first_copy_ = INT64_MAX;
+  int64_t last_copy_ = 0;
   int64_t tokens_ = 0;
 };
 

@@ -149,6 +149,21 @@ bool TensorName::is_at(const analysis::Place& place) const {
   return path == place.site + "." + place.tensor || path == place.tensor;
 }
 
+std::vector<std::string> short_titles(const std::vector<TensorName>& tensors) {
+  std::set<std::string> prefixes;
+  for (const TensorName& tensor : tensors) {
+    const size_t number = analysis::site_family(tensor.site).find(".*");
+    if (number == std::string::npos || number == 0) continue;
+    prefixes.insert(tensor.site.substr(0, tensor.site.rfind('.', number - 1) + 1));
+  }
+  std::vector<std::string> titles;
+  for (const TensorName& tensor : tensors) {
+    const bool shared = prefixes.size() == 1 && tensor.site.starts_with(*prefixes.begin());
+    titles.push_back(tensor.title().substr(shared ? prefixes.begin()->size() : 0));
+  }
+  return titles;
+}
+
 analysis::TensorKey key_of(const TensorName& name) {
   return {name.phase, name.site,           name.name,
           name.call,  name.recompute_pass, static_cast<trace::Reduction>(name.reduction)};

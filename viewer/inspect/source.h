@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "viewer/analysis/report.h"
 
@@ -63,6 +64,10 @@ struct TensorName {
   [[nodiscard]] bool is_at(const analysis::Place& place) const;
   auto operator<=>(const TensorName&) const = default;
 };
+
+// Titles for a narrow list: without what precedes `layers.3` if that is the same for all layers, as
+// `model.` is in most PyTorch jobs.
+std::vector<std::string> short_titles(const std::vector<TensorName>& tensors);
 
 // A tensor in one step, seen from one rank's piece of it.
 struct Query {

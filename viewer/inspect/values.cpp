@@ -164,6 +164,9 @@ Values load_values(const Source& source, const Query& query, bool whole, const E
     if (const auto missing = static_cast<int64_t>(values.missing_count()); missing > 0) {
       result.caption += fmt::format(" Missing: {}.", analysis::counted(missing, "element"));
     }
+    if (statistics_of(tensor, query.rank).padding_non_finite > 0) {
+      result.caption.insert(0, "Only Piece shows the NaN or Inf in the padding. ");
+    }
     if (values.replicas_differ) {
       result.caption += fmt::format(" Replicas differ; rank {}'s is shown.", piece.rank());
     }

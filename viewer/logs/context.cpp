@@ -170,6 +170,16 @@ void explain_network(const Job& job, Suspect& suspect) {
   if (job.several_nodes()) suspect.finding.severity = Severity::warning;
 }
 
+void explain_exception(const Job&, Suspect& suspect) {
+  const std::string_view type = suspect.sightings.front()->field("type");
+  if (type == "ModuleNotFoundError" || type == "ImportError") {
+    suspect.finding.advice =
+        "Check the package and its version with the job's own interpreter, on that node.";
+  } else if (type == "FileNotFoundError" || type == "PermissionError") {
+    suspect.finding.advice = "Check that every node can reach the path.";
+  }
+}
+
 void drop_type(const Job&, Suspect& suspect) {
   std::string& message = suspect.finding.message;
   if (const size_t at = message.find("Error: "); at != std::string::npos) message.erase(at, 7);
@@ -194,7 +204,8 @@ void explain_further(const Job& job, Suspect& suspect) {
       {"no-backend", explain_attention},
       {"unfused", explain_attention},
       {"mismatch", explain_mismatch},
-      {"divisibility", drop_type}};
+      {"divisibility", drop_type},
+      {"exception", explain_exception}};
   const auto found = further.find(suspect.sightings.front()->rule->name);
   if (found != further.end()) found->second(job, suspect);
 }

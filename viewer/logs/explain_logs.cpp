@@ -54,20 +54,28 @@ int order_of(const Job& job, const Suspect& suspect, const std::vector<Suspect>&
              : place(Role::exception, 1);
 }
 
-void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
-  const bool signalled = std::ranges::any_of(suspects, is_signal);
+// Buffered step lines can follow a fatal traceback. An exit that nothing else explains shows it.
+void revive_last_exception(std::vector<Suspect>& suspects) {
+  bool exited = false;
+  Suspect* last = nullptr;
   for (Suspect& suspect : suspects) {
-    // Buffered step lines can follow a fatal traceback. An exit that nothing else explains shows
-    // it.
-    if (suspect.role != Role::ending || signalled) continue;
-    const auto last =
-        std::ranges::find_if(suspects.rbegin(), suspects.rend(), [](const Suspect& other) {
-          return !is_error(other) && other.role <= Role::exception &&
-                 !other.sightings.front()->stack.ignored;
-        });
-    if (last != suspects.rend() && suspect.sightings.front()->number("code") == 1)
-      last->finding.severity = Severity::error;
+    if (suspect.sightings.empty()) continue;
+    const Sighting& first = *suspect.sightings.front();
+    if (!is_error(suspect)) {
+      if (suspect.role <= Role::exception && !first.stack.ignored &&
+          (last == nullptr || first.last > last->sightings.front()->last))
+        last = &suspect;
+    } else if (first.rule->name == "launcher-error" || first.number("code") == 1) {
+      exited = true;
+    } else if (suspect.role < Role::aftermath) {
+      return;
+    }
   }
+  if (exited && last != nullptr) last->finding.severity = Severity::error;
+}
+
+void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
+  revive_last_exception(suspects);
   std::vector<std::pair<std::tuple<Severity, int, size_t, int64_t, int64_t>, Suspect>> keyed;
   for (const Suspect& suspect : suspects) {
     const int order = order_of(job, suspect, suspects);
@@ -96,7 +104,12 @@ Ranks find_victims(const Job& job, const std::vector<Suspect>& suspects) {
   Sightings suffered = job.with_role(Role::transport, Role::aftermath);
   for (const Sighting* ending : job.with_role(Role::ending, Role::ending))
     suffered.push_back(ending);
-  std::erase_if(suffered, [&](const Sighting* s) { return job.survived(*s); });
+  // srun's tasks may be whole nodes, unless the cause shows otherwise.
+  const Sightings& shown = suspects.front().sightings;
+  const bool by_task = !shown.empty() && shown.front()->speaker.task >= 0;
+  std::erase_if(suffered, [&](const Sighting* s) {
+    return job.survived(*s) || (s->rule->name == "srun-exit" && !by_task);
+  });
   Ranks victims = job.ranks_of(suffered);
   for (const int64_t rank : suspects.front().finding.victims) add_rank(victims, rank);
   for (const Sighting* failure : job.of("torchrun-failed")) {
@@ -194,11 +207,14 @@ std::vector<Finding> find_doubts(const Job& job, bool failed) {
                       counted(job.log.unexamined, "later line") + " were"));
   }
   if (failed) return doubts;
+  std::set<int64_t> ignored;
+  for (const Sighting& sighting : job.log.sightings) {
+    if (sighting.stack.ignored) ignored.insert(sighting.last);
+  }
   for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {
     const bool finished = job.saw("finished") && job.of("finished").back()->last > mention->last;
-    const bool caught = std::ranges::any_of(job.log.sightings, [&](const Sighting& s) {
-      return s.stack.ignored && s.last > mention->last && s.last - mention->last < 16'384;
-    });
+    const auto next = ignored.lower_bound(mention->last);
+    const bool caught = next != ignored.end() && *next - mention->last < 16'384;
     if (finished || caught || mention->steps_before < job.log.files[mention->quote.file].step_lines)
       continue;
     Finding& finding = doubt(Kind::exception, "No step follows an error that no rule knows");

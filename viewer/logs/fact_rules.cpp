@@ -8,7 +8,7 @@ namespace {
 constexpr Rule rules[] = {
     {"setting",
      "parallel_size|parallel-size|parallel size|world_size|world size|WORLD_SIZE|vocab_size|vocab-size|"
-     "nproc_per_node|nproc-per-node|NPROC_PER_NODE|nnodes|NNODES|nranks|nNodes",
+     "nproc_per_node|nproc-per-node|NPROC_PER_NODE|nnodes|NNODES| nranks ",
      R"((?i)\b(?P<key>(?:[a-z]+[_-])*(?:parallel[-_ ]size|world[_ ]size|vocab[-_]size|nproc[-_]per[-_]node|nnodes|nranks))['"]?[ .:=]+['"]?(?P<value>\d{1,9})\b)"},
     {"text-setting", "data_path|data-path|tokenizer_type|tokenizer-type",
      R"((?:^|[ '"-]-|\s)(?P<key>data[-_]path|tokenizer[-_]type)(?: \.+ |[ =:]+)(?:\[\\?')?(?:[\d.]+\\?', \\?')?(?P<value>[\w/][\w/.+-]*[A-Za-z_][\w/.+-]*))"},

@@ -51,13 +51,14 @@ bool numbers_matter(const Rule& rule) {
   return rule.role == Role::fact || rule.role == Role::ending;
 }
 
-bool says_the_same(const Sighting& a, const Sighting& b) {
-  if (numbers_matter(*a.rule) || a.rule->role == Role::waiting ||
-      a.rule->kind == analysis::Kind::collective_mismatch)
-    return a.fields == b.fields;
-  return std::ranges::equal(a.fields, b.fields, [](const auto& x, const auto& y) {
-    return without_digits(x.second) == without_digits(y.second);
-  });
+uint64_t gist_of(const Sighting& sighting) {
+  const Rule& rule = *sighting.rule;
+  const bool exact = numbers_matter(rule) || rule.role == Role::waiting ||
+                     rule.kind == analysis::Kind::collective_mismatch;
+  uint64_t gist = 0;
+  for (const auto& [name, value] : sighting.fields)
+    gist = mix(gist, std::hash<std::string>{}(name + (exact ? value : without_digits(value))));
+  return gist;
 }
 
 // Where newlines were lost, the next traceback or log line follows at once.
@@ -199,8 +200,9 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
     return -1;
   }
   std::vector<int32_t>& own = of_process_[key];
+  sighting.gist = gist_of(sighting);
   for (const int32_t index : own) {
-    if (!says_the_same(log_.sightings[index], sighting)) continue;
+    if (log_.sightings[index].gist != sighting.gist) continue;
     repeat(index, hit);
     return index;
   }
@@ -260,6 +262,10 @@ const Speaker& Matcher::prefix_of(const Hit& hit) {
 void Matcher::see(size_t anchor, const Hit& hit) {
   State& state = states_[state_of_anchor_[anchor]];
   if (failed_ && state.rule->role == Role::mention) return;
+  if (state.runs > runs_before_sampling + hit.position / bytes_for_a_run && !hit.near_end) {
+    log_.unexamined += state.rule->role < Role::hint ? 1 : 0;
+    return;
+  }
   const Speaker& speaker = prefix_of(hit);
   if (state.runs < runs_before_folding) {
     ++state.runs;
@@ -277,10 +283,7 @@ void Matcher::see(size_t anchor, const Hit& hit) {
     if (known.sighting >= 0) repeat(known.sighting, hit);
     return;
   }
-  if (state.runs > runs_before_sampling + hit.position / bytes_for_a_run && !hit.near_end) {
-    log_.unexamined += state.rule->role < Role::hint ? 1 : 0;
-    return;
-  }
+
   ++state.runs;
   pair[1] = pair[0];
   pair[0] = {key, examine(state, hit, speaker)};

@@ -25,8 +25,8 @@ constexpr std::string_view check_layout = "List every constraint that the layout
 // clang-format off
 constexpr Rule rules[] = {
     // Indices
-    {"embedding-index", "srcIndex < srcSelectDimSize|vectorized gather kernel index out of bounds",
-     R"(srcIndex < srcSelectDimSize|vectorized gather kernel index out of bounds)",
+    {"embedding-index", "srcSelectDimSize|vectorized gather kernel index out of bounds",
+     R"(srcIndex \S+ srcSelectDimSize|vectorized gather kernel index out of bounds)",
      origin, Kind::index_out_of_range, 0,
      "An index is beyond its table in a lookup, most likely a token id beyond the embedding",
      "The id and its sample. A position id beyond a learned position table fails in the same way.",
@@ -61,8 +61,8 @@ constexpr Rule rules[] = {
      "The device refused a launch<< in {kernel}>>: {problem}",
      "The grid, which is never printed. A dimension of 0, from an empty input, and one over 65,535 are the usual causes.",
      "Record the launch with its grid and its inputs: {record}"},
-    {"hardware", "uncorrectable ECC|uncorrectable NVLink|fallen off the bus|GPU is lost|Invalid access of peer GPU",
-     R"((?P<problem>uncorrectable (?:ECC|NVLink) error|GPU has fallen off the bus|GPU is lost|Invalid access of peer GPU memory over nvlink or a hardware error))",
+    {"hardware", "uncorrectable ECC|uncorrectable NVLink|fallen off the bus|GPU is lost|Invalid access of peer GPU|Xid (PCI",
+     R"((?P<problem>uncorrectable (?:ECC|NVLink) error|GPU has fallen off the bus|GPU is lost|Invalid access of peer GPU memory over nvlink or a hardware error|Xid \(PCI[^)]*\): (?:48|64|74|79|94|95|119|120)\b))",
      origin, Kind::crash, 0, "A device failed: {problem}", "Whether the fault lasts.",
      "Look for Xid lines in that node's dmesg, and resume without the node."},
     {"architecture", "no kernel image is available|driver version is insufficient|unsupported toolchain",
@@ -77,8 +77,8 @@ constexpr Rule rules[] = {
      late, Kind::index_out_of_range, 0,
      "A kernel's assertion failed, which is usually an index out of range", which_kernel,
      "Check the ids and labels: {check_data}. If they are clean: CUDA_LAUNCH_BLOCKING=1 {record}"},
-    {"illegal-access", "illegal memory access|an illegal instruction|misaligned address|unspecified launch failure",
-     R"((?P<problem>an illegal memory access|an illegal instruction|misaligned address|unspecified launch failure))",
+    {"illegal-access", "illegal memory access|an illegal instruction|misaligned address|unspecified launch failure|Memory access fault by GPU",
+     R"((?P<problem>an illegal memory access|an illegal instruction|misaligned address|unspecified launch failure|Memory access fault by GPU))",
      late, Kind::crash, 0, "A kernel crashed: {problem}", which_kernel, blocking},
     {"cublas", "CUBLAS_STATUS_|CUDNN_STATUS_|cuBLAS Error",
      R"((?P<status>(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR|ALLOC_FAILED|MAPPING_ERROR)|cuBLAS Error: [a-z][a-z ]+))",
@@ -213,6 +213,12 @@ constexpr Rule rules[] = {
      exception, Kind::config, recoverable,
      "{library} was built against another version of PyTorch or CUDA", "",
      "Rebuild that package in this environment, with pip install --no-build-isolation --no-cache-dir."},
+
+    // The worker's own traceback follows this one.
+    {"loader-wrapper", " in DataLoader worker process| in pin memory thread| in replica ",
+     R"(Caught (?P<original>\w+) in (?:DataLoader worker process|pin memory thread|replica \d+ on device))",
+     aftermath, Kind::exception, recoverable, "A worker raised {original}",
+     "Its message, which is printed below this line and is not in this text.", ""},
 
     // Anything else
     {"exception", "Error|Exception",

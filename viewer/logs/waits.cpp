@@ -19,6 +19,12 @@ bool is_default_group(const Sighting& sighting) {
          (sighting.field("group").empty() && sighting.field("local_group") == "0");
 }
 
+Sightings lasting(const Job& job, Role role) {
+  Sightings found = job.with_role(role, role);
+  std::erase_if(found, [&](const Sighting* sighting) { return job.survived(*sighting); });
+  return found;
+}
+
 // The ranks that made each call.
 using Sides = std::map<std::string, Ranks>;
 
@@ -50,8 +56,8 @@ class Waits {
  public:
   explicit Waits(const Job& job)
       : job_(job),
-        all_(job.with_role(Role::waiting, Role::waiting)),
-        cut_off_(job.ranks_of(job.with_role(Role::lost_peer, Role::lost_peer))) {
+        all_(lasting(job, Role::waiting)),
+        cut_off_(job.ranks_of(lasting(job, Role::lost_peer))) {
     for (const Sighting* sighting : all_) {
       const auto rank = job.rank_of(*sighting);
       const auto member = sighting->number("member");

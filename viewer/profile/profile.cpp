@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/trace/origin.h"
 #include "viewer/analysis/words.h"
 #include "viewer/profile/balance.h"
 #include "viewer/profile/memory.h"
@@ -19,6 +20,7 @@ using namespace analysis;
 // With this many steps after it, the first is left out of the means as a warm-up.
 constexpr int64_t steps_after_warm_up = 2;
 constexpr double large_bubble = 0.25;
+constexpr double large_share = 0.25;
 
 void add_point(Series& series, int64_t step, std::optional<double> value) {
   if (!value || !std::isfinite(*value) || (!series.steps.empty() && series.steps.back() == step))
@@ -66,6 +68,50 @@ std::optional<Finding> note_bubble(const std::optional<Pipeline>& pipeline) {
                               {"bubble", pipeline->bubble},
                               {"ideal_bubble", pipeline->ideal_bubble}},
                  .advice = "Use more or smaller microbatches, or fewer stages."};
+}
+
+// Only where the trace has every kernel, so that what is left of a step is truly idle.
+std::vector<Finding> note_device_use(const Times& times) {
+  std::vector<Finding> notes;
+  const auto note = [&](double seconds, std::string cause, std::string_view what,
+                        std::string advice) {
+    const double share = seconds / times.total();
+    if (!(share >= large_share)) return;
+    notes.push_back({.kind = Kind::config,
+                     .severity = Severity::note,
+                     .message = fmt::format("{} for {:.0f}% of a step", what, 100 * share),
+                     .evidence = {{"cause", std::move(cause)}, {"share", share}},
+                     .advice = std::move(advice)});
+  };
+  note(times.other, "idle-device", "The device runs nothing",
+       "The host does not keep it fed. Look for synchronisations and a slow data loader, or use "
+       "larger batches or CUDA graphs. The profiler's own overhead adds to this.");
+  note(times.communication + times.waiting, "exposed-communication",
+       "The device runs only collectives",
+       "Overlap them with compute or make them smaller, and see whether one rank comes late.");
+  return notes;
+}
+
+// A rank that others wait for because it spends longer outside any operation, as in a data loader.
+std::optional<Finding> find_late_rank(const Profile& profile) {
+  if (profile.ranks.size() < 2) return std::nullopt;
+  const RankProfile& late = *std::ranges::max_element(profile.ranks, {}, &RankProfile::waited_for);
+  double peers_other = 0;
+  for (const RankProfile& rank : profile.ranks) {
+    if (&rank != &late) peers_other = std::max(peers_other, rank.times.other);
+  }
+  const double lost = std::min(late.times.other - peers_other, late.waited_for);
+  if (lost <= large_share * profile.times.total()) return std::nullopt;
+  return Finding{
+      .kind = Kind::straggler,
+      .severity = Severity::warning,
+      .confidence = Confidence::likely,
+      .ranks = {late.rank},
+      .message = fmt::format("Others wait for {}, which spends {} a step outside any operation, "
+                             "where they spend at most {}",
+                             late.name, seconds_text(late.times.other), seconds_text(peers_other)),
+      .evidence = {{"cause", std::string("late-rank")}, {"lost_seconds", lost}},
+      .advice = "Look at that rank's data loader, logging, garbage collection and host."};
 }
 
 class Profiler {
@@ -124,6 +170,11 @@ class Profiler {
     // Lost records would look like less work.
     if (lacks.empty()) std::ranges::move(balance_.findings(), std::back_inserter(findings));
     if (auto note = note_bubble(profile_.pipeline)) findings.push_back(std::move(*note));
+    if (trace::origin_of(run_.header()) == trace::profiler_origin) {
+      if (auto late = find_late_rank(profile_)) findings.push_back(std::move(*late));
+      if (cluster_.begin()->second.has_device)
+        std::ranges::move(note_device_use(profile_.times), std::back_inserter(findings));
+    }
     sort_by_severity(findings);
 
     report.verdict = has_error(findings) ? Verdict::failed

@@ -163,10 +163,14 @@ std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock
   RankTiming timing{.timeline = &timeline, .has_device = clock.has_device()};
   std::vector<Interval> intervals;
   std::optional<Interval> extent;
+  std::optional<Interval> device_step;
   for (const Record& record : timeline.records()) {
     if (!record.has_scope_begin() && !record.has_collective()) continue;
     const auto interval = clock.interval_of(record);
     if (!interval) continue;
+    if (record.scope_begin().kind() == trace::SCOPE_KIND_STEP &&
+        Clock::has_device_times(*timeline.end_of(record)))
+      device_step = interval;
     if (!extent) extent = interval;
     extent = {std::min(extent->begin, interval->begin), std::max(extent->end, interval->end)};
     if (!is_operation(record)) continue;
@@ -174,6 +178,8 @@ std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock
     intervals.push_back(*interval);
   }
   if (!extent) return std::nullopt;
+  // A host that runs ahead begins a step while its device is still in the one before.
+  if (device_step) extent = device_step;
   share_out(intervals, arrivals, timing.spans);
   for (const Span& span : timing.spans) timing.times.add(span.times);
   timing.times.other = std::max(0.0, (extent->end - extent->begin) / second - timing.times.total());

@@ -1,5 +1,8 @@
 #include "viewer/tables/scan.h"
 
+#include <utility>
+
+#include "formats/trace/record_head.h"
 #include "viewer/analysis/run.h"
 
 namespace rankscope::tables {
@@ -13,11 +16,21 @@ void scan(const Source& source, int kind, std::optional<int64_t> step,
   };
   const analysis::Run run(source.reader, source.attempt);
   double done = 0;
+  trace::Record record;
   for (const size_t index : run.processes()) {
     if (source.progress && !source.progress(done++ / run.processes().size())) return;
-    const int64_t rank = run.process(index).header.rank();
-    source.reader.read(index, may_hold, [&](const trace::Record& record, uint32_t /*stream*/) {
-      if (record.body_case() == body && (!step || record.step() == *step)) visit(rank, record);
+    const trace::Process& process = run.process(index);
+    std::vector<size_t> chunks;
+    for (size_t i = 0; i < process.chunks.size(); ++i) {
+      if (may_hold(process.chunks[i])) chunks.push_back(i);
+    }
+    source.reader.read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
+      const trace::RecordHead head(bytes);
+      if (std::cmp_not_equal(head.kind, kind) || (step && head.step != *step))
+        return !head.malformed;
+      if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return false;
+      visit(process.header.rank(), record);
+      return true;
     });
   }
 }

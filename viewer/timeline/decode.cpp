@@ -84,6 +84,8 @@ class SliceDecoder {
 
   Slice decode() && {
     const std::vector<int64_t>& steps = outline_.pages[page_].steps;
+    const uint64_t records = outline_.pages[page_].records / outline_.recorded_ranks;
+    slice_.spans.reserve(std::min<uint64_t>(records * 2 / 3, 1 << 16));
     read(page_, [&](const RecordHead& head, uint32_t stream, bool owns_stepless) {
       if (head.step >= 0 && (steps.empty() || head.step < steps[0] || head.step > steps.back()))
         return;
@@ -365,8 +367,7 @@ class SliceDecoder {
 
   void close_the_rest() {
     const bool last = page_ >= own_.last_page;
-    const bool ended_well = !own_.died && outline_.reader->processes()[*own_.process].close;
-    for (size_t index = slice_.spans.size(); last && !ended_well && index-- > 0;) {
+    for (size_t index = slice_.spans.size(); last && !own_.ended_well && index-- > 0;) {
       if (slice_.spans[index].enqueued && slice_.spans[index].is_call())
         hand_over(index, {Lane::Kind::pending}).time.end = unended;
     }

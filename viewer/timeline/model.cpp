@@ -44,6 +44,13 @@ uint32_t Model::attempt() const { return store_->outline().attempt; }
 
 int64_t Model::world_size() const { return std::ssize(store_->outline().ranks); }
 
+std::pair<int64_t, int64_t> Model::recorded_ranks() const {
+  const auto& ranks = store_->outline().ranks;
+  const auto is_recorded = [](const Outline::Rank& rank) { return rank.process.has_value(); };
+  return {std::ranges::find_if(ranks, is_recorded) - ranks.begin(),
+          ranks.rend() - std::find_if(ranks.rbegin(), ranks.rend(), is_recorded)};
+}
+
 Interval Model::range() const { return store_->snapshot()->range; }
 
 std::shared_ptr<const std::vector<StepTime>> Model::steps() const {

@@ -47,6 +47,8 @@ class Model {
 
   [[nodiscard]] uint32_t attempt() const;
   [[nodiscard]] int64_t world_size() const;
+  // The lowest rank that left a trace, and the one after the highest.
+  [[nodiscard]] std::pair<int64_t, int64_t> recorded_ranks() const;
   [[nodiscard]] Interval range() const;
   // Ascending; empty for a trace without steps.
   [[nodiscard]] std::shared_ptr<const std::vector<StepTime>> steps() const;

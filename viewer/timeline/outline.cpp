@@ -4,6 +4,7 @@
 #include <bit>
 #include <chrono>
 
+#include "formats/trace/origin.h"
 #include "viewer/analysis/run.h"
 
 namespace rankscope::timeline {
@@ -121,7 +122,8 @@ void find_end(const trace::Process& process, Outline::Rank& rank) {
   }
   if (failed(process) && !rank.died) rank.died = rank.end;
   // A program may catch the signal and go on to a normal end.
-  if (process.close && !failed(process)) rank.died.reset();
+  rank.ended_well = process.close && !failed(process);
+  if (rank.ended_well) rank.died.reset();
 }
 
 // A process with no record of its end is dead if its heartbeat is old, or if another has died.
@@ -135,6 +137,15 @@ void find_the_killed(Outline& outline) {
     const uint64_t heartbeat = outline.reader->processes()[*rank.process].heartbeat_unix_ns;
     if (heartbeat != 0 && (job_is_over || std::cmp_less(heartbeat, long_ago.count())))
       rank.died = rank.end;
+  }
+}
+
+// A dump is taken from a job that still stands, some time after the last call that it lists.
+void leave_running(Outline& outline) {
+  const Interval calls = outline.pages.back().time.value_or(Interval{});
+  for (Outline::Rank& rank : outline.ranks) {
+    rank.ended_well = false;
+    rank.end = calls.end + calls.length() / 2 + 1'000'000;
   }
 }
 
@@ -181,6 +192,7 @@ Outline::Outline(std::shared_ptr<const trace::Reader> source,
     find_end(process, rank);
   }
   find_the_killed(*this);
+  if (trace::origin_of(run.header()) == trace::flight_recorder_origin) leave_running(*this);
 }
 
 size_t Outline::page_of(int64_t step) const {

@@ -32,6 +32,8 @@ struct Outline {
     Time end = 0;              // its last sign of life
     std::optional<Time> died;  // unless it ended well or may still be running
 
+    bool ended_well = false;
+
     [[nodiscard]] Time time_of(uint64_t time_ns) const;
   };
 

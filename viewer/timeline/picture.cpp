@@ -313,7 +313,12 @@ std::vector<Flame> picture_flames(const Model& model, const View& view, int64_t 
   }
   for (size_t i = 0; i < flames.size(); ++i) {
     std::erase_if(flames[i].work, [](const Box& box) { return box.count > 1; });
-    for (auto& [place, boxes] : rows[i]) flames[i].rows.push_back({place.first, std::move(boxes)});
+    // A few rows keep their places while empty; a deep stack's would push the rest out of sight.
+    constexpr size_t few_rows = 6;
+    for (auto& [place, boxes] : rows[i]) {
+      if (!boxes.empty() || rows[i].size() <= few_rows)
+        flames[i].rows.push_back({place.first, std::move(boxes)});
+    }
   }
   return flames;
 }

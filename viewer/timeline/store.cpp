@@ -15,6 +15,9 @@ constexpr double bytes_a_record = 64;
 // Whoever still needs a slice asks again with each change. The rest were for views that are gone.
 constexpr auto request_life = std::chrono::seconds(1);
 
+constexpr uint64_t large_page_records = 100'000;
+constexpr auto sweep_pause = std::chrono::milliseconds(200);
+
 size_t count_bins(const Outline& outline, size_t page, size_t budget) {
   const size_t affordable =
       budget / (2 * sizeof(Cell) * outline.ranks.size() * outline.pages.size());
@@ -96,7 +99,20 @@ std::shared_ptr<const Snapshot> Store::snapshot() {
   return snapshot_ = std::move(made);
 }
 
-std::shared_ptr<const Survey> Store::survey(size_t page) { return read_page(page, true); }
+std::shared_ptr<const Survey> Store::survey(size_t page) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (pages_[page].survey) return pages_[page].survey;
+    ++waiting_callers_;
+  }
+  const auto leave = [](Store* store) {
+    const std::scoped_lock lock(store->mutex_);
+    --store->waiting_callers_;
+    store->last_asked_ = Clock::now();
+  };
+  const std::unique_ptr<Store, decltype(leave)> caller(this, leave);
+  return read_page(page, true);
+}
 
 std::shared_ptr<const Survey> Store::read_page(size_t page, bool asked_for) {
   const std::scoped_lock one_reader(reading_[page]);
@@ -242,12 +258,22 @@ void Store::serve(size_t page, const Request& request) {
   parallel_for(ranks.size(), read, ranks.size() > 8);
 }
 
+// A large page would take the cores from whoever waits for another, or is about to ask.
+bool Store::sweep_must_wait(size_t page) const {
+  return outline_.pages[page].records > large_page_records && !pages_[page].survey &&
+         (waiting_callers_ > 0 || Clock::now() - last_asked_ < sweep_pause);
+}
+
 // What was asked for comes first. The rest is swept from the end, where runs fail.
 void Store::work() {
   std::unique_lock lock(mutex_);
   for (size_t swept = pages_.size(); error_.empty();) {
     changed_.wait(lock, [&] { return closing_ || swept > 0 || !requests_.empty(); });
     if (closing_) return;
+    if (requests_.empty() && sweep_must_wait(swept - 1)) {
+      changed_.wait_for(lock, sweep_pause / 2);
+      continue;
+    }
     const auto newest =
         std::ranges::max_element(requests_, {}, [](const auto& one) { return one.second.when; });
     const auto request =

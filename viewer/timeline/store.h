@@ -70,6 +70,7 @@ class Store {
   };
 
   void inherit(Store& earlier);
+  [[nodiscard]] bool sweep_must_wait(size_t page) const;  // under the lock
   void work();
   void serve(size_t page, const Request& request);
   std::shared_ptr<const Survey> read_page(size_t page, bool asked_for);
@@ -92,6 +93,8 @@ class Store {
   uint64_t uses_ = 0;
   std::map<size_t, Request> requests_;
   size_t unread_ = 0;
+  int waiting_callers_ = 0;
+  Clock::time_point last_asked_ = Clock::now();
   bool working_ = false;
   bool serving_ = false;
   std::string error_;

@@ -6,6 +6,8 @@
 
 #include "kernels/dtype.h"
 
+#include "kernels/optimizer.h"
+
 namespace rankscope::kernels::cpu {
 
 // c[i][j] = the sum over p of a[i * a_row_stride + p * a_depth_stride] * b[p][j], for one panel of
@@ -31,14 +33,6 @@ struct ScorePanel {
   int64_t stride = 0;
   int64_t keys = 0;
   int64_t unmasked = 0;  // query j sees the keys below unmasked + j
-};
-
-struct AdamWFactors {
-  float grad, beta1, rest1, beta2, rest2;
-  float unbias2;  // multiplies the root of the second moment
-  float epsilon;
-  float step_size;  // negative
-  float decay;      // negative
 };
 
 // The vectorised inner loops for one instruction set, on fp32 arrays of any alignment and length.

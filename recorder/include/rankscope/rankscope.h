@@ -63,7 +63,12 @@ enum {
   RANKSCOPE_OPEN_CATCH_SIGNALS = 1,
   /* If the process exits before rankscope_close, closes the trace with the exit code. The job's
    * other threads must have stopped recording by then. */
-  RANKSCOPE_OPEN_CLOSE_AT_EXIT = 2
+  RANKSCOPE_OPEN_CLOSE_AT_EXIT = 2,
+  /* Fingerprints CUDA tensors on their own streams, and delivers the results itself. */
+  RANKSCOPE_OPEN_READ_DEVICES = 4,
+  /* Records the process's kernels, copies and NVTX ranges through CUPTI, or warns that it cannot.
+   */
+  RANKSCOPE_OPEN_TRACE_KERNELS = 8
 };
 
 enum {
@@ -367,6 +372,14 @@ RANKSCOPE_API void rankscope_end(RankscopeRecorder* recorder, const RankscopeWhe
 RANKSCOPE_API RankscopeId rankscope_launch(RankscopeRecorder* recorder, const RankscopeWhere* where,
                                            const RankscopeLaunch* launch);
 
+/* Not 0 if RANKSCOPE_OPEN_TRACE_KERNELS took effect, so that launches are on record already. */
+RANKSCOPE_API int32_t rankscope_traces_kernels(RankscopeRecorder* recorder);
+
+/* Fills `where`, whose struct_size must be set, with the place of the scope that this thread began
+ * last. Its site is valid until the next one. Returns 0 if the thread has no place, or is doing the
+ * recorder's own work. */
+RANKSCOPE_API int32_t rankscope_current_place(RankscopeRecorder* recorder, RankscopeWhere* where);
+
 /* Reports that a launch, or a scope or collective that ended as enqueued, has finished. */
 RANKSCOPE_API void rankscope_complete(RankscopeRecorder* recorder, const RankscopeWhere* where,
                                       RankscopeId id, const RankscopeCompletion* completion);
@@ -459,8 +472,9 @@ typedef struct RankscopeFingerprint {
 RANKSCOPE_API int32_t rankscope_wants_tensors(RankscopeRecorder* recorder,
                                               const RankscopeWhere* where);
 
-/* Host memory is read in place, before the call returns. Device memory is never read: the tensor is
- * recorded as pending until rankscope_tensor_result. `saw` may be NULL; it gets RANKSCOPE_SAW_*. */
+/* Host memory is read in place, before the call returns. A device's tensor is recorded as pending
+ * until rankscope_tensor_result, unless RANKSCOPE_OPEN_READ_DEVICES takes care of that, in which
+ * case the call locks and allocates. `saw` may be NULL; it gets RANKSCOPE_SAW_*. */
 RANKSCOPE_API RankscopeId rankscope_tensor(RankscopeRecorder* recorder, const RankscopeWhere* where,
                                            const RankscopeTensor* tensor, uint32_t* saw);
 

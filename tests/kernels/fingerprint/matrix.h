@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/fingerprint/fingerprint.h"
+#include "tests/kernels/fingerprint/distance.h"
 
 namespace rankscope::kernels {
 
@@ -32,12 +33,5 @@ struct Matrix {
     return fingerprint({values.data(), DType::f32, axes()}, projections);
   }
 };
-
-template <typename Values>
-double distance(const Values& a, const Values& b) {
-  double squares = 0;
-  for (size_t i = 0; i < a.size(); ++i) squares += std::pow(double{a[i]} - b[i], 2);
-  return std::sqrt(squares);
-}
 
 }  // namespace rankscope::kernels

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import sys
+from unittest.mock import Mock
 
 import pytest
 from checking import MODEL, check, messages
@@ -115,7 +117,9 @@ def test_the_map_of_64_ranks():
 
 @pytest.mark.long
 @pytest.mark.parametrize("order", ["tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"])
-def test_the_groups_are_megatron_cores(order):
+def test_the_groups_are_megatron_cores(order, monkeypatch):
+    # The package imports these Triton kernels whether or not Triton is installed.
+    monkeypatch.setitem(sys.modules, "megatron.core.transformer.moe.ops.paged_stash", Mock())
     state = pytest.importorskip("megatron.core.parallel_state")
     mapping = "--use-tp-pp-dp-mapping" if order.endswith("dp") else ""
     flags = "--tp 4 --cp 2 --pp 3 --etp 2 --ep 4 --world-size 120"

@@ -1,5 +1,8 @@
 """Writes logs in the shapes that PyTorch, Megatron and TransformerEngine print."""
 
+# Log lines are as long as programs print them.
+# ruff: noqa: E501
+
 SITE = "/opt/env/lib/python3.11/site-packages"
 OOM = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {wanted} GiB. GPU 3 has a total "

@@ -1,5 +1,8 @@
 """Each family of message gets its kind and its rank, and causes outrank what follows from them."""
 
+# Log lines are as long as programs print them.
+# ruff: noqa: E501
+
 import pytest
 
 from tests.viewer.logs.shapes import (
@@ -265,6 +268,7 @@ HEALTHY = {
     "mask": "loss_mask: tensor([[0., 1., 1.0000e+00]]) torch.Size([1, 65536])\n" + steps(1, 2),
     "untidy end": steps(1, 3, 3) + "[rank1]:[W301 TCPStore.cpp:125] failed to recv, got 0 bytes",
     "megatron scaler": (step(1, norm="nan") * 3).replace("scale: 1.0", "scale: 65536.0"),
+    "slow start": "[W301 socket.cpp:9] Socket Timeout, retrying\n" + steps(1, 3),
     "best so far": "step 1 loss=2.5 best_loss=inf max_grad_norm=inf errors: 0\n",
 }  # fmt: skip
 
@@ -322,3 +326,14 @@ def test_an_ascend_time_out_below_its_exception_blames_nobody(cause):
 def test_a_loss_that_stays_zero_is_a_warning(explain):
     (found,) = explain(hf_steps(*[(0.0, 0.0)] * 6))["findings"]
     assert (found["severity"], found["kind"]) == ("warning", "contract")
+
+
+def test_a_loader_workers_own_exception_is_the_cause(explain):
+    log = traceback(2, "ValueError: Caught ValueError in DataLoader worker process 0.")
+    (found,) = explain(log + traceback(2, "ValueError: no image"))["findings"]
+    assert (found["message"], found["ranks"]) == ("ValueError: no image", [2])
+
+
+def test_workers_steps_after_the_drivers_traceback_do_not_hide_it(cause):
+    log = "Error executing job with overrides: []\n" + traceback(None, "KeyError: 1")
+    assert cause(log + steps(1, 9))["message"] == "KeyError: 1"

@@ -1,5 +1,8 @@
 """A log gives the same answer however it was wrapped, pasted or saved."""
 
+# Log lines are as long as programs print them.
+# ruff: noqa: E501
+
 import gzip
 import json
 import random
@@ -166,3 +169,12 @@ def test_shuffled_scraps_always_get_a_report(explain):
         starts = [rng.randrange(len(text)) for _ in range(400)]
         scraps = [text[at : at + rng.randrange(300)] + rng.choice(["", "9" * 30]) for at in starts]
         assert explain("".join(scraps))["verdict"] in ("failed", "inconclusive")
+
+
+def test_a_flood_of_different_errors_is_owned_up_to_and_its_end_is_read(explain):
+    rng = random.Random(4)
+    words = ("".join(rng.choices("ghijklmnop", k=60)) for _ in range(45_000))
+    log = "".join(f"ValueError: {word}\n" for word in words) + shapes.traceback(3, "KeyError: 1")
+    findings = explain(log)["findings"]
+    assert (findings[0]["message"], findings[0]["ranks"]) == ("KeyError: 1", [3])
+    assert "passed over" in findings[-1]["message"]

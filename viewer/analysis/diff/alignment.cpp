@@ -6,14 +6,11 @@
 #include <cmath>
 
 #include "viewer/analysis/diff/comparison.h"
-#include "viewer/analysis/diff/samples.h"
 #include "viewer/analysis/diff/step_diff.h"
 #include "viewer/analysis/keys.h"
 
 namespace rankscope::analysis {
 namespace {
-
-using Weights = std::set<std::pair<std::string, std::string>>;
 
 bool says(const Run& run, std::string_view key, const char* text) {
   return find_value(run.header().layout(), key) == Value(std::string(text));
@@ -23,74 +20,8 @@ bool says(const Run& run, std::string_view key, const char* text) {
 // samples.
 bool is_assumed(const Run& run) { return says(run, "placements", "assumed"); }
 
-template <typename Edit>
-void edit_tensors(Step& step, const Edit& edit) {
-  for (Timeline& timeline : step.timelines) {
-    for (Record& record : timeline.records_to_edit()) {
-      if (record.has_tensor()) edit(Event{&timeline, &record}, *record.mutable_tensor());
-    }
-  }
-}
-
 bool has_axis(const trace::Placement& placement, trace::AxisRole role) {
   return std::ranges::count(placement.axes(), role, &trace::Axis::role) > 0;
-}
-
-// ---- Weights ----
-
-bool same_shape(const trace::Placement& piece, const trace::Placement& whole) {
-  return std::ranges::equal(piece.axes(), whole.axes(), {}, &trace::Axis::size,
-                            &trace::Axis::extent);
-}
-
-// The unplaced weights of which every rank holds all. A name and a shape do not show that: layers
-// and experts may be numbered within each rank. Either the ranks are known to be data parallel, or
-// all such weights start out equal on all of them.
-Weights find_whole_weights(const StepView& view, const Assembly& other, bool data_parallel) {
-  Weights weights;
-  for (const auto& [key, tensor] : view.assembly.tensors()) {
-    const WholeTensor* reference = other.find(key);
-    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER || key.phase == Phase::optimizer ||
-        !tensor.sample().placement().unknown() || reference == nullptr) {
-      continue;
-    }
-    const auto fits = [&](const Shard& shard) {
-      return same_shape(shard.first().tensor().placement(), reference->sample().placement());
-    };
-    if (!std::ranges::all_of(tensor.shards, fits)) continue;
-    const bool everywhere = tensor.shards.size() == view.step.timelines.size();
-    const bool equal =
-        everywhere && std::ranges::all_of(tensor.shards, [&](const Shard& shard) {
-          return shard.first().fingerprint().hash() == tensor.sample().fingerprint().hash();
-        });
-    if (!equal && !data_parallel) return {};
-    if (equal || (everywhere && key.site.find("expert") == std::string::npos))
-      weights.emplace(key.site, key.name);
-  }
-  return weights;
-}
-
-void place_weights(Step& step, const Weights& weights, bool with_terms) {
-  edit_tensors(step, [&](const Event& piece, trace::Tensor& tensor) {
-    std::string name = tensor.name();
-    if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT && name.ends_with(".grad")) {
-      name.resize(name.rfind('.'));
-    } else if (tensor.role() != trace::TENSOR_ROLE_PARAMETER) {
-      return;
-    }
-    const bool term = tensor.reduction() == trace::REDUCTION_BEFORE;
-    if ((term && !with_terms) || !weights.contains({piece.record->site(), name})) return;
-    tensor.mutable_placement()->set_unknown(false);
-    if (term) tensor.mutable_placement()->add_partial_over("all ranks");
-  });
-}
-
-// ---- Tokens ----
-
-void unplace_tokens(Step& step) {
-  edit_tensors(step, [](const Event&, trace::Tensor& tensor) {
-    if (has_tokens(tensor.placement())) tensor.mutable_placement()->set_unknown(true);
-  });
 }
 
 // Its columns run over positions too, so they move with the padding.
@@ -244,36 +175,57 @@ Finding note(std::string message, std::string detail, std::string advice = {}) {
 
 }  // namespace
 
+// Leaves `match` empty unless its samples can be trusted.
+void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& y,
+                           std::optional<SampleMatch>& match) {
+  // Two runs that both repeat their batch on several ranks would also agree in their samples.
+  const bool one_known = is_assumed(a.run) != is_assumed(b.run);
+  const bool in_a = is_assumed(a.run);
+  const auto is_confirmed = [&] {
+    return one_known && match && match->same_batch &&
+           (in_a ? match->readers.first == a.run.ranks() : match->readers.second == b.run.ranks());
+  };
+  if (!whole_weights_) {
+    whole_weights_.emplace(find_whole_weights(a, b.assembly, is_confirmed()),
+                           find_whole_weights(b, a.assembly, is_confirmed()));
+  }
+  const bool same_model = !(in_a ? whole_weights_->first : whole_weights_->second).empty();
+  if (is_confirmed() && inferred_ != Inferred::shared_batch) {
+    inferred_ = Inferred::data_parallel;
+  } else if (inferred_ != Inferred::data_parallel && one_known && same_model && match &&
+             merge_samples_of_ranks(in_a ? x : y, (in_a ? a : b).run.world_size())) {
+    match = match_samples(Assembly(x, nullptr), Assembly(y, nullptr));
+    if (is_confirmed()) inferred_ = Inferred::shared_batch;
+    if (inferred_ != Inferred::shared_batch) match.reset();
+    if (match) match->same_keys = false;
+  } else if (inferred_ != Inferred::data_parallel) {
+    match.reset();
+  }
+  const bool with_terms = match && inferred_ == Inferred::data_parallel;
+  place_weights(x, whole_weights_->first, with_terms);
+  place_weights(y, whole_weights_->second, with_terms);
+}
+
 Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* last_a,
                        const StepView* last_b) {
   if (!counts_samples(a.run) && !counts_samples(b.run)) return {};
-  const std::optional<SampleMatch> match = match_samples(a.assembly, b.assembly);
+  std::optional<SampleMatch> match = match_samples(a.assembly, b.assembly);
   Step x = a.step;
   Step y = b.step;
-
-  bool trusted = match && !match->cut_otherwise;
-  if (!same_layout_ && (is_assumed(a.run) || is_assumed(b.run))) {
-    // Two runs that both repeat their batch on several ranks would also agree in their samples.
-    const bool confirmed = match && match->same_batch && is_assumed(a.run) != is_assumed(b.run) &&
-                           (is_assumed(a.run) ? match->readers.first == a.run.ranks()
-                                              : match->readers.second == b.run.ranks());
-    if (!whole_weights_) {
-      whole_weights_.emplace(find_whole_weights(a, b.assembly, confirmed),
-                             find_whole_weights(b, a.assembly, confirmed));
-    }
-    trusted = trusted && (confirmed || data_parallel_);
-    data_parallel_ = trusted;
-    place_weights(x, whole_weights_->first, trusted);
-    place_weights(y, whole_weights_->second, trusted);
-  }
   cut_otherwise_ = cut_otherwise_ || (match && match->cut_otherwise);
-  if (trusted && !match->same_keys) {
+  if (match && match->cut_otherwise) match.reset();
+  if (!same_layout_ && (is_assumed(a.run) || is_assumed(b.run))) infer_layout(a, b, x, y, match);
+  if (match && !match->same_keys) {
     projected_ = true;
     move_tokens(x, match->a, *match);
     move_tokens(y, match->b, *match);
-  } else if (!trusted && !same_layout_) {
+  } else if (!match && !same_layout_) {
     unplace_tokens(x);
     unplace_tokens(y);
+  }
+  if (match && inferred_ == Inferred::shared_batch) {
+    const bool in_a = is_assumed(a.run);
+    place_copies_and_terms(in_a ? x : y, in_a ? y : x);
   }
   const Routes routes_a(x);
   const Routes routes_b(y);
@@ -301,13 +253,18 @@ Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* las
 
 std::vector<Finding> Aligner::notes(bool diverged) const {
   std::vector<Finding> notes;
-  if (projected_) {
+  if (projected_ && inferred_ != Inferred::shared_batch) {
     notes.push_back(
         note("The runs divide the batch differently, so samples were matched by their content",
              "Activations were compared through one number a token, which is weaker evidence than "
              "their sketches. Samples have the numbers that they have in A."));
   }
-  if (data_parallel_) {
+  if (inferred_ == Inferred::shared_batch) {
+    notes.push_back(note("No wrapper says what the ranks do, and each reads the whole batch",
+                         "A tensor of the full size was taken as a replica, or as a term of a sum "
+                         "where that fits. Smaller ones were left out."));
+  }
+  if (inferred_ == Inferred::data_parallel) {
     notes.push_back(note("No wrapper says what the ranks do, so they were taken as data parallel",
                          "Together they read the other run's batch."));
   }

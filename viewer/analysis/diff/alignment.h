@@ -3,9 +3,9 @@
 #pragma once
 
 #include <memory>
-#include <set>
 
-#include "viewer/analysis/step_view.h"
+#include "viewer/analysis/diff/samples.h"
+#include "viewer/analysis/diff/unknown_layout.h"
 
 namespace rankscope::analysis {
 
@@ -31,11 +31,15 @@ class Aligner {
   [[nodiscard]] std::vector<Finding> notes(bool diverged) const;
 
  private:
-  using Weights = std::set<std::pair<std::string, std::string>>;
+  // What the ranks of a run with an unknown layout turned out to do.
+  enum class Inferred { nothing, data_parallel, shared_batch };
+
+  void infer_layout(const StepView& a, const StepView& b, Step& x, Step& y,
+                    std::optional<SampleMatch>& match);
 
   bool same_layout_;
   bool projected_ = false;
-  bool data_parallel_ = false;
+  Inferred inferred_ = Inferred::nothing;
   bool cut_otherwise_ = false;
   std::optional<double> cancelled_factor_;
   // Unplaced weights that turned out to be whole on every rank, in a and in b.

@@ -151,12 +151,21 @@ class RunDiff {
     std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
     if (options_.last_step)
       std::erase_if(common, [&](int64_t number) { return number > *options_.last_step; });
-    for (const int64_t number : common) {
-      compare_step(number);
+    for (size_t i = 0; i < common.size(); ++i) {
+      if (options_.progress &&
+          !options_.progress(static_cast<double>(i) / static_cast<double>(common.size()))) {
+        parting_ = lack_of_evidence(
+            fmt::format("The comparison was stopped before step {}", common[i]), {});
+        stopped_ = true;
+        break;
+      }
+      compare_step(common[i]);
       if (has_error(report_.findings) || !reference_errors_.empty() || parting_) break;
     }
-    std::erase_if(common, [&](int64_t number) { return number > last_b_->step.number; });
-    if (!has_error(report_.findings) && reference_errors_.empty() && !options_.last_step) {
+    std::erase_if(common,
+                  [&](int64_t number) { return !last_b_ || number > last_b_->step.number; });
+    if (!has_error(report_.findings) && reference_errors_.empty() && !options_.last_step &&
+        !stopped_) {
       examine_the_rest(a_, examiner_a_, common, reference_errors_);
       examine_the_rest(b_, examiner_b_, common, report_.findings);
     }
@@ -392,6 +401,7 @@ class RunDiff {
   std::unique_ptr<StepView> last_b_;
   std::optional<Finding> parting_;
   bool whole_ = false;
+  bool stopped_ = false;
   bool diverged_ = false;
   int64_t flipped_tokens_ = 0;
   std::vector<std::string> first_unmatched_;

@@ -1,6 +1,8 @@
 // Finds the first real difference between two runs, or between two ranks of one.
 #pragma once
 
+#include <functional>
+
 #include "formats/trace/reader.h"
 #include "viewer/analysis/diff/overrides.h"
 #include "viewer/analysis/report.h"
@@ -15,6 +17,9 @@ struct DiffOptions {
   Overrides overrides;
   // Stops after this step and examines no later one, so that `Agreement::tensors` are that step's.
   std::optional<int64_t> last_step;
+  // Called before each step with the share that is done. False stops, and the verdict is then
+  // inconclusive unless an error was found.
+  std::function<bool(double)> progress;
 };
 
 // `a` is the reference; ranks in the findings are those of `b`. Of several attempts, the last

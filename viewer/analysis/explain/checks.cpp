@@ -53,6 +53,15 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   const int64_t size = fact(first, "vocab_size");
   const int64_t padded = fact(first, "padded_vocab_size");
   finding.evidence = evidence_of(first.record->failed_check().evidence());
+  // A bundle leaves the ids out.
+  if (!find_integer(first.record->failed_check().evidence(), "id")) {
+    finding.message =
+        fmt::format("The {} at sample {}, position {} is outside the vocabulary of {}",
+                    is_token(first) ? "token id" : "label", fact(first, "sample"),
+                    fact(first, "position"), size);
+    finding.advice = "Check that the data was tokenised with the model's tokenizer.";
+    return {std::move(finding), time};
+  }
   finding.message = fmt::format("{} {} at sample {}, position {} is outside the vocabulary of {}",
                                 is_token(first) ? "Token id" : "Label", id, fact(first, "sample"),
                                 fact(first, "position"), size);
@@ -124,14 +133,13 @@ std::string smallest_change(const trace::Decision& decision) {
                      nearest.name(), fmt::join(nearest.refusals(), "; "));
 }
 
-// The first candidate is the preferred one.
+}  // namespace
+
 bool fell_back(const trace::Decision& decision) {
   if (!decision.requested().empty()) return decision.chosen() != decision.requested();
   return !decision.candidates().empty() && decision.candidates(0).name() != decision.chosen() &&
          !decision.candidates(0).refusals().empty();
 }
-
-}  // namespace
 
 std::vector<Clue> find_failed_checks(const StepView& view) {
   std::vector<Clue> clues;

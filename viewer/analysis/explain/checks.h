@@ -9,4 +9,7 @@ std::vector<Clue> find_failed_checks(const StepView& view);
 std::vector<Clue> find_illegal_launches(const StepView& view);
 std::vector<Clue> find_backend_problems(const StepView& view);
 
+// With the choice left open, the first candidate is the preferred one.
+bool fell_back(const trace::Decision& decision);
+
 }  // namespace rankscope::analysis

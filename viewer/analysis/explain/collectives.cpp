@@ -153,10 +153,25 @@ Finding describe_repeat(const StepView& view, const Calls& repeaters) {
   return finding;
 }
 
+// In a PyTorch job each rank's steps are inferred, so a member may hold its call in another step.
+// Had it left the call out, some rank would have been kept waiting in the end.
+bool met_in_another_step(const StepView& view, const Exchange& exchange) {
+  const auto ended_well = [](const Timeline& timeline) {
+    return timeline.process().close && timeline.process().close->exit_code() == 0;
+  };
+  const auto returned = [](const Event& call) {
+    return call.timeline->outcome_of(*call.record) == trace::OUTCOME_DONE;
+  };
+  return find_value(view.run.header().libraries(), "torch") &&
+         std::ranges::all_of(view.step.timelines, ended_well) &&
+         std::ranges::all_of(exchange.calls, returned);
+}
+
 // Members make different calls under one number, or some make none and go on.
 std::optional<Finding> compare_purposes(const StepView& view, const Exchange& exchange) {
   const std::vector<Calls> camps = camps_of(view, exchange.calls, purpose_of);
   if (is_paired(exchange.collective())) return std::nullopt;
+  if (camps.size() == 1 && met_in_another_step(view, exchange)) return std::nullopt;
   std::optional<Finding> finding;
   for (const Calls& camp : camps) {
     Ranks ahead;

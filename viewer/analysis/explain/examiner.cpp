@@ -10,6 +10,7 @@
 #include "formats/parallel.h"
 #include "viewer/analysis/explain/checks.h"
 #include "viewer/analysis/explain/collectives.h"
+#include "viewer/analysis/explain/device_faults.h"
 #include "viewer/analysis/explain/ending.h"
 #include "viewer/analysis/explain/movement.h"
 #include "viewer/analysis/explain/replicas.h"
@@ -26,11 +27,38 @@ void append(std::vector<Clue>& to, std::vector<Clue> clues) {
   std::ranges::move(clues, std::back_inserter(to));
 }
 
-// Enough work to start threads for.
-bool is_large(const Step& step) {
+// Fewer records are not worth starting threads for.
+constexpr size_t least_shared_records = 5000;
+// Two steps of more than this are not held together. Each takes about 250 MB.
+constexpr size_t most_paired_records = 500'000;
+
+size_t count_records(const Step& step) {
   size_t records = 0;
   for (const Timeline& timeline : step.timelines) records += timeline.records().size();
-  return records > 5000;
+  return records;
+}
+
+// Frees a step but for the names of its tensors, which is all that the next step asks of it.
+std::unique_ptr<StepView> reduce_to_names(std::unique_ptr<StepView> view) {
+  Step& step = view->step;
+  parallel_for(step.timelines.size(), [&](size_t i) {
+    std::vector<Record> names;
+    for (const Record& record : step.timelines[i].records()) {
+      if (!record.has_tensor()) continue;
+      Record& name = names.emplace_back();
+      name.set_id(record.id());
+      name.set_phase(record.phase());
+      name.set_site(record.site());
+      name.set_call(record.call());
+      name.set_recompute_pass(record.recompute_pass());
+      name.mutable_tensor()->set_name(record.tensor().name());
+      name.mutable_tensor()->set_reduction(record.tensor().reduction());
+    }
+    step.timelines[i] = Timeline(step.timelines[i].process(), step.number, std::move(names));
+  });
+  auto reduced = std::make_unique<StepView>(view->run, Step{}, nullptr);
+  reduced->step = std::move(step);
+  return reduced;
 }
 
 // An overflow makes Inf. It turns to NaN within the same operation only where the inputs were
@@ -76,14 +104,15 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   excuse_skipped_step(view, clues);
   trends_.add(view);
   std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
-  constexpr std::array detectors = {find_backend_problems,    find_bad_boundaries,
-                                    find_bad_masks,           find_broken_seams,
-                                    find_illegal_launches,    find_collective_mismatches,
-                                    find_wrong_reductions,    find_missing_movement,
-                                    find_wrong_gradient_norm, find_recomputation_mismatches,
-                                    find_replica_mismatches};
+  constexpr std::array detectors = {
+      find_backend_problems,      find_bad_boundaries,           find_bad_masks,
+      find_broken_seams,          find_illegal_launches,         find_failed_kernels,
+      find_collective_mismatches, find_wrong_reductions,         find_missing_movement,
+      find_wrong_gradient_norm,   find_recomputation_mismatches, find_replica_mismatches};
   std::array<std::vector<Clue>, detectors.size()> found;
-  parallel_for(found.size(), [&](size_t i) { found[i] = detectors[i](view); }, is_large(view.step));
+  parallel_for(
+      found.size(), [&](size_t i) { found[i] = detectors[i](view); },
+      count_records(view.step) > least_shared_records);
   for (std::vector<Clue>& some : found) append(clues, std::move(some));
   append(clues, repeated_data_.examine(view));
   drop_echoes(clues);
@@ -162,11 +191,14 @@ std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
     if (!next) load(i);
     view = std::move(next);
     // The next step loads while this one is examined, so that two are in memory at most.
-    const bool ahead = i < steps.size() && steps[i] < first_last_step && is_large(view->step);
+    const size_t records = count_records(view->step);
+    const bool ahead = i < steps.size() && steps[i] < first_last_step &&
+                       least_shared_records < records && records <= most_paired_records;
     parallel_for(ahead ? 2 : 1, [&](size_t task) {
       if (task == 1) return load(i + 1);
       for (Clue& clue : examine(*view)) findings.push_back(std::move(clue.finding));
     });
+    if (records > most_paired_records) view = reduce_to_names(std::move(view));
   }
   view.reset();
   if (!has_error(findings)) conclude(findings);

@@ -88,7 +88,7 @@ std::optional<Report> explain(const trace::Reader& trace, const Progress& progre
   };
   std::optional<Report> worst;
   for (const Run& run : attempts) {
-    std::optional<Report> report = explain_attempt(run, next_step);
+    std::optional<Report> report = explain_attempt(run.lean(), next_step);
     if (!report) return std::nullopt;
     name_attempt(*report, run, attempts.size());
     if (report->verdict == Verdict::failed) return report;

@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <limits>
 #include <set>
+#include <tuple>
 
 #include "formats/parallel.h"
+#include "formats/trace/origin.h"
 #include "formats/trace/record_head.h"
-#include "viewer/analysis/explain/converted.h"
 #include "viewer/analysis/explain/ending.h"
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/words.h"
@@ -48,28 +49,46 @@ std::set<std::pair<int64_t, int64_t>> alarming_steps(const Run& run) {
   return ranges;
 }
 
-// Of each rank that has trouble in these steps, the earliest first.
+// The first trouble in these steps, and what followed it closely; the earliest first.
 std::vector<Sign> first_signs(const Run& run, int64_t from, int64_t to) {
-  std::vector<Sign> signs(run.processes().size());
-  parallel_for(signs.size(), [&](size_t i) {
-    const trace::Process& process = run.process(run.processes()[i]);
-    std::set<uint32_t> found_in;
-    const auto look = [&](trace::ByteSpan bytes, uint32_t stream) {
-      const trace::RecordHead head(bytes);
-      if ((head.anomalies & alarming) != 0 && from <= head.step && head.step <= to) {
-        const uint64_t time = wall_clock(process.header, head.time_ns);
-        signs[i] = std::min(signs[i], {false, head.step, time, process.header.rank()});
-        found_in.insert(stream);
-      }
-      return !head.malformed;
-    };
+  // Well above what hosts' clocks usually differ by.
+  constexpr uint64_t closely_ns = 100'000'000;
+  std::vector<std::tuple<uint64_t, size_t, size_t>> chunks;  // end, process and chunk
+  for (const size_t index : run.processes()) {
+    const trace::Process& process = run.process(index);
     for (size_t at = 0; at < process.chunks.size(); ++at) {
       const trace::ChunkSummary& chunk = process.chunks[at];
-      if (is_alarming(chunk) && chunk.first_step() <= to && from <= chunk.last_step() &&
-          !found_in.contains(chunk.stream()))
-        run.reader().read_encoded(run.processes()[i], {&at, 1}, look);
+      if (is_alarming(chunk) && chunk.first_step() <= to && from <= chunk.last_step())
+        chunks.emplace_back(wall_clock(process.header, chunk.last_time_ns()), index, at);
     }
-  });
+  }
+  std::ranges::sort(chunks);
+  std::vector<Sign> signs;
+  // In batches, so that what is skipped does not depend on the threads.
+  constexpr size_t batch = 64;
+  uint64_t earliest = UINT64_MAX - closely_ns;
+  for (size_t first = 0; first < chunks.size(); first += batch) {
+    signs.resize(std::min(first + batch, chunks.size()));
+    parallel_for(signs.size() - first, [&](size_t i) {
+      const size_t index = std::get<1>(chunks[first + i]);
+      const size_t at = std::get<2>(chunks[first + i]);
+      const trace::Process& process = run.process(index);
+      if (wall_clock(process.header, process.chunks[at].first_time_ns()) > earliest + closely_ns)
+        return;
+      run.reader().read_encoded(index, {&at, 1}, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
+        const trace::RecordHead head(bytes);
+        if ((head.anomalies & alarming) != 0 && from <= head.step && head.step <= to) {
+          const uint64_t time = wall_clock(process.header, head.time_ns);
+          signs[first + i] =
+              std::min(signs[first + i], {false, head.step, time, process.header.rank()});
+        }
+        return !head.malformed;
+      });
+    });
+    for (size_t i = first; i < signs.size(); ++i) {
+      if (signs[i].step != no_step) earliest = std::min(earliest, signs[i].unix_ns);
+    }
+  }
   std::erase_if(signs, [](const Sign& sign) { return sign.step == no_step; });
   std::ranges::sort(signs);
   return signs;
@@ -122,7 +141,7 @@ Run around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_reco
   uint64_t records = 0;
   for (const size_t index : run.processes())
     records += estimate_records(run.process(index), suspects.front().step);
-  if (records <= most_records) return run;
+  if (records <= most_records) return run.lean();
   const size_t most_ranks = std::max<size_t>(run.ranks().size() * most_records / records, 2);
   Ranks ranks;
   for (const Sign& suspect : suspects) {
@@ -137,7 +156,7 @@ Run around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_reco
       for (const uint32_t member : group->ranks()) add_rank(ranks, member);
     }
   }
-  return run.only(ranks);
+  return run.only(ranks).lean();
 }
 
 std::optional<Finding> first_error(const Run& part, int64_t step) {
@@ -216,7 +235,7 @@ std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_recor
   const std::vector<Run> attempts = Run::attempts(trace);
   for (const Run& run : attempts) {
     // Other tools' files follow other rules.
-    if (explain_converted(run)) return std::nullopt;
+    if (!trace::origin_of(run.header()).empty()) return std::nullopt;
     std::optional<Report> report = look_at_trouble(run, most_records);
     if (!report) report = look_at_ending(run, most_records);
     if (!report) continue;

@@ -15,6 +15,6 @@ namespace rankscope::analysis {
 // `most_records` only the ranks around the first sign of trouble. A silent fault may lie earlier or
 // elsewhere, so the verdict is `inconclusive` and no finding is `proven`. Empty if the summaries
 // point to nothing.
-std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_records = 100'000);
+std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_records = 40'000);
 
 }  // namespace rankscope::analysis

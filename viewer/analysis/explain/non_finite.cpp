@@ -184,7 +184,17 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
   const auto key = [](const Event& call) {
     return site_and_phase(call) + call.record->collective().group();
   };
-  for (const auto& hop : group_events(view, calls, key)) {
+  // A receive may be posted long before its values are sent, so their arrival gives the order.
+  auto hops = group_events(view, calls, key);
+  std::ranges::stable_sort(hops, {}, [&](const std::vector<Event>& hop) {
+    uint64_t earliest = UINT64_MAX;
+    for (const Event& call : hop) {
+      if (const Record* end = call.timeline->end_of(*call.record))
+        earliest = std::min(earliest, view.causality.time_of({call.timeline, end}));
+    }
+    return earliest;
+  });
+  for (const auto& hop : hops) {
     const Record& call = *hop.front().record;
     finding.path.push_back(
         {ranks_of(hop), place_of(call), call.id(),
@@ -321,6 +331,12 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
     finding.advice =
         fmt::format("Look in {} for a division by zero, a fully masked row or unwritten memory.",
                     finding.place.site);
+    if (operation != nullptr && has_inferred_inputs(*operation) &&
+        !find_value(operation->scope_begin().attributes(), "source")) {
+      finding.advice += fmt::format(
+          " To get the operator and its line, run `rankscope record` with --operator-steps {}.",
+          view.step.number);
+    }
   }
   if (operation == nullptr || (origins.size() > 1 && communicates(origin)))
     finding.confidence = Confidence::likely;

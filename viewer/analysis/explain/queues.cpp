@@ -10,11 +10,6 @@ namespace {
 // A broadcast's root can complete a few calls before the others make them.
 constexpr uint64_t most_buffered_calls = 16;
 
-bool has_two_ends(const trace::Collective& call) {
-  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
-         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
-}
-
 bool is_completed(const Event& call) {
   const Record* end = call.timeline->end_of(*call.record);
   return end != nullptr && end->has_completion();
@@ -29,6 +24,11 @@ Queues::Key key_of(const Event& event) {
 }
 
 }  // namespace
+
+bool has_two_ends(const trace::Collective& call) {
+  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
+         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
+}
 
 bool needs_every_member(trace::CollectiveKind kind) {
   return kind == trace::COLLECTIVE_KIND_ALL_REDUCE || kind == trace::COLLECTIVE_KIND_ALL_GATHER ||

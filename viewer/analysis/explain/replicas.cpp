@@ -26,6 +26,7 @@ std::string how_far(const Event& right, const Event& wrong, Evidence& evidence) 
   const Sketch b(wrong.tensor());
   const double norm = squared_norm(a);
   const double gap = squared_norm(b - a);
+  if (a.lanes.empty()) return "The trace does not say by how much they differ.";
   if (norm == 0) return "One of them is all zero.";
   evidence.emplace_back("relative_error", std::sqrt(gap / norm));
   if (gap < 1e-13 * norm) return "They differ only in their low bits.";

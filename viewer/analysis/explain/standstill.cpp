@@ -20,7 +20,21 @@ void add_ranks(Ranks& to, const Ranks& more) {
 }
 
 std::string call_text(const Event& call) {
-  return fmt::format("{} at {}", describe(call.record->collective()), call.record->site());
+  const trace::Collective& collective = call.record->collective();
+  // The number of a send is ours, and would match nothing in the job's log.
+  const std::string what =
+      !has_two_ends(collective)
+          ? describe(collective)
+          : fmt::format(
+                "a {} rank {} in group {}",
+                collective.kind() == trace::COLLECTIVE_KIND_SEND ? "send to" : "receive from",
+                collective.peer(), collective.group());
+  return fmt::format("{} at {}", what, call.record->site());
+}
+
+// Lower is more telling: a send or receive may have been posted long before it was needed.
+std::pair<bool, uint64_t> lateness_of(const QueuedCall& wait) {
+  return {has_two_ends(wait.meeting->collective()), wait.event.record->time_ns()};
 }
 
 // What all members must agree on. Where they may rightly differ in size, it is left out.
@@ -100,8 +114,7 @@ class Standstill {
       for (const QueuedCall& wait : queue.waits) {
         for (const int64_t other : wait.meeting->absent) {
           const auto [known, added] = awaited_.try_emplace(other, &wait);
-          if (wait.event.record->time_ns() < known->second->event.record->time_ns())
-            known->second = &wait;
+          if (lateness_of(wait) < lateness_of(*known->second)) known->second = &wait;
         }
         if (wait.meeting->absent.empty()) add_ranks(lost_, wait.meeting->unknown);
         if (wait.pending && is_overtaken(*wait.meeting)) overtaken_.try_emplace(rank, &wait);
@@ -193,10 +206,9 @@ class Standstill {
       if (!missed.insert(wait.meeting).second || missed.size() > most_details) continue;
       const Ranks& absent = wait.meeting->absent;
       finding.place = place_of(*wait.event.record);
-      finding.details.push_back(fmt::format("Never called by {}: {}, which {} entered.",
-                                            name_ranks(without(absent, without(absent, silent))),
-                                            call_text(wait.event),
-                                            name_ranks(ranks_of(wait.meeting->calls))));
+      finding.details.push_back(fmt::format(
+          "Entered by {}, but never by {}: {}.", name_ranks(ranks_of(wait.meeting->calls)),
+          name_ranks(without(absent, without(absent, silent))), call_text(wait.event)));
     }
     if (!silent.empty()) {
       causes.push_back(fmt::format("{} stopped calling collectives", name_ranks(silent)));
@@ -287,7 +299,11 @@ class Standstill {
                      "If the job was hanging, suspect the network or a device. Dumps of a running "
                      "job look the same.");
     if (!cycle) finding.severity = Severity::warning;
-    leave_open(finding, awaited_.empty() ? waiting_ : awaited_ranks());
+    Ranks candidates = awaited_ranks();
+    std::erase_if(candidates, [&](int64_t rank) { return lateness_of(*awaited_.at(rank)).first; });
+    if (candidates.empty()) candidates = awaited_.empty() ? waiting_ : awaited_ranks();
+    if (cycle) finding.details.push_back(fmt::format("Look first at {}.", name_ranks(candidates)));
+    leave_open(finding, candidates);
     return finding;
   }
 
@@ -301,7 +317,21 @@ class Standstill {
             .advice = "Dump all ranks while the job hangs, into an empty folder."};
   }
 
-  static Finding at_rest() {
+  [[nodiscard]] Finding at_rest() const {
+    Ranks candidates;
+    for (const auto& [rank, queue] : queues_.by_rank()) {
+      if (queue.unconfirmed.meeting != nullptr)
+        add_ranks(candidates, queue.unconfirmed.meeting->unknown);
+    }
+    if (!candidates.empty()) {
+      return {.kind = Kind::damaged_trace,
+              .severity = Severity::warning,
+              .message = fmt::format("The last calls may have failed for want of {}, which left no "
+                                     "dump; these dumps do not say how a call ended",
+                                     name_ranks(candidates)),
+              .evidence = {{"candidate_ranks", candidates}},
+              .advice = fmt::format("Read the log of {}.", name_ranks(candidates))};
+    }
     return {.kind = Kind::damaged_trace,
             .severity = Severity::warning,
             .message = "No rank is waiting in a collective, and the calls that they made match",

@@ -124,11 +124,15 @@ void App::show_dialog(bool compare) {
       session_ ? session_->request.a.parent_path() : std::filesystem::current_path(ignored));
 }
 
-// The place is the same in both runs; ranks and records are not.
+// The place is the same in both runs. Ranks and microbatches are only if the layouts are.
 void App::switch_side(Side side) {
   state_.side = side;
   Selection selection{.place = state_.selection.place};
-  selection.place.microbatch.reset();
+  if (session_->a.layout == session_->b.layout) {
+    selection.rank = state_.selection.rank;
+  } else {
+    selection.place.microbatch.reset();
+  }
   if (!selection.place.step) selection.place.step = state_.cursor.step;
   state_.select(selection);
   state_.ranks.clear();
@@ -266,6 +270,8 @@ void App::draw() {
     draw_status(frame);
     workspace_->draw(frame, settings_);
     if (const auto text = workspace_->take_copied()) copy(*text);
+    if (const auto other = std::exchange(state_.compare_with, {}))
+      open({.a = session_->path(state_.side), .ranks = {{*state_.selection.rank, *other}}});
   } else {
     draw_welcome();
   }

@@ -1,16 +1,29 @@
 #include "viewer/gui/app/commands.h"
 
+#include <imgui_internal.h>
+
 #include <algorithm>
-#include <cmath>
 
 #include "viewer/gui/widgets.h"
 
 namespace rankscope::gui {
 namespace {
 
+// The modifiers that were held when the key went down. A slow frame may also see them released.
+ImGuiKeyChord modifiers_at(ImGuiKey key) {
+  ImGuiKeyChord held = ImGui::GetIO().KeyMods;
+  const auto& events = ImGui::GetCurrentContext()->InputEventsTrail;
+  for (int i = events.size() - 1; i >= 0; --i) {
+    if (events[i].Type != ImGuiInputEventType_Key) continue;
+    if (events[i].Key.Key == key) return held;
+    held ^= events[i].Key.Key & ImGuiMod_Mask_;
+  }
+  return ImGui::GetIO().KeyMods;
+}
+
 bool is_pressed(ImGuiKeyChord chord, bool repeats) {
-  return ImGui::GetIO().KeyMods == (chord & ImGuiMod_Mask_) &&
-         ImGui::IsKeyPressed(static_cast<ImGuiKey>(chord & ~ImGuiMod_Mask_), repeats);
+  const auto key = static_cast<ImGuiKey>(chord & ~ImGuiMod_Mask_);
+  return ImGui::IsKeyPressed(key, repeats) && modifiers_at(key) == (chord & ImGuiMod_Mask_);
 }
 
 ShortcutGroups group_by_menu(const Commands& commands) {
@@ -105,7 +118,7 @@ void draw_help(bool& open, const Commands& commands, const ShortcutGroups& of_pa
                const Theme& theme, Probe& probe) {
   const bool appearing = open && !ImGui::IsPopupOpen("help");
   if (appearing) ImGui::OpenPopup("help");
-  if (!begin_dialog("help", {em(76), em(41)})) return;
+  if (!begin_dialog("help", {em(76), em(32)})) return;
   ShortcutGroups groups = group_by_menu(commands);
   groups.insert(groups.end(), of_panes.begin(), of_panes.end());
   size_t lines = 0;

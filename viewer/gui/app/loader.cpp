@@ -61,7 +61,6 @@ void Loader::start(const Request& request, Purpose purpose) {
       wake();
     };
     // A trace that is already on screen keeps its findings until the new ones are there.
-    if (purpose == Purpose::open) post();
     examine(session, job, purpose == Purpose::open ? post : nullptr);
     post();
   });

@@ -1,6 +1,7 @@
 // The `rankscope-view` program.
 #include <fmt/format.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 
@@ -51,13 +52,12 @@ void view(const Options& options) {
   if (still) app.stop_following();
   if (options.tab) app.start_on(*options.tab);
   if (!options.request.a.empty()) app.open(options.request);
-  std::optional<ProbeFile> probe_file;
-  if (const char* path = std::getenv("RANKSCOPE_VIEW_PROBE")) probe_file = {path};
-  app.probe().enabled = probe_file.has_value();
+  const char* probe_file = std::getenv("RANKSCOPE_VIEW_PROBE");
+  app.probe().enabled = probe_file != nullptr;
   const auto after_frame = [&](bool resting) {
     // Saved as it changes, because a viewer over SSH often ends with its connection.
     if (resting && app.settings() != settings) write_settings(file, settings = app.settings());
-    if (probe_file) probe_file->write(app, resting);
+    if (probe_file != nullptr) write_probe_file(probe_file, app, resting);
   };
   if (still) {
     window.save_screenshot(app, options.screenshot);
@@ -92,6 +92,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   const int code = rankscope::gui::run(argc, argv);
+  if (const int number = rankscope::gui::Window::stopped_by()) std::raise(number);
   // An analysis that was given up may still be running, and must not see statics destroyed.
   std::fflush(nullptr);
   std::_Exit(code);

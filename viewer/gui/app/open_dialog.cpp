@@ -68,7 +68,7 @@ OpenDialog::Listing OpenDialog::list(const fs::path& folder, const Job& job) {
   return listing;
 }
 
-// Returns whether a trace or a file was opened by a double click.
+// Returns whether a trace or a file was opened.
 bool OpenDialog::draw_entries(const Listing& listing, const Theme& theme, Probe& probe) {
   bool chosen = false;
   ImGuiListClipper clipper;
@@ -80,10 +80,10 @@ bool OpenDialog::draw_entries(const Listing& listing, const Theme& theme, Probe&
       const ImVec2 at = ImGui::GetCursorScreenPos();
       const float width = ImGui::GetContentRegionAvail().x - em(4);
       ImGui::PushID(path.c_str());
-      if (ImGui::Selectable("##entry", typed_ == path.string(),
-                            ImGuiSelectableFlags_AllowDoubleClick)) {
+      // A second click opens, however late: over a slow display, double clicks get lost.
+      const bool twice = typed_ == path.string();
+      if (ImGui::Selectable("##entry", twice)) {
         typed_ = path.string();
-        const bool twice = ImGui::IsMouseDoubleClicked(ImGuiMouseButton_Left);
         if (twice && entry.folder && !entry.trace) enter(path);
         chosen = twice && (entry.trace || !entry.folder);
       }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "formats/parallel.h"
 #include "formats/trace/folder.h"
 #include "viewer/analysis/diff/diff.h"
 #include "viewer/analysis/explain/explain.h"
@@ -105,26 +106,30 @@ Session read_session(const Request& request) {
   return session;
 }
 
-void examine(Session& session, Job& job, const std::function<void()>& guessed) {
+void examine(Session& session, Job& job, const std::function<void()>& ready) {
   const Request& request = session.request;
   const trace::Reader& a = *session.a.reader;
   const std::vector<analysis::Finding> warnings = session.report.findings;
   std::optional<analysis::Report> report;
-  if (request.ranks) {
-    report = analysis::diff_ranks(a, request.ranks->first, request.ranks->second);
-  } else if (session.compares_runs()) {
-    report = analysis::diff(a, *session.b.reader, {.exact = request.exact});
-  } else {
-    if (auto guess = guessed ? analysis::first_look(a) : std::nullopt) {
-      set_report(session, std::move(*guess));
-      guessed();
-    }
-    report = analysis::explain(a, [&](double share) {
-      job.progress = static_cast<float>(share);
-      return !job.cancelled;
-    });
+  if (ready && !session.compares()) {
+    if (auto guess = analysis::first_look(a)) set_report(session, std::move(*guess));
   }
-  if (!report) return;
+  if (ready) ready();
+  const analysis::Progress progress = [&](double share) {
+    job.progress = static_cast<float>(share);
+    return !job.cancelled;
+  };
+  // What is on screen by now loads first.
+  in_background([&] {
+    if (request.ranks) {
+      report = analysis::diff_ranks(a, request.ranks->first, request.ranks->second);
+    } else if (session.compares_runs()) {
+      report = analysis::diff(a, *session.b.reader, {.exact = request.exact, .progress = progress});
+    } else {
+      report = analysis::explain(a, progress);
+    }
+  });
+  if (!report || job.cancelled) return;
   report->findings.insert(report->findings.end(), warnings.begin(), warnings.end());
   sort_by_severity(report->findings);
   set_report(session, std::move(*report));

@@ -14,9 +14,9 @@ Request tidied(Request request);
 // The readers, and no report but what could not be imported. Throws InputError.
 Session read_session(const Request& request);
 
-// Adds the report, unless the job is cancelled first. `guessed` may be called once on the way,
-// while the session holds a first guess.
-void examine(Session& session, Job& job, const std::function<void()>& guessed);
+// Adds the report, unless the job is cancelled first. `ready`, if set, is called before the long
+// part, when the session is worth showing: with a first guess at the cause, if there is one.
+void examine(Session& session, Job& job, const std::function<void()>& ready);
 
 // Changes when a trace's files do.
 uint64_t signature_of(const Request& request);

@@ -1,7 +1,5 @@
 #include "viewer/gui/app/probe_file.h"
 
-#include <imgui_internal.h>
-
 #include <nlohmann/json.hpp>
 
 #include "viewer/gui/app/replace_file.h"
@@ -18,11 +16,7 @@ json or_null(const std::optional<Number>& number) {
 
 }  // namespace
 
-void ProbeFile::write(App& app, bool resting) {
-  for (const ImGuiInputEvent& event : ImGui::GetCurrentContext()->InputEventsTrail) {
-    if (event.Type != ImGuiInputEventType_MousePos && event.Type != ImGuiInputEventType_Focus)
-      ++inputs;
-  }
+void write_probe_file(const std::filesystem::path& file, App& app, bool resting) {
   const State& state = app.state();
   const analysis::Place& place = state.selection.place;
   const ImGuiIO& io = ImGui::GetIO();
@@ -30,7 +24,7 @@ void ProbeFile::write(App& app, bool resting) {
   for (const auto& [name, box] : app.probe().targets) targets[name] = {box.x, box.y, box.z, box.w};
   const json frame = {
       {"frame", ImGui::GetFrameCount()},
-      {"inputs", inputs},
+
       {"settled", resting && app.settled()},
       {"title", app.title()},
       {"size", {io.DisplaySize.x, io.DisplaySize.y}},
@@ -54,7 +48,7 @@ void ProbeFile::write(App& app, bool resting) {
         {"finding", or_null(state.selection.finding)}}},
       {"shown", app.probe().shown},
       {"targets", targets}};
-  replace_file(path, frame.dump(-1, ' ', false, json::error_handler_t::replace));
+  replace_file(file, frame.dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
 }  // namespace rankscope::gui

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <thread>
 #include <utility>
@@ -30,6 +31,22 @@ constexpr double shortest_frame = 1.0 / 120;
 constexpr double tick = 0.2;
 
 std::atomic<bool> woken = false;
+std::atomic<int> stop_signal = 0;
+
+// An orderly end removes the scratch folders of imported traces. A second signal acts as usual.
+void catch_stop_signals() {
+  struct sigaction action{};
+  action.sa_flags = SA_RESETHAND;
+  action.sa_handler = [](int number) {
+    stop_signal = number;
+    Window::wake();
+  };
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction before{};
+    sigaction(number, nullptr, &before);
+    if (before.sa_handler != SIG_IGN) sigaction(number, &action, nullptr);
+  }
+}
 
 std::string last_error() {
   const char* description = nullptr;
@@ -44,6 +61,14 @@ bool is_set(const char* variable) {
 
 Window& owner_of(GLFWwindow* window) {
   return *static_cast<Window*>(glfwGetWindowUserPointer(window));
+}
+
+// Held keys and buttons repeat with time alone.
+bool is_held() {
+  for (int key = ImGuiKey_NamedKey_BEGIN; key < ImGuiKey_NamedKey_END; ++key) {
+    if (ImGui::IsKeyDown(static_cast<ImGuiKey>(key))) return true;
+  }
+  return false;
 }
 
 void paint(int width, int height) {
@@ -103,9 +128,12 @@ Window::Window(const WindowOptions& options) : options_(options) {
   ImGuiIO& io = ImGui::GetIO();
   io.IniFilename = nullptr;
   io.ConfigInputTextCursorBlink = false;
+  // Longer than a frame takes on a slow display, where one press could otherwise count twice.
+  io.KeyRepeatDelay = 0.45F;
   ImGui_ImplGlfw_InitForOpenGL(window_, !options.hidden);
   ImGui_ImplOpenGL3_Init("#version 130");
   load_fonts();
+  catch_stop_signals();
   if (options.hidden) return;
 
   int width = static_cast<int>(options.width * scale());
@@ -129,6 +157,8 @@ Window::~Window() {
   ImGui::DestroyContext();
   glfwTerminate();
 }
+
+int Window::stopped_by() { return stop_signal; }
 
 void Window::wake() {
   woken = true;
@@ -164,7 +194,7 @@ void Window::build_frame(App& app) {
 void Window::run(App& app, const std::function<void(bool resting)>& after_frame) {
   std::string title;
   int frames_left = frames_to_settle;
-  while (glfwWindowShouldClose(window_) == GLFW_FALSE && !app.wants_to_quit()) {
+  while (glfwWindowShouldClose(window_) == GLFW_FALSE && !app.wants_to_quit() && stop_signal == 0) {
     const double start = glfwGetTime();
     app.drop(std::exchange(dropped_, {}));
     ImGui_ImplGlfw_NewFrame();
@@ -183,7 +213,7 @@ void Window::run(App& app, const std::function<void(bool resting)>& after_frame)
     std::this_thread::sleep_for(
         std::chrono::duration<double>(start + shortest_frame - glfwGetTime()));
     glfwPollEvents();
-    const bool held = ImGui::IsAnyMouseDown();
+    const bool held = is_held();
     frames_left = has_news() || app.wants_frame() || held ? frames_to_settle : frames_left - 1;
     after_frame(frames_left == 0);
     if (frames_left > 0) continue;
@@ -219,6 +249,7 @@ void Window::save_screenshot(App& app, const std::filesystem::path& file) {
   ImGuiIO& io = ImGui::GetIO();
   io.DisplaySize = {static_cast<float>(width), static_cast<float>(height)};
   for (int calm = 0; calm <= frames_to_settle; calm = app.settled() ? calm + 1 : 0) {
+    if (stop_signal != 0) return;
     build_frame(app);
     if (!app.loader().error().empty()) throw InputError(app.loader().error());
     for (ImTextureData* texture : ImGui::GetPlatformIO().Textures) {

@@ -36,6 +36,9 @@ class Window {
   // Safe from any thread.
   static void wake();
 
+  // The signal that cut `run` or `save_screenshot` short, or 0.
+  static int stopped_by();
+
   // Until the window is closed. Draws only when something has happened. `after_frame` is told
   // whether the window is about to rest.
   void run(App& app, const std::function<void(bool resting)>& after_frame);

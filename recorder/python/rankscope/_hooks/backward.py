@@ -105,16 +105,21 @@ class Backward:
         action = functools.partial(self._run, self._on_term, weight, reference)
         parameter.register_hook(_Hook(action))
 
-    def _begin(self) -> None:
-        if self.running:
-            return
+    def start(self, script: Frame | None) -> None:
         context = self._context
         self.running = True
         self.passes += 1
         self._end_operation()
         self._region = context.writer.begin(context.at(Phase.BACKWARD), abi.REGION, b"backward")
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(functools.partial(self._run, self.end))
+        if script is not None:
+            self._enter(script)
+
+    def _begin(self) -> None:
+        """For a pass that was started without `backward`, as Megatron's pipeline does."""
+        if not self.running:
+            self.start(None)
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(functools.partial(self._run, self.end))
 
     def end(self, outcome: int = abi.DONE, message: str = "") -> None:
         if self.running:

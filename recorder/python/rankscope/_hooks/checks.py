@@ -60,8 +60,10 @@ class Checks:
     def name_for(self, frame: Frame, spelt: str, is_data: bool) -> str | None:
         """Every `cu_seqlens` must equal the batch's. If the batch has none, layers may differ."""
         name = checked_name(spelt)
-        if name is None or name == "loss_mask" or frame.evaluating:
-            return name if is_data else None
+        if name is None or frame.evaluating:
+            return None
+        if name == "loss_mask":
+            return name
         if "vis" in frame.call.site:  # A vision tower packs patches, not the batch's tokens.
             return None
         key = (frame.at.microbatch, name)

@@ -19,6 +19,7 @@ from .. import _abi as abi
 from .._abi import Kind, Where
 from .._writer import array, encode, make
 from ..layout import Layout, Phase, Role
+from .backward import in_backward
 from .context import DTYPES, Context, unplaced
 from .values import Memory, device_of, is_readable, message_of, tensors_in
 
@@ -159,6 +160,8 @@ class Collectives:
         """The reader takes calls from different places for different calls, so be sparing."""
         context = self._context
         at = context.here()
+        if context.thread not in (0, threading.get_ident()) and not in_backward() and not buckets:
+            return context.at(Phase.NONE, b"script")
         if context.stack and not (buckets and context.stack[-1].depth == 1):
             if context.stack[-1].evaluating:
                 at.microbatch = -1
@@ -166,7 +169,7 @@ class Collectives:
             reduces = kind in (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER)
             at.phase = Phase.BACKWARD if reduces else Phase.NONE
             at.site, at.microbatch = b"gradients" if reduces else b"weights", -1
-        elif at.phase == Phase.FORWARD:
+        elif at.phase == Phase.FORWARD or at.site == b"loss":
             at.phase, at.site, at.microbatch = Phase.NONE, b"script", -1
         return at
 

@@ -54,6 +54,8 @@ class Frame:
         self.region = 0
         self.operation = 0
         self.evaluating: bool = parent is not None and parent.evaluating
+        # The layout is not asked: ranks need not divide an evaluation as they do a batch.
+        self.aside: bool = parent is not None and parent.aside
         self.masked = False  # It was given intended infinities.
         self.reduction_length = 0
         # Ids of its inputs and weights, of what its children returned, and of gradients.
@@ -79,6 +81,7 @@ class Context:
         # The operation in progress outside any module: loss, backward pass or optimizer.
         self.ambient: Where | None = None
         self.last_id = 0
+        self.thread = 0  # The one that calls the modules.
         self.capturing = False  # A CUDA graph.
         self._descriptions: dict[Any, abi.Tensor] = {}
         self._repeats: dict[Any, int] = {}
@@ -102,7 +105,7 @@ class Context:
 
     def number_repeat(self, at: Where, name: str) -> None:
         """Gives `at` another call number each time that it would name the same record."""
-        key = (at.site, name, at.phase, at.microbatch, at.call, at.recompute_pass)
+        key = (at.site, name, at.phase, at.microbatch, at.virtual_stage, at.call, at.recompute_pass)
         count = self._repeats[key] = self._repeats.get(key, -1) + 1
         at.call += count << _REPEAT_SHIFT
 

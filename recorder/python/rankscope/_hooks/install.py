@@ -19,6 +19,7 @@ from .. import _process
 from .._imports import when_imported
 from . import kernels, lifetime
 from .attention import overheard
+from .backward import in_backward
 from .compiler import is_tracing, never_compiled
 from .models import owner_of
 from .session import Session, compiler_callback
@@ -78,15 +79,15 @@ def _patch_backward() -> None:
 
     def _rankscope_call(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         session = None if is_dynamo_compiling() else _process.session
-        if session is None or torch._C._current_graph_task_id() != -1:
+        if session is None or session.context.stack or in_backward():
             return backward(tensors, *args, **kwargs)
-        session.run(session.forward.record_loss, tensors)
+        session.run(session.forward.passes.begin_backward, tensors)
         try:
             backward(tensors, *args, **kwargs)
         except BaseException as error:
             session.run(lambda cause: session.backward.end(abi.FAILED, message_of(cause)), error)
             raise
-        session.run(session.context.end_ambient)
+        session.run(session.backward.end)
         session.run(session.poll)
         return None
 

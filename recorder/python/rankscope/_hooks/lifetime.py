@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from typing import Any, NoReturn
 
@@ -63,7 +65,7 @@ def _open(identity: Identity) -> None:
     assert settings is not None
     writer = None
     try:
-        descriptor = os.memfd_create("rankscope-stack") if hasattr(os, "memfd_create") else 0
+        descriptor = _scratch_file()
         writer = Writer(settings, identity, claim_attempt(settings, identity), descriptor)
         _dump_stacks_to(descriptor)
         _watch_the_exit()
@@ -74,6 +76,13 @@ def _open(identity: Identity) -> None:
         if writer is not None:
             writer.count_lost()
             writer.close(0)
+
+
+def _scratch_file() -> int:
+    """0 if there is nowhere to put one."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+    return 0
 
 
 def _dump_stacks_to(descriptor: int) -> None:

@@ -43,8 +43,9 @@ class Weight:
 class Known:
     """What stays the same between the calls of a module."""
 
-    def __init__(self, module: Any, site: str):
+    def __init__(self, module: Any, site: str, stage: int = 0):
         self.site = site
+        self.stage = stage  # Of a pipeline, among those of this rank.
         self.label = encode(site or "model")
         self.kind = encode(type(module).__name__)
         self.leaf = not any(child is not None for child in module._modules.values())
@@ -92,6 +93,7 @@ class Models:
         self.known: dict[int, Known] = {}
         self.weights: list[Weight] = []
         self._prefixes: list[str] = []
+        self._later_stages = 0
 
     def adopt(self, module: Any) -> list[Weight]:
         """Names the model that an unknown module belongs to. Returns its new weights."""
@@ -105,9 +107,12 @@ class Models:
         sites = list(self._layout.add_model(root))
         named = [entry for entry in self._layout.parameters(root) if id(entry[0]) not in owned]
         prefix = self._prefix_for(root, sites, named)
+        continues = bool(named) and self._layout.continues_model(root)
+        self._later_stages += continues
         for member, site in sites:
             if id(member) not in self.known:
-                self.known[id(member)] = Known(member, ".".join(filter(None, (prefix, site))))
+                whole = ".".join(filter(None, (prefix, site)))
+                self.known[id(member)] = Known(member, whole, self._later_stages * continues)
                 weakref.finalize(member, self.known.pop, id(member), None).atexit = False
         names = {id(parameter): (site, name) for parameter, site, name in named}
         added = []

@@ -74,7 +74,10 @@ class Steps:
         if self._inferences > _PASSES_IN_AN_INFERENCE_STEP and not (self._explicit or self.trains):
             self._inferences = 1
             self._begin(self._context.step + 1)
-        elif not self._open:
+        self.ensure_open()
+
+    def ensure_open(self) -> None:
+        if not self._open:
             self._begin(self._context.step)
 
     def begin_explicitly(self, number: int | None) -> None:
@@ -135,8 +138,7 @@ class Steps:
         if self._stepping is not None or self._layout.inside_step():
             return False
         self._has_optimizer = self.trains = True
-        if not self._open:
-            self._begin(self._context.step)
+        self.ensure_open()
         self._stepping = optimizer
         return True
 

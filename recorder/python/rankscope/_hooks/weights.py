@@ -15,6 +15,8 @@ from .context import INFERRED, Context, unplaced
 from .models import Models, Weight
 from .values import is_readable, plain
 
+# PyTorch's CPU norm adds in sequence, and beyond this rounds by more than the check allows.
+_LONGEST_EXACT_NORM = 1 << 20
 _PROBES = 4
 _PROBE_BYTES = 4096
 
@@ -37,6 +39,7 @@ class Weights:
         self._models = models
         self._probes: list[tuple[Any, int, bytes]] = []
         self._held: list[Any] = []
+        self._norms: list[int] = []
 
     def _existing(self, among: Iterable[Any] | None = None) -> list[tuple[Weight, Any]]:
         """Those among the given parameters; all, if an optimizer holds copies of its own."""
@@ -103,6 +106,7 @@ class Weights:
             if not context.writer.wants_tensors(at):
                 continue
             inputs = [weight.id, *([weight.gradient] if weight.gradient else weight.terms[-64:])]
+            inputs += self._norms
             at.scope = context.writer.begin(at, abi.OPERATION, b"update", inputs, INFERRED)
             pieces = pieces_of(self._layout.parameter(parameter))
             weight.id = max(self._record(at, weight.name, pieces, Role.PARAMETER), default=0)
@@ -129,10 +133,11 @@ class Weights:
         length = max((p.numel() for p in clipped), default=0)
         at.scope = context.writer.begin(at, abi.OPERATION, b"clip", inputs, INFERRED, length)
         piece = unplaced(norm)
-        if whole and norm_type == 2 and at.call == 0:
+        exact = norm_type == 2 and (length <= _LONGEST_EXACT_NORM or not norm.is_cpu)
+        if whole and exact and at.call == 0:
             context.record(at, "grad_norm", piece, Role.LOCAL)
         placed = Piece(norm, piece.placement._replace(unknown=False))
-        context.record(at, "total_norm", placed, Role.ACTIVATION)
+        self._norms.append(context.record(at, "total_norm", placed, Role.ACTIVATION))
         context.writer.end(at, at.scope)
         if norm.is_cpu and at.call == 0:
             context.metric("grad_norm", float(norm))
@@ -158,6 +163,6 @@ class Weights:
         )
 
     def end_step(self) -> None:
-        self._probes, self._held = [], []
+        self._probes, self._held, self._norms = [], [], []
         for weight in self._models.weights:
             weight.begin_step()

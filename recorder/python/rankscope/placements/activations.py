@@ -155,7 +155,8 @@ class Activations:
         columns = [size for size, axis in sizes if axis.role == AxisRole.COLUMN]
         if split is not None:
             return self._place_at_split(call, split, is_output(name), tensor, form, columns)
-        if not self._region or not columns or (_is_table(call.module) and len(columns) == 1):
+        outside = not self._region or not columns or form.scattered
+        if outside or (_is_table(call.module) and len(columns) == 1):
             return self.piece(tensor, form)
         axis = self._region.get(math.prod(columns))
         if axis is None or _has_matrix(call.module):
@@ -183,6 +184,7 @@ class Activations:
 
     def gradient(self, forward: Placement, gradient: Any) -> Piece:
         """A gradient lies as its tensor does, except that each term of a sum gets all of it."""
+        self._region = {}
         local = local_of(gradient)
         if forward.unknown:
             return unknown_piece(local)

@@ -79,8 +79,6 @@ def local_piece(tensor: Any) -> Piece:
 def flat_share(piece: Piece, first: int, last: int) -> list[Piece]:
     """The elements from `first` up to `last` in memory order, as at most three rectangles."""
     tensor, placement = piece.tensor, piece.placement
-    if first >= last:
-        return []
     if tensor.ndim not in (1, 2):
         whole = first == 0 and last == tensor.numel()
         return [piece if whole else unknown_piece(tensor.reshape(-1)[first:last])]
@@ -90,10 +88,12 @@ def flat_share(piece: Piece, first: int, last: int) -> list[Piece]:
         for dimension, (axis, (start, count)) in enumerate(zip(placement.axes, spans, strict=True)):
             size = tensor.shape[dimension]
             ranges = narrow(axis.ranges or ((0, size),), start, count)
-            axes.append(Axis(axis.role, axis.extent or size, ranges))
+            axes.append(Axis(axis.role, axis.extent or size, ranges or ((0, 0),)))
             view = view.narrow(dimension, start, count)
         return piece._replace(tensor=view, placement=placement._replace(axes=tuple(axes)))
 
+    if first >= last:
+        return [cut(*[(0, 0)] * tensor.ndim)]
     if tensor.ndim == 1:
         return [cut((first, last - first))]
     width = tensor.shape[1]

@@ -243,7 +243,7 @@ class MegatronLayout:
             first = share * group.intra_distributed_optimizer_instance_rank
             self._owned[id(parameter)] = (
                 max(first, start) - start,
-                min(first + share, end) - start,
+                max(min(first + share, end) - start, 0),
                 group.ddp_config.overlap_param_gather,
             )
 
@@ -347,7 +347,7 @@ class MegatronLayout:
             )
         first, last, _ = owned
         if placement.unknown:
-            return [unknown_piece(tensor.reshape(-1)[first:last])] if first < last else []
+            return [unknown_piece(tensor.reshape(-1)[first:last])]
         # Other ranks' buckets may be cut at other places, so no copy is declared.
         return flat_share(Piece(tensor, placement._replace(replicated_over="")), first, last)
 

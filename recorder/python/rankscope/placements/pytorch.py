@@ -317,8 +317,6 @@ class TorchLayout:
             others = self._flow.dtensors.outside(tensor)
         if piece.placement.unknown:
             return piece
-        if piece.tensor.numel() == 0:
-            return None
         names = self._flow.grid.names(*(name for name in others if name != "tp" or not cuts))
         groups = ",".join(filter(None, (piece.placement.replicated_over, names)))
         return piece._replace(placement=piece.placement._replace(replicated_over=groups))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import codecs
 import math
 import re
+import sys
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -166,3 +167,11 @@ def load(path: str) -> Rules:
     if kinds - {"layers"} and "tp" not in listed:
         raise RulesError(f"{rules.ranks_line}: split weights need tp among the ranks")
     return rules
+
+
+if __name__ == "__main__":
+    try:
+        load(sys.argv[1])
+    except RulesError as complaint:
+        print(f"rankscope: {complaint}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,36 @@
+// Every kernel, as a call that any device can make on the same values.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace rankscope::selftest {
+
+struct Sizes {
+  int64_t tokens, hidden, vocabulary, heads, kv_heads, head_size, sequence, experts;
+};
+
+struct Call {
+  std::function<void()> run;
+  // After the first run.
+  std::vector<kernels::Tensor> results;
+  // The least that it must move, or if arithmetic limits it, compute.
+  double bytes = 0;
+  double flops = 0;
+};
+
+struct Case {
+  std::string name;
+  std::function<Call(kernels::Device&, kernels::DType, const Sizes&)> prepare;
+};
+
+const std::vector<Case>& all_cases();
+
+// The same on every device.
+kernels::Tensor random_tensor(kernels::Device& device, kernels::DType dtype, int64_t rows,
+                              int64_t columns, uint32_t seed = 0);
+
+}  // namespace rankscope::selftest

@@ -1,0 +1,108 @@
+"""A small random Hugging Face model under DDP, FSDP2 and DTensor's tensor parallelism."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn import functional
+
+VOCAB, SEQUENCE, BATCH = 101, 20, 8
+# With TP2 the MLP is as wide as the residual stream, so that no shape tells them apart.
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "use_cache": False,
+}
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+KINDS = {
+    "llama": {},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 4},
+    "gpt2": {**NO_DROPOUT, "bos_token_id": 0, "eos_token_id": 0},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64, "dropout": 0},
+}
+
+
+def batches(step, rank, size, micro_batch, data):
+    generator = torch.Generator().manual_seed(step)
+    tokens = torch.randint(2, VOCAB, (BATCH, SEQUENCE), generator=generator)
+    rewards = torch.ones(BATCH)
+    lengths = torch.full((BATCH,), SEQUENCE)
+    if data == "one prompt":
+        tokens, rewards = tokens[:1].expand(BATCH, -1), torch.randn(BATCH, generator=generator)
+    if data == "ragged":
+        lengths = torch.randint(5, SEQUENCE, (BATCH,), generator=generator)
+    own = torch.arange(BATCH)[rank::size]
+    if data != "in order" and size > 1:
+        own = torch.randperm(BATCH, generator=generator).chunk(size)[rank]
+    if data == "same on all ranks":
+        own = torch.arange(BATCH // size)
+    for samples in own.split(micro_batch):
+        mask = torch.arange(lengths[samples].max()) < lengths[samples, None]
+        weights = mask[:, 1:] * rewards[samples, None] * size / (lengths - 1).sum()
+        yield tokens[samples, : mask.shape[1]] * mask, mask.long(), weights
+
+
+def parallelize(model, wrapper, tp):
+    mesh = dist.device_mesh.init_device_mesh(
+        "cpu", (dist.get_world_size() // tp, tp), mesh_dim_names=("dp", "tp")
+    )
+    if tp > 1:
+        plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+        plan |= {f"mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+        plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+        for layer in model.model.layers:
+            parallelize_module(layer, mesh["tp"], plan)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    elif wrapper == "fsdp":
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh["dp"])
+    return model, mesh["dp"]
+
+
+def train(
+    kind="llama",
+    wrapper=None,
+    tp=1,
+    micro_batch=BATCH,
+    data="shuffled",
+    dtype="float32",
+    recompute=False,
+    divide_late=False,
+    bug=None,
+):
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model, dp = parallelize(model.train(), wrapper, tp)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
+    for step in range(3):
+        own = list(batches(step, dp.get_local_rank(), dp.size(), micro_batch, data))
+        for number, (tokens, mask, weights) in enumerate(own, 1):
+            waits = wrapper == "ddp" and (number < len(own) or (bug, step) == ("no sync", 1))
+            with model.no_sync() if waits else contextlib.nullcontext():
+                logits = model(input_ids=tokens, attention_mask=mask).logits.float()
+                losses = functional.cross_entropy(
+                    logits[:, :-1].mT, tokens[:, 1:], reduction="none"
+                )
+                loss = (losses * weights).sum() * (len(own) if divide_late else 1)
+                if bug == "one rank's loss halved" and dist.get_rank() == 1:
+                    loss = loss / 2
+                loss.backward()
+        if divide_late and bug != "never divided":
+            for parameter in model.parameters():
+                parameter.grad /= len(own)
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.destroy_process_group()

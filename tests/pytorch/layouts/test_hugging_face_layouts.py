@@ -1,0 +1,85 @@
+"""Hugging Face models under PyTorch's wrappers, against one process with the whole batch."""
+
+import functools
+
+import pytest
+
+from tests.pytorch.layouts.verdicts import assert_equivalent, first_error, notes, place
+
+long = pytest.mark.long
+
+
+@pytest.fixture
+def job(recorded):
+    return functools.partial(recorded, "hugging_face")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, {"wrapper": "ddp", "micro_batch": 2}),
+        (2, {"wrapper": "fsdp", "micro_batch": 3}),
+        (2, {"tp": 2, "micro_batch": 4}),
+        pytest.param(4, {"wrapper": "fsdp", "tp": 2, "micro_batch": 1}, marks=long),
+        pytest.param(2, {"tp": 2, "recompute": True}, marks=long),
+    ],
+)
+def test_a_wrapper_is_equivalent_to_one_process(job, ranks, layout, dtype):
+    assert_equivalent(job(dtype=dtype), job(ranks, dtype=dtype, **layout), least_compared=400)
+
+
+# GPT-2's norms add up their gradients in bf16, OPT's keys have a bias whose gradient is nothing
+# but rounding, and Mixtral's routers flip.
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("gpt2", "bfloat16"), ("opt", "float32"), ("mixtral", "bfloat16")]
+)
+def test_rounding_of_other_models_is_no_bug(job, kind, dtype):
+    model = {"kind": kind, "dtype": dtype}
+    assert_equivalent(job(**model), job(2, wrapper="ddp", micro_batch=1, **model))
+
+
+@pytest.mark.parametrize("data", ["one prompt", "ragged"])
+def test_samples_are_matched_despite_equal_tokens_or_other_padding(job, data):
+    result = assert_equivalent(job(data=data), job(2, data=data, wrapper="ddp", micro_batch=2))
+    assert "matched by their content" in notes(result)
+
+
+def test_the_usual_sampler_keeps_the_full_sketches(job):
+    trace = job(2, data="in order", wrapper="ddp", micro_batch=2)
+    assert notes(assert_equivalent(job(dtype="float32"), trace)) == ""
+
+
+def test_gradients_may_be_divided_after_the_backward_passes_but_must_be(job):
+    reference, late = job(dtype="float32"), {"micro_batch": 2, "divide_late": True}
+    assert "4 times" in notes(assert_equivalent(reference, job(**late)))
+    assert_equivalent(job(**late), reference)
+    cause = first_error(reference, job(**late, bug="never divided"))
+    assert (cause["site"], cause["evidence"]["factor_equals"]) == (
+        "loss",
+        ["number of microbatches"],
+    )
+
+
+def test_one_ranks_loss_is_scaled(job):
+    cause = first_error(job(dtype="float32"), job(2, wrapper="ddp", bug="one rank's loss halved"))
+    assert place(cause) == ([1], 0, "backward", "loss")
+    assert cause["evidence"]["factor"] == pytest.approx(0.5, rel=1e-3)
+
+
+def test_ranks_read_the_same_samples(job):
+    cause = first_error(job(dtype="float32"), job(2, wrapper="ddp", data="same on all ranks"))
+    assert place(cause) == ([1], 0, "data", "batch")
+
+
+def test_a_step_ends_inside_no_sync(job):
+    cause = first_error(job(dtype="float32"), job(2, wrapper="ddp", bug="no sync"))
+    assert (cause["ranks"], cause["step"], cause["tensor"]) == ([0, 1], 1, "weight.grad")
+    assert "all-reduce" in cause["advice"]
+
+
+def test_a_tp_plan_that_forgets_the_norms_of_heads(job):
+    """Each rank sees only its heads, and nothing sums the gradient of their shared weight."""
+    cause = first_error(job(kind="qwen3"), job(2, kind="qwen3", tp=2))
+    assert (cause["ranks"], cause["step"], cause["tensor"]) == ([0, 1], 0, "weight.grad")
+    assert cause["site"].endswith(("self_attn.q_norm", "self_attn.k_norm"))

@@ -1,0 +1,30 @@
+"""Each bug is found at its rank and site, and its healthy twin raises no alarm."""
+
+import pytest
+
+from bench.accuracy.harness import headline, report
+from tests.pytorch.buggy_jobs import BUGS
+from tests.pytorch.launch import run
+
+
+@pytest.mark.parametrize("program", BUGS, ids=lambda program: program.__name__)
+def test_a_bug_is_found_where_it_is(program, tmp_path):
+    expected = BUGS[program]
+    twin = run(program, False, ranks=expected.world, trace=tmp_path / "twin")
+    assert twin.results == run(program, False, ranks=expected.world).results
+    healthy = report("explain", twin.trace)
+    assert healthy["verdict"] == "ok", headline(healthy)
+
+    trace = tmp_path / "bug"
+    run(program, True, ranks=expected.world, trace=trace, check=False, stalled=4)
+    result = (
+        report("diff", twin.trace, trace)
+        if expected.command == "diff"
+        else report("explain", trace)
+    )
+    assert result["findings"], headline(result)
+    first = result["findings"][0]
+    place = [first[key] for key in ("kind", "ranks", "step", "phase", "site")]
+    assert place == list(expected[2:7]), headline(result)
+    assert first["severity"] == "error"
+    assert expected.says in first["message"]

@@ -1,0 +1,23 @@
+"""Recording changes no bit of a loss, and raises no alarm, whatever the style of the program."""
+
+import json
+
+import pytest
+
+from bench.accuracy.harness import headline, rankscope, report
+from tests.pytorch import healthy_jobs
+from tests.pytorch.launch import run
+from tests.pytorch.tiny import STEPS
+
+
+@pytest.mark.parametrize("program", healthy_jobs.RANKS, ids=lambda program: program.__name__)
+def test_a_healthy_job_is_ok_and_unchanged(program, tmp_path):
+    ranks = healthy_jobs.RANKS[program]
+    plain = run(program, ranks=ranks)
+    first, second = (run(program, ranks=ranks, trace=tmp_path / name) for name in "ab")
+    assert any(plain.results)
+    assert first.results == plain.results
+    info = json.loads(rankscope("info", first.trace, "--json").stdout)
+    assert (info["ranks"], info["steps"]) == (ranks, STEPS)
+    for result in (report("explain", first.trace), report("diff", first.trace, second.trace)):
+        assert result["verdict"] == "ok", headline(result)
