@@ -3,7 +3,7 @@ project(rankscope VERSION 0.1.0 LANGUAGES C CXX)
 
 option(RANKSCOPE_BUILD_RUNTIME "Build rankscope-train, which needs MPI and a BLAS" ON)
 option(RANKSCOPE_BUILD_VIEWER "Build rankscope-view where Dear ImGui and ImPlot are found" ON)
-option(RANKSCOPE_BUILD_CUDA "Build for GPUs where the CUDA Toolkit is found" OFF)
+option(RANKSCOPE_BUILD_CUDA "Build for GPUs where the CUDA Toolkit is found" ON)
 option(RANKSCOPE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RANKSCOPE_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(RANKSCOPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
@@ -33,7 +33,6 @@ endif()
 if(RANKSCOPE_BUILD_BENCHMARKS)
   add_subdirectory(bench)
 endif()
-
 
 foreach(program rankscope rankscope-cli rankscope-record rankscope-train rankscope-replay
                 rankscope-view)
