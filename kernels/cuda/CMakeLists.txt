@@ -13,3 +13,9 @@ add_library(rankscope_cuda_kernels STATIC
 target_link_libraries(rankscope_cuda_kernels
   PUBLIC rankscope_cuda_headers rankscope_kernels
   PRIVATE CUDA::cublas CUDA::cudart_static fmt::fmt ${CMAKE_DL_LIBS})
+
+# A spill in an inner loop costs more than any tuning gains.
+foreach(target rankscope_cuda_fingerprint rankscope_cuda_kernels)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills
+    $<$<BOOL:${RANKSCOPE_WARNINGS_AS_ERRORS}>:-Xptxas=--warning-as-error>>)
+endforeach()

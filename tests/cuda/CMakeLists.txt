@@ -10,6 +10,12 @@ rankscope_add_test(gpu_kernels_test PREFIX gpu. FILTER -*MemoryIsLinear*
   LIBRARIES rankscope_cuda_tests rankscope_kernel_tests rankscope_cuda_fingerprint
             rankscope_cuda_kernels)
 
+add_library(attention_ptx OBJECT ${PROJECT_SOURCE_DIR}/kernels/cuda/attention_tensor_cores.cu)
+target_link_libraries(attention_ptx PRIVATE rankscope_cuda_headers rankscope_settings)
+set_target_properties(attention_ptx PROPERTIES CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 80-virtual)
+file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/test-bin/attention-ptx.txt
+  CONTENT "${CUDAToolkit_BIN_DIR}/ptxas\n$<TARGET_OBJECTS:attention_ptx>\n")
+
 if(NOT TARGET rankscope-train-cuda OR NOT TARGET rankscope-cupti OR CUDAToolkit_VERSION VERSION_LESS 13)
   return()
 endif()
