@@ -19,7 +19,7 @@ target_link_options(rankscope PRIVATE
 set_target_properties(rankscope PROPERTIES
   SOVERSION 1 LINK_DEPENDS ${exports} INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
 
-install(TARGETS rankscope LIBRARY)
+install(TARGETS rankscope LIBRARY COMPONENT wheel NAMELINK_COMPONENT Unspecified)
 install(DIRECTORY include/rankscope TYPE INCLUDE)
 
 add_subdirectory(launch)

@@ -5,5 +5,5 @@ target_include_directories(rankscope-cuda PRIVATE ${PROJECT_SOURCE_DIR}/recorder
 target_link_options(rankscope-cuda PRIVATE
   -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections,--as-needed)
 set_target_properties(rankscope-cuda PROPERTIES INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
-install(TARGETS rankscope-cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS rankscope-cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT wheel)
 add_dependencies(programs rankscope-cuda)

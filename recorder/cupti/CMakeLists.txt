@@ -12,5 +12,5 @@ target_link_libraries(rankscope-cupti PRIVATE rankscope_cupti_decode CUDA::cupti
 target_link_options(rankscope-cupti PRIVATE
   -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections,--as-needed,-z,nodelete)
 set_target_properties(rankscope-cupti PROPERTIES INSTALL_RPATH "$ORIGIN")
-install(TARGETS rankscope-cupti LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS rankscope-cupti LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT wheel)
 add_dependencies(programs rankscope-cupti)

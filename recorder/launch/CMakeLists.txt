@@ -10,6 +10,6 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/rankscope)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/recorder/python ${PROJECT_BINARY_DIR}/share/rankscope/python
      SYMBOLIC)
 
-install(TARGETS rankscope-record RUNTIME)
+install(TARGETS rankscope-record RUNTIME COMPONENT wheel)
 install(DIRECTORY ../python/rankscope DESTINATION share/rankscope/python
         PATTERN __pycache__ EXCLUDE)

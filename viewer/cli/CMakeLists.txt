@@ -3,7 +3,7 @@ target_link_libraries(rankscope-cli PRIVATE
   rankscope_check_command rankscope_export rankscope_import rankscope_logs rankscope_report
   CLI11::CLI11)
 set_target_properties(rankscope-cli PROPERTIES OUTPUT_NAME rankscope)
-install(TARGETS rankscope-cli)
+install(TARGETS rankscope-cli RUNTIME COMPONENT wheel)
 rankscope_precompile(rankscope-cli)
 
 add_library(rankscope_check_command STATIC
