@@ -2,12 +2,14 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
 #include <random>
 
 #include "formats/input_error.h"
+#include "formats/text/terminal.h"
 
 namespace rankscope::launch {
 namespace {
@@ -31,6 +33,25 @@ fs::path find_installed(const char* name, std::initializer_list<const char*> fol
                                (prefix / *folders.begin() / name).string()));
 }
 
+// The driver and NVTX each load one library, and CUPTI serves one tool. False if that is another.
+bool add_injection(const fs::path& library, Environment& environment) {
+  constexpr std::array names{"CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH"};
+  const fs::path injected = fs::path(library).replace_filename("librankscope-cupti.so");
+  if (!fs::exists(injected)) return true;
+  for (const char* name : names) {
+    const fs::path given = variable(name);
+    if (given.empty() || given.filename() == injected.filename()) {
+      environment.emplace_back(name, injected);
+      continue;
+    }
+    const bool driver = name == names[0];
+    fmt::print(stderr, "rankscope: {} is left as {}, so {} are not recorded\n", name,
+               text::printable(given.string()), driver ? "kernels" : "NVTX ranges");
+    if (driver) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Environment environment_for(const Request& request) {
@@ -41,19 +62,23 @@ Environment environment_for(const Request& request) {
   if (path.find(':') != std::string::npos)
     throw InputError(fmt::format("PYTHONPATH cannot hold {}, because of its colon", path));
   if (const std::string others = variable("PYTHONPATH"); !others.empty()) path += ':' + others;
-  return {{"PYTHONPATH", path},
-          {"RANKSCOPE_LIBRARY", find_installed("librankscope.so.1", {"lib", "lib64"})},
-          {"RANKSCOPE_TRACE", request.folder},
-          {"RANKSCOPE_RUN_ID", request.run_id},
-          {"RANKSCOPE_LEVEL", request.level},
-          {"RANKSCOPE_STEPS", request.steps},
-          {"RANKSCOPE_SITES", request.sites},
-          {"RANKSCOPE_RANKS", request.ranks},
-          {"RANKSCOPE_ROW_PROJECTION_SITES", request.row_projection_sites},
-          {"RANKSCOPE_OPERATOR_STEPS", request.operator_steps},
-          {"RANKSCOPE_OPERATOR_SITES", request.operator_sites},
-          {"RANKSCOPE_RULES", request.rules},
-          {"RANKSCOPE_RECORDING_PARENT", ""}};
+  const fs::path library = find_installed("librankscope.so.1", {"lib", "lib64"});
+  Environment environment{{"PYTHONPATH", path},
+                          {"RANKSCOPE_LIBRARY", library},
+                          {"RANKSCOPE_TRACE", request.folder},
+                          {"RANKSCOPE_RUN_ID", request.run_id},
+                          {"RANKSCOPE_LEVEL", request.level},
+                          {"RANKSCOPE_STEPS", request.steps},
+                          {"RANKSCOPE_SITES", request.sites},
+                          {"RANKSCOPE_RANKS", request.ranks},
+                          {"RANKSCOPE_ROW_PROJECTION_SITES", request.row_projection_sites},
+                          {"RANKSCOPE_OPERATOR_STEPS", request.operator_steps},
+                          {"RANKSCOPE_OPERATOR_SITES", request.operator_sites},
+                          {"RANKSCOPE_RULES", request.rules},
+                          {"RANKSCOPE_RECORDING_PARENT", ""}};
+  const bool kernels = !request.no_kernels && add_injection(library, environment);
+  environment.emplace_back("RANKSCOPE_NO_KERNELS", kernels ? "" : "1");
+  return environment;
 }
 
 std::string shared_run_id() {

@@ -1,4 +1,4 @@
-// The variables through which Python processes learn that they are to be recorded.
+// The variables through which Python and CUDA processes learn that they are to be recorded.
 #pragma once
 
 #include <string>
@@ -19,6 +19,7 @@ struct Request {
   std::string operator_steps;
   std::string operator_sites;
   std::string rules;
+  bool no_kernels = false;
 };
 
 using Environment = std::vector<std::pair<std::string, std::string>>;

@@ -38,6 +38,8 @@ void add_options(CLI::App& app, Request& request) {
   add("--operator-sites", request.operator_sites, "LIST", "The same within these modules");
   add("--rules", request.rules, "FILE", "Placements for hand-written parallel code")
       ->check(CLI::ExistingFile);
+  app.add_flag("--no-kernels", request.no_kernels,
+               "Leave CUPTI to another tool, such as torch.profiler");
   add("--run-id", request.run_id, "TEXT", "Joins the hosts that each run this command, as one run");
 }
 
@@ -66,7 +68,8 @@ void prepare_folder(const fs::path& folder, bool shared, bool overwrite) {
 }
 
 int run(std::span<char*> words) {
-  CLI::App app("Records an unmodified PyTorch job, and exits with its code.", "rankscope record");
+  CLI::App app("Records an unmodified PyTorch or CUDA job, and exits with its code.",
+               "rankscope record");
   app.footer("The command follows --, as in: rankscope record -o trace -- torchrun ... train.py");
   Request request;
   bool overwrite = false;

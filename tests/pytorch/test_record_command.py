@@ -100,16 +100,53 @@ def test_the_printed_environment_attaches_and_the_users_sitecustomize_still_runs
     assert (result.stdout, result.stderr) == (f"42 False {folder}\n", "")
 
 
-def test_the_layout_of_a_wheel_is_found(tmp_path):
+@pytest.fixture
+def package(tmp_path):
+    """The layout of a wheel."""
     program = Path(shutil.which("rankscope-record"))
     package = shutil.copytree(ROOT / "recorder/python/rankscope", tmp_path / "rankscope")
     for source in (program, program.parents[1] / "lib/librankscope.so.1"):
         (package / source.parent.name).mkdir()
         shutil.copy(source, package / source.parent.name)
-    words = [package / "bin/rankscope-record", "-o", tmp_path / "trace", "--print-env"]
-    printed = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-    assert f"PYTHONPATH='{package}/_startup" in printed
-    assert f"RANKSCOPE_LIBRARY='{package}/lib/librankscope.so.1'" in printed
+    return package
+
+
+def seen_by_the_job(package, *options, **variables):
+    """Its environment, and what the command said before it ran."""
+    words = [package / "bin/rankscope-record", "-o", package.parent / "trace", *options]
+    result = subprocess.run(
+        [*words, "--", shutil.which("env")], env=variables, capture_output=True, text=True
+    )
+    seen = dict(line.split("=", 1) for line in result.stdout.splitlines())
+    return seen, result.stderr.partition("rankscope: nothing was recorded")[0]
+
+
+def test_the_layout_of_a_wheel_is_found(package):
+    seen, said = seen_by_the_job(package)
+    assert seen["PYTHONPATH"] == f"{package}/_startup"
+    assert seen["RANKSCOPE_LIBRARY"] == f"{package}/lib/librankscope.so.1"
+    assert ([name for name in seen if "INJECTION" in name], said) == ([], "")
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "expected", "says"),
+    [
+        ([], {}, ["ours", "ours", ""], ""),
+        ([], {"CUDA": "/outer/librankscope-cupti.so"}, ["ours", "ours", ""], ""),
+        ([], {"CUDA": "/nsys.so"}, ["/nsys.so", None, "1"], "as /nsys.so, so kernels are not"),
+        ([], {"NVTX": "/own.so"}, ["ours", "/own.so", ""], "as /own.so, so NVTX ranges are not"),
+        (["--no-kernels"], {}, [None, None, "1"], ""),
+    ],
+)
+def test_cupti_is_injected_unless_another_tool_has_it(package, options, given, expected, says):
+    ours = package / "lib/librankscope-cupti.so"
+    ours.touch()
+    variables = {f"{name}_INJECTION64_PATH": path for name, path in given.items()}
+    seen, said = seen_by_the_job(package, *options, **variables)
+    names = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH", "RANKSCOPE_NO_KERNELS")
+    assert [seen.get(name) for name in names] == [str(ours) if e == "ours" else e for e in expected]
+    assert says in said
+    assert said.count("\n") == bool(says)
 
 
 def test_compiled_code_loader_workers_and_the_exit_code(tmp_path):

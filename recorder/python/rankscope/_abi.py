@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 LEVELS = {"": 0, "events": 1, "fingerprint": 2, "full": 3}
-CATCH_SIGNALS, CLOSE_AT_EXIT = 1, 2
+CATCH_SIGNALS, CLOSE_AT_EXIT, READ_DEVICES, TRACE_KERNELS = 1, 2, 4, 8
 CPU, CUDA = 0, 1
 REGION, STEP, MICROBATCH, OPERATION = range(4)
 DONE, ENQUEUED, FAILED, TIMED_OUT = range(4)
@@ -109,7 +109,10 @@ class Collective(ctypes.Structure):
 
 class Completion(ctypes.Structure):
     _fields_ = _fields(
-        (c_int32, "outcome"), (c_char_p, "message"), (c_uint64, "device_start_ns device_end_ns")
+        (c_int32, "outcome"),
+        (c_char_p, "message"),
+        (c_uint64, "device_start_ns device_end_ns static_shared_bytes"),
+        (c_uint32, "registers reserved"),
     )
 
 

@@ -48,6 +48,7 @@ def record(
     operator_steps: str = "",
     operator_sites: str = "",
     rules: str | os.PathLike[str] = "",
+    kernels: bool = True,
 ) -> contextlib.AbstractContextManager[None]:
     """Records this process until it exits, or until the end of a `with` block.
 
@@ -68,6 +69,7 @@ def record(
             operator_steps=operator_steps,
             operator_sites=operator_sites,
             rules=os.fspath(rules),
+            no_kernels="" if kernels else "1",
         )
     )
 

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     operator_steps: str = ""
     operator_sites: str = ""
     rules: str = ""
+    no_kernels: str = ""
 
 
 class Identity(NamedTuple):

@@ -78,7 +78,9 @@ def describe_tensor(
 class Writer:
     """Raises OSError if it cannot open. Once closed, its methods do nothing."""
 
-    def __init__(self, settings: Settings, identity: Identity, attempt: int, traceback: int):
+    def __init__(
+        self, settings: Settings, identity: Identity, attempt: int, traceback: int, cuda: bool
+    ):
         if settings.level not in abi.LEVELS:
             raise ValueError(f"the level is events, fingerprint or full, not {settings.level!r}")
         self._library = abi.load()
@@ -87,9 +89,12 @@ class Writer:
         self._scope = make(abi.Scope, inputs=self._inputs)
         self.saw = ctypes.c_uint32()
         texts = ("run_id", "steps", "sites", "ranks", "row_projection_sites")
+        flags = abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT
+        if cuda:
+            flags |= abi.READ_DEVICES | (0 if settings.no_kernels else abi.TRACE_KERNELS)
         options = make(
             abi.Options,
-            flags=abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT,
+            flags=flags,
             directory=os.fsencode(settings.trace),
             rank=identity.rank,
             world_size=identity.world_size,

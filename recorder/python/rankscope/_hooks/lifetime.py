@@ -66,7 +66,8 @@ def _open(identity: Identity) -> None:
     writer = None
     try:
         descriptor = _scratch_file()
-        writer = Writer(settings, identity, claim_attempt(settings, identity), descriptor)
+        attempt = claim_attempt(settings, identity)
+        writer = Writer(settings, identity, attempt, descriptor, _has_cuda())
         _dump_stacks_to(descriptor)
         _watch_the_exit()
         os.environ[_process.PARENT_VARIABLE] = str(os.getpid())
@@ -76,6 +77,11 @@ def _open(identity: Identity) -> None:
         if writer is not None:
             writer.count_lost()
             writer.close(0)
+
+
+def _has_cuda() -> bool:
+    """`is_available` would start the driver, which a process that later forks must not do."""
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
 def _scratch_file() -> int:
