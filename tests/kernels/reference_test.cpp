@@ -35,7 +35,7 @@ class Reference : public testing::Test {
   }
 
  private:
-  Harness harness_{{}, DType::f32};
+  Harness harness_{CpuOptions(), DType::f32};
 };
 
 TEST_F(Reference, GatherGradient) {

@@ -111,7 +111,9 @@ AT(outcome, 4, 4);
 AT(message, 8, 8);
 AT(device_start_ns, 16, 8);
 AT(device_end_ns, 24, 8);
-SIZE(32);
+AT(static_shared_bytes, 32, 8);
+AT(registers, 40, 4);
+SIZE(48);
 #undef STRUCT
 
 #define STRUCT RankscopeCandidate

@@ -30,10 +30,17 @@ struct Event {
   std::shared_ptr<bool> reached = std::make_shared<bool>(true);
 };
 
+// Its protection changes at every synchronisation, which takes time for each page in use.
+std::byte* map_arena() {
+  void* arena =
+      mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  madvise(arena, arena_bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(arena);
+}
+
 struct Gpu {
   std::mutex mutex;
-  std::byte* arena = static_cast<std::byte*>(
-      mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  std::byte* arena = map_arena();
   size_t used = gap;
   std::map<void*, size_t> sizes;
   std::multimap<size_t, void*> free;
@@ -56,9 +63,9 @@ struct Gpu {
       return !queue.empty() && fault == cudaSuccess && (until == nullptr || !*until);
     };
     if (!more()) return true;
-    mprotect(arena, used, PROT_READ | PROT_WRITE);
+    mprotect(arena, arena_bytes, PROT_READ | PROT_WRITE);
     while (more() && queue.front()()) queue.pop_front();
-    mprotect(arena, used, PROT_NONE);
+    mprotect(arena, arena_bytes, PROT_NONE);
     return !more();
   }
 };
