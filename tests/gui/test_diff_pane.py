@@ -49,7 +49,15 @@ def test_two_ranks_differ_in_the_replica_that_was_overwritten(viewer, sample):
     assert sides["diff.a.peak"].endswith(": 0")
     assert sides["diff.difference.peak"] == sides["diff.b.peak"]
     assert "--level full" in sides["diff.capture"]
-    assert window.click(SETTINGS).shown["diff.settings.row.0"] == "coordinate\ttp\t0\t1"
+    assert "coordinate\ttp\t0\t1" in window.click(SETTINGS).shown.values()
+
+
+def test_a_step_that_one_run_lacks_makes_no_differences(viewer, trace_of):
+    window = viewer(trace_of("--steps 1"), trace_of(), "--tab", "diff")
+    window.click(ERROR)
+    assert window.key("End").shown["diff.empty"] == "Run A has no step 1 to compare with."
+    rows = window.click(SETTINGS).shown.values()
+    assert not any(row.startswith(("launch\t", "back end\t")) for row in rows)
 
 
 def test_another_setting_opens_on_the_settings(viewer, trace_of):

@@ -57,8 +57,9 @@ def test_a_nan_is_followed_from_its_origin_across_the_ranks(viewer, sample):
     assert "4" in state.shown["ranks.non-finite"]
     assert not state.shown["ranks.non-finite"].startswith("0")
 
-    assert "to rank 0 by receive over pp" in state.shown["findings.hop.0"]
-    hop = view.click("findings.hop.0")
+    assert "to ranks 6, 7 by all-to-all over ep" in state.shown["findings.hop.0"]
+    assert "to rank 0 by receive over pp" in state.shown["findings.hop.1"]
+    hop = view.click("findings.hop.1")
     assert (hop.selection["rank"], hop.selection["phase"]) == (0, "backward")
     assert hop.cursor["fraction"] > state.cursor["fraction"]
     assert "ranks.non-finite" in hop.shown

@@ -51,13 +51,6 @@ void draw_capture_advice(Frame& frame, std::string_view name, const std::string&
   wrapped ? paragraph(advice) : fitted(advice, frame.theme.faint);
 }
 
-bool was_clicked() {
-  const ImGuiIO& io = ImGui::GetIO();
-  return ImGui::IsMouseReleased(ImGuiMouseButton_Left) &&
-         io.MouseDragMaxDistanceSqr[ImGuiMouseButton_Left] <
-             io.MouseDragThreshold * io.MouseDragThreshold;
-}
-
 bool zoom_area(Frame& frame, std::string_view name, ImVec2 size, ZoomAxis across,
                const ZoomAxis* down) {
   size = {std::max(size.x, 1.0F), std::max(size.y, 1.0F)};

@@ -58,9 +58,6 @@ class Restarted {
 void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags,
                          bool wrapped);
 
-// The button came up in this frame without a drag.
-bool was_clicked();
-
 // An item that fills `size`, and zooms with the wheel, pans with a drag and resets on a double
 // click. `down` may be null. True if it was clicked and not dragged.
 struct ZoomAxis {

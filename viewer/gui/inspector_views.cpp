@@ -124,7 +124,7 @@ std::string alert_of(const inspect::TensorDetail& detail) {
 
 Table table_of(const inspect::Catalog& catalog) {
   constexpr const char* phases[] = {"", "data", "fwd", "bwd", "opt"};
-  Table table{.columns = {{"Tensor", true}, {""}}};
+  Table table{.columns = {{.name = "Tensor", .stretch = true, .sites = true}, {""}}};
   std::vector<inspect::TensorName> names;
   for (const inspect::Entry& entry : catalog.entries) names.push_back(entry.tensor);
   const std::vector<std::string> titles = inspect::short_titles(names);
@@ -141,7 +141,7 @@ Table table_of(const inspect::Catalog& catalog) {
 }
 
 Table table_of(const std::vector<inspect::Piece>& pieces) {
-  Table table{.columns = {{"Ranks"}, {"MB"}, {"Holds", true}, {"RMS"}, {"State"}}};
+  Table table{.columns = {{"Ranks"}, {"Microbatch"}, {"Holds", true}, {"RMS"}, {"State"}}};
   for (const inspect::Piece& piece : pieces) {
     Cell state{non_finite_text(piece.statistics), Tone::error};
     if (state.text.empty() && piece.is_stray) state.text = "differs";
@@ -211,8 +211,10 @@ std::optional<int64_t> draw_history(Frame& frame, const inspect::History& histor
                        with_alpha(theme.non_finite, 0.8F));
     if (marked_to < 0) {
       const float width = text_size("not finite").x + em(0.3F);
-      draw_text({x - width > corner.x ? x - width : x + em(0.3F), corner.y + em(0.1F)}, theme.error,
-                "not finite");
+      const ImVec2 at{x - width > corner.x ? x - width : x + em(0.3F),
+                      (corner.y + end.y) / 2 - em(2)};
+      list.AddRectFilled(at, {at.x + width - em(0.3F), at.y + em()}, theme.background);
+      draw_text(at, theme.error, "not finite");
     }
     marked_to = x + em(0.1F);
   }

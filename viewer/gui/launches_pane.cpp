@@ -4,6 +4,7 @@
 
 #include "viewer/gui/tabulate.h"
 #include "viewer/gui/widgets.h"
+#include "viewer/inspect/contrast.h"
 #include "viewer/tables/launches.h"
 
 namespace rankscope::gui {
@@ -21,6 +22,11 @@ struct StepLaunches {
 std::string limit_text(const tables::Limit& limit) {
   if (limit.value < limit.least)
     return fmt::format("{} {}, below {}", limit.name, limit.value, limit.least);
+  const bool round_bytes = limit.name == "shared bytes" && !limit.broken();
+  if (round_bytes) {
+    return fmt::format("shared {:.3g} of {} KiB", static_cast<double>(limit.value) / 1024,
+                       limit.most / 1024);
+  }
   return fmt::format("{} {} of {}", limit.name, with_commas(limit.value), with_commas(limit.most));
 }
 
@@ -35,19 +41,18 @@ Cell limit_cell(const tables::Launches& launches) {
 Cell size_cell(const std::vector<int64_t>& sizes) {
   double product = 1;
   for (const int64_t size : sizes) product *= static_cast<double>(size);
-  return {fmt::to_string(fmt::join(sizes, "×")), Tone::plain, product};
+  return {inspect::extent_text(sizes), Tone::plain, product};
 }
 
 // A long list would take the room of the other columns.
 Cell ranks_cell(const analysis::Ranks& ranks) {
   const std::string list = analysis::list_of(ranks);
-  return {list.size() <= 12 ? list
-                            : fmt::format("{} and {} more", ranks.front(), ranks.size() - 1)};
+  return {list.size() <= 9 ? list : analysis::counted(std::ssize(ranks), "rank")};
 }
 
 Table tabulate(const std::vector<tables::Launches>& groups) {
   Table table{{{"Kernel", true},
-               {"Site", true},
+               {.name = "Site", .stretch = true, .sites = true},
                {"Ranks"},
                {"Calls"},
                {"Grid"},
@@ -67,13 +72,14 @@ Table tabulate(const std::vector<tables::Launches>& groups) {
   return table;
 }
 
-// The selected launch, or else the selected operation's first.
+// The selected launch, or else the selected operation's first that has limits, or else its first.
 std::optional<size_t> find_selected(const StepLaunches& launches, const Selection& selection) {
   std::optional<size_t> found;
   for (size_t i = 0; i < launches.groups.size(); ++i) {
     const tables::Launches& each = launches.groups[i];
     if (selection.rank == each.first.rank && selection.record == each.first.record) return i;
-    if (!found && each.first.place.site == selection.place.site &&
+    const bool better = !found || (launches.groups[*found].limits.empty() && !each.limits.empty());
+    if (better && each.first.place.site == selection.place.site &&
         each.first.place.phase == selection.place.phase &&
         (!selection.rank || analysis::has_rank(each.ranks, *selection.rank)))
       found = i;
@@ -137,8 +143,9 @@ class LaunchesPane : public Pane {
       return;
     }
     const tables::Launches& each = launches.groups[*selected_];
+    const std::string_view phase = name_of(each.first.place.phase);
     const std::string summary = fmt::format(
-        "{}, {}, on {}, {} shared{}: {}", each.kernel, name_of(each.first.place.phase),
+        "{}, {}{}on {}, {} shared{}: {}", each.kernel, phase, phase.empty() ? "" : ", ",
         analysis::name_ranks(each.ranks),
         analysis::bytes_text(static_cast<double>(each.shared_bytes)),
         each.planned ? ", planned and not run" : "", each.error.empty() ? "accepted" : each.error);

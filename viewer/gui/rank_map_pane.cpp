@@ -79,12 +79,14 @@ Arrangement fit(const RankLayout& layout, ImVec2 room, bool named) {
                                             text_size(layout.blocks.back().name).x)
                                  : 0;
   Arrangement best{.named = named};
-  for (auto size = static_cast<int>(em(3)); size >= std::max(em(0.25F), 2.0F) && !best.fits; --size) {
+  for (auto size = static_cast<int>(em(3)); size >= std::max(em(0.25F), 2.0F) && !best.fits;
+       --size) {
     best.cell = static_cast<float>(size);
     const float gap = named ? em(0.6F) : std::floor(best.cell / 2);
     best.block = {std::max(columns * best.cell, name_width) + gap,
                   rows * best.cell + (named ? em(1.35F) : gap)};
-    best.per_line = std::max<size_t>(1, static_cast<size_t>(std::max(room.x + gap, 0.0F) / best.block.x));
+    best.per_line =
+        std::max<size_t>(1, static_cast<size_t>(std::max(room.x + gap, 0.0F) / best.block.x));
     if (best.per_line > layout.period) best.per_line -= best.per_line % layout.period;
     const size_t lines = (layout.blocks.size() + best.per_line - 1) / best.per_line;
     best.height = lines * best.block.y - (named ? em(0.2F) : gap);
@@ -247,7 +249,8 @@ class RankMapPane : public Pane {
       list.AddCircle({middle, min.y + size / 2}, size + weight, outline, 0, weight);
       list.ChannelsSetCurrent(0);
     } else if (is_selected || hovered) {
-      for (const auto& [inset, colour] : {std::pair{weight, frame.theme.background}, {0, outline}}) {
+      for (const auto& [inset, colour] :
+           {std::pair{weight, frame.theme.background}, {0, outline}}) {
         list.AddRect({min.x + inset, min.y + inset}, {max.x - inset, max.y - inset}, colour,
                      em(0.15F), 0, weight);
       }

@@ -21,6 +21,7 @@ struct Cell {
 struct Column {
   std::string name;
   bool stretch = false;  // shares the spare width; the others fit their contents
+  bool sites = false;    // a text that is too long keeps its end
 };
 
 struct Table {

@@ -15,7 +15,7 @@ constexpr float narrowest_stretch = 9;
 
 float row_height() { return em() + 2 * ImGui::GetStyle().CellPadding.y; }
 
-void draw_cell(const Theme& theme, const Cell& cell, bool to_the_right) {
+void draw_cell(const Theme& theme, const Column& column, const Cell& cell, bool to_the_right) {
   const ImVec2 at = ImGui::GetCursorScreenPos();
   const float width = ImGui::GetContentRegionAvail().x;
   const ImU32 colour = colour_of(theme, cell.tone);
@@ -25,7 +25,8 @@ void draw_cell(const Theme& theme, const Cell& cell, bool to_the_right) {
         with_alpha(cell.tone == Tone::plain ? theme.accent : colour, 0.25F), em(0.15F));
   }
   const float spare = width - text_size(cell.text).x;
-  draw_fitted({at.x + (to_the_right ? std::max(spare, 0.0F) : 0), at.y}, width, colour, cell.text);
+  const auto draw = column.sites ? draw_abridged : draw_fitted;
+  draw({at.x + (to_the_right ? std::max(spare, 0.0F) : 0), at.y}, width, colour, cell.text);
   if (spare < -0.5F && ImGui::IsWindowHovered() &&
       ImGui::IsMouseHoveringRect(at, {at.x + width, at.y + em()}))
     tooltip(cell.text);
@@ -121,7 +122,7 @@ std::optional<size_t> TableView::draw_rows(Frame& frame, std::string_view name, 
         if (frame.probe.enabled) text += (i > 0 ? "\t" : "") + table.rows[row][i].text;
         if (i == 0) ImGui::SetCursorScreenPos(at);
         if (i == 0 || ImGui::TableSetColumnIndex(static_cast<int>(i)))
-          draw_cell(frame.theme, table.rows[row][i], numeric_[i]);
+          draw_cell(frame.theme, table.columns[i], table.rows[row][i], numeric_[i]);
         if (i == 0) ImGui::Dummy({0, em()});
       }
       if (frame.probe.enabled) frame.probe.show(fmt::format("{}.row.{}", name, shown), text);

@@ -164,9 +164,4 @@ ImU32 sequential_colour(float value) {
       ImPlot::SampleColormap(value > 0 ? std::min(value, 1.0F) : 0, ImPlotColormap_Viridis));
 }
 
-ImU32 diverging_colour(const Theme& theme, float value) {
-  const float strength = std::isnan(value) ? 0 : std::min(std::abs(value), 1.0F);
-  return mix(theme.raised, theme.series[value < 0 ? 0 : 1], strength);
-}
-
 }  // namespace rankscope::gui

@@ -52,9 +52,8 @@ ImU32 ink_on(ImU32 fill);
 ImU32 with_alpha(ImU32 colour, float alpha);
 ImU32 mix(ImU32 from, ImU32 to, float share);
 
-// For heat maps: viridis from 0 to 1, and blue through grey to orange from -1 to 1.
+// For heat maps: viridis from 0 to 1.
 ImU32 sequential_colour(float value);
-ImU32 diverging_colour(const Theme& theme, float value);
 
 // Give every size in these, never in pixels, so that it follows the display's scale.
 inline float em(float count = 1) { return count * ImGui::GetFontSize(); }

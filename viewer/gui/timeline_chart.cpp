@@ -191,7 +191,13 @@ void TimelineChart::draw_ranks(TimelinePainter& painter) {
     painter.band(bands_[i], top, bottom);
     if (i < flames_.size()) painter.boxes(flames_[i].work, bands_[i].first_rank, top, bottom);
   }
+  draw_marks(painter, std::nullopt);
+}
+
+void TimelineChart::draw_marks(TimelinePainter& painter, std::optional<int64_t> rank) const {
+  const Clip clip({layout_.left, layout_.ranks_top}, {layout_.right, layout_.ranks_bottom});
   for (const Band& band : bands_) {
+    if (rank && (*rank < band.first_rank || *rank >= band.first_rank + band.ranks)) continue;
     const auto [top, bottom] = strip_of(band.first_rank, band.ranks);
     painter.marks(band, top, bottom);
   }
@@ -304,9 +310,7 @@ void TimelineChart::point_at(Frame& frame, TimelineReplay& replay,
   const Layout& at = layout_;
   const double column = (io.MousePos.x - at.left) / at.width() * scene_.view.columns;
   const Time time = column < 0 ? replay.time() : scene_.view.time_of(column);
-  const bool clicked = ImGui::IsMouseReleased(ImGuiMouseButton_Left) &&
-                       io.MouseDragMaxDistanceSqr[ImGuiMouseButton_Left] <
-                           io.MouseDragThreshold * io.MouseDragThreshold;
+  const bool clicked = was_clicked();
   const bool scrubs =
       ImGui::IsItemActive() && io.MouseClickedPos[ImGuiMouseButton_Left].y < at.ranks_top;
   const auto seek = [&](int64_t rank) {
@@ -428,9 +432,11 @@ void TimelineChart::draw(Frame& frame, TimelineReplay& replay, std::string_view 
     ImDrawList& list = *ImGui::GetWindowDrawList();
     list.AddRectFilled({x, at.ranks_top}, {x + std::round(em(0.07F)), at.bottom},
                        frame.theme.cursor);
+    // The cursor opens on the NaN, and must not cover it.
+    draw_marks(painter, scene_.selected_rank);
     const ImVec2 spot{x + em(0.035F), y_of(static_cast<double>(scene_.selected_rank) + 0.5)};
     if (at.rank_height < em(0.6F) && spot.y >= at.ranks_top && spot.y <= at.ranks_bottom)
-      list.AddCircle(spot, em(0.36F), frame.theme.cursor, 0, em(0.1F));
+      list.AddCircle(spot, em(0.42F), frame.theme.cursor, 0, em(0.1F));
     list.AddTriangleFilled({x - em(0.3F), at.ranks_top - em(0.3F)},
                            {x + em(0.37F), at.ranks_top - em(0.3F)},
                            {x + em(0.035F), at.ranks_top + em(0.1F)}, frame.theme.cursor);

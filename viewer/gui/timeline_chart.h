@@ -54,6 +54,8 @@ class TimelineChart {
   void navigate(const timeline::Model& model, bool hovered, bool active);
   void take_pictures(const timeline::Model& model, int64_t selected_rank);
   void draw_ranks(TimelinePainter& painter);
+  // Of the band that holds the rank, or of all.
+  void draw_marks(TimelinePainter& painter, std::optional<int64_t> rank) const;
   void draw_rank_names(TimelinePainter& painter) const;
   void draw_waits(const TimelinePainter& painter, ImU32 colour) const;
   void draw_members(Frame& frame, TimelinePainter& painter, const TimelineReplay& replay,

@@ -25,8 +25,8 @@ ImU32 colour_of_marks(const Theme& theme, uint8_t marks) {
   return (marks & (mark_slow | mark_large)) != 0 ? spike_colour(theme) : 0;
 }
 
-ImU32 fill_of(const Theme& theme, const Span& span) {
-  if (const ImU32 marked = colour_of_marks(theme, span.marks & (mark_non_finite | mark_slow)))
+ImU32 fill_of(const Theme& theme, const Span& span, uint8_t marks) {
+  if (const ImU32 marked = colour_of_marks(theme, marks & (mark_non_finite | mark_slow)))
     return marked;
   if (span.is_call()) return theme.transfer;
   if (span.kind == ItemKind::collective) return mix(theme.transfer, theme.other, 0.5F);
@@ -201,8 +201,8 @@ void TimelinePainter::band(const Band& band, float top, float bottom) {
 void TimelinePainter::marks(const Band& band, float top, float bottom) {
   // Above the names, where there are any.
   if (bottom - top >= em()) bottom = top + std::round(em(0.35F));
-  const float least = 3 * pixel_;
-  const float grow = std::max(least + pixel_ - (bottom - top), 0.0F) / 2;
+  const float least = 5 * pixel_;
+  const float grow = std::max(least - (bottom - top), 0.0F) / 2;
   const auto draw = [&](float from, float to, ImU32 colour) {
     const float wider = std::floor(std::max(least - (to - from), 0.0F) / 2);
     list_.AddRectFilled({from - wider, top - grow},
@@ -222,12 +222,20 @@ void TimelinePainter::marks(const Band& band, float top, float bottom) {
 }
 
 void TimelinePainter::point(const Box& box, float top, float bottom) {
-  const ImU32 marked = colour_of_marks(theme_, box.span->marks);
   const float x = x_of(box.time.begin);
-  const float inset = marked != 0 ? 0 : std::round((bottom - top) / 4);
+  const float inset = std::round((bottom - top) / 4);
   list_.AddRectFilled({x - pixel_, top + inset},
-                      {std::max(x_of(box.time.end), x + pixel_), bottom - inset},
-                      marked != 0 ? marked : theme_.faint);
+                      {std::max(x_of(box.time.end), x + pixel_), bottom - inset}, theme_.faint);
+}
+
+// Wide enough to show on both sides of the cursor.
+void TimelinePainter::marked_box(const Box& box, int64_t rank, float top, float bottom) {
+  const ImU32 colour = colour_of_marks(theme_, box.span->marks);
+  if (colour == 0) return;
+  const ImVec2 min{x_of(box.time.begin) - 2 * pixel_, top};
+  const ImVec2 max{x_of(box.time.end) + 3 * pixel_, bottom};
+  list_.AddRectFilled(min, max, colour);
+  if (ImGui::IsMouseHoveringRect(min, max)) hovered_ = {item_of(*box.span, rank), box.count};
 }
 
 void TimelinePainter::box(const Box& box, int64_t rank, float top, float bottom) {
@@ -246,7 +254,8 @@ void TimelinePainter::box(const Box& box, int64_t rank, float top, float bottom)
   const auto shade = [&](ImU32 colour) {
     return dimmed || box.count > 1 ? mix(colour, theme_.background, dimmed ? 0.7F : 0.3F) : colour;
   };
-  const ImU32 fill = shade(fill_of(theme_, span));
+  // The first of several does not speak for the rest.
+  const ImU32 fill = shade(fill_of(theme_, span, box.count == 1 ? span.marks : 0));
   const float right = to - from > 2 * pixel_ ? to - pixel_ : to;
   const float arrival =
       box.count > 1 ? from : std::clamp(x_of(span.time.begin + span.waited), from, right);
@@ -304,6 +313,7 @@ void TimelinePainter::flame(const Flame& flame, int64_t rank, float top, float r
       gutter_text(name_of(row.lane, device_lanes), y + row_height / 2, theme_.faint);
     list_.PushClipRect({left_, clip_min.y}, clip_max, true);
     boxes(row.boxes, rank, y, y + row_height - pixel_);
+    for (const Box& one : row.marked) marked_box(one, rank, y, y + row_height - pixel_);
     list_.PopClipRect();
   }
   gutter_text(title, title_y + row_height / 2, theme_.text);

@@ -43,6 +43,7 @@ class TimelinePainter {
 
  private:
   void box(const timeline::Box& box, int64_t rank, float top, float bottom);
+  void marked_box(const timeline::Box& box, int64_t rank, float top, float bottom);
   void point(const timeline::Box& box, float top, float bottom);
   [[nodiscard]] float x_of_column(int column) const;
 

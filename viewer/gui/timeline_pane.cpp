@@ -108,9 +108,11 @@ class TimelinePane : public Pane {
     hint(
         "A site, an operation, a kernel, a tensor, or \"nan\". Enter or F3 finds the next; with "
         "Shift, the previous.");
-    const bool entered = ImGui::IsItemDeactivated() && (ImGui::IsKeyPressed(ImGuiKey_Enter) ||
-                                                        ImGui::IsKeyPressed(ImGuiKey_KeypadEnter));
-    if (entered || ImGui::IsKeyPressed(ImGuiKey_F3)) find(frame, !ImGui::GetIO().KeyShift);
+    for (const ImGuiKeyChord shift : {ImGuiMod_None, ImGuiMod_Shift}) {
+      const bool entered = ImGui::IsItemDeactivated() && (is_pressed(shift | ImGuiKey_Enter) ||
+                                                          is_pressed(shift | ImGuiKey_KeypadEnter));
+      if (entered || is_pressed(shift | ImGuiKey_F3)) find(frame, shift == ImGuiMod_None);
+    }
 
     ImGui::SameLine();
     if (button(frame, "timeline.run", "Run")) {
@@ -147,22 +149,23 @@ class TimelinePane : public Pane {
 
   void use_keys(Frame& frame) {
     const ImGuiIO& io = ImGui::GetIO();
-    if (ImGui::IsKeyChordPressed(ImGuiMod_Ctrl | ImGuiKey_F) ||
+    if (is_pressed(ImGuiMod_Ctrl | ImGuiKey_F) ||
         (!io.KeyCtrl && io.InputQueueCharacters.contains('/')))
       frame.again = focus_search_ = true;
-    if (io.KeyCtrl || io.KeyAlt) return;
     Viewport& view = chart_.viewport;
     const timeline::Interval run = replay_.model()->range();
     const double cursor = static_cast<double>(replay_.time() - view.time.begin) /
                           static_cast<double>(view.time.length());
     const double share = cursor >= 0 && cursor <= 1 ? cursor : 0.5;
-    if (ImGui::IsKeyPressed(ImGuiKey_W)) view.zoom(0.7, share, run);
-    if (ImGui::IsKeyPressed(ImGuiKey_S)) view.zoom(1 / 0.7, share, run);
-    if (ImGui::IsKeyPressed(ImGuiKey_A)) view.pan(-0.15, run);
-    if (ImGui::IsKeyPressed(ImGuiKey_D)) view.pan(0.15, run);
-    if (!ImGui::IsKeyPressed(ImGuiKey_Z, false)) return;
-    io.KeyShift ? show_run() : show_selection();
-    frame.again = true;
+    if (is_pressed(ImGuiKey_W)) view.zoom(0.7, share, run);
+    if (is_pressed(ImGuiKey_S)) view.zoom(1 / 0.7, share, run);
+    if (is_pressed(ImGuiKey_A)) view.pan(-0.15, run);
+    if (is_pressed(ImGuiKey_D)) view.pan(0.15, run);
+    if (is_pressed(ImGuiKey_Z, false)) show_selection();
+    if (is_pressed(ImGuiMod_Shift | ImGuiKey_Z, false)) {
+      show_run();
+      frame.again = true;
+    }
   }
 
   TimelineReplay replay_;

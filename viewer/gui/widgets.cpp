@@ -1,6 +1,7 @@
 #include "viewer/gui/widgets.h"
 
 #include <fmt/format.h>
+#include <imgui_internal.h>
 #include <imgui_stdlib.h>
 
 #include <algorithm>
@@ -54,6 +55,18 @@ void wrapped(std::string_view text, ImU32 colour, float wrap) {
   ImGui::EndGroup();
 }
 
+// The modifiers that were held when the key went down. A slow frame may also see them released.
+ImGuiKeyChord modifiers_at(ImGuiKey key) {
+  ImGuiKeyChord held = ImGui::GetIO().KeyMods;
+  const auto& events = ImGui::GetCurrentContext()->InputEventsTrail;
+  for (int i = events.size() - 1; i >= 0; --i) {
+    if (events[i].Type != ImGuiInputEventType_Key) continue;
+    if (events[i].Key.Key == key) return held;
+    held ^= events[i].Key.Key & ImGuiMod_Mask_;
+  }
+  return ImGui::GetIO().KeyMods;
+}
+
 }  // namespace
 
 ImVec2 text_size(std::string_view text, float wrap) {
@@ -103,6 +116,19 @@ void draw_fitted(ImVec2 at, float width, ImU32 colour, std::string_view text) {
       ImGui::GetFont()->CalcTextSizeA(em(), room, 0, line.data(), end_of(line), &cut).x;
   draw_text(at, colour, line.substr(0, cut - line.data()));
   draw_text({at.x + used, at.y}, colour, "…");
+}
+
+void draw_abridged(ImVec2 at, float width, ImU32 colour, std::string_view name) {
+  if (width_of(name) <= width + 0.5F || name.size() > most_bytes)
+    return draw_fitted(at, width, colour, name);
+  size_t tail = name.size();
+  for (size_t next = tail - 1; next > 0 && width_of(name.substr(next)) <= width * 0.45F; --next) {
+    const bool inside_letter = (name[next] & 0xc0) == 0x80;
+    if (!inside_letter) tail = next;
+  }
+  const float head = width - width_of(name.substr(tail));
+  draw_fitted(at, head, colour, name.substr(0, tail));
+  draw_text({at.x + head, at.y}, colour, name.substr(tail));
 }
 
 void fitted(std::string_view text, ImU32 colour, float width) {
@@ -245,6 +271,18 @@ bool begin_dialog(const char* name, ImVec2 size) {
                                            ImGuiWindowFlags_NoDecoration | ImGuiWindowFlags_NoMove);
   ImGui::PopStyleVar();
   return open;
+}
+
+bool is_pressed(ImGuiKeyChord chord, bool repeats) {
+  const auto key = static_cast<ImGuiKey>(chord & ~ImGuiMod_Mask_);
+  return ImGui::IsKeyPressed(key, repeats) && modifiers_at(key) == (chord & ImGuiMod_Mask_);
+}
+
+bool was_clicked() {
+  const ImGuiIO& io = ImGui::GetIO();
+  return ImGui::IsMouseReleased(ImGuiMouseButton_Left) &&
+         io.MouseDragMaxDistanceSqr[ImGuiMouseButton_Left] <
+             io.MouseDragThreshold * io.MouseDragThreshold;
 }
 
 bool keys_are_free() {

@@ -22,6 +22,8 @@ void heading(const Frame& frame, std::string_view text);
 void fitted(std::string_view text, ImU32 colour = 0, float width = 0);
 // The same, straight into the window's draw list.
 void draw_fitted(ImVec2 at, float width, ImU32 colour, std::string_view text);
+// Leaves out the middle instead: a site's layer is at its start, and its operation at its end.
+void draw_abridged(ImVec2 at, float width, ImU32 colour, std::string_view name);
 // A word on a rounded fill.
 void badge(std::string_view text, ImU32 fill);
 // Stays on the line if something this wide still fits there.
@@ -49,8 +51,13 @@ void pending(Frame& frame, std::string_view name, std::string_view error, float 
 // A centred modal popup, as large as the window allows. If true, end it with ImGui::EndPopup.
 bool begin_dialog(const char* name, ImVec2 size);
 
+// The button came up in this frame without a drag.
+bool was_clicked();
+
 // Single keys are free to act as shortcuts: nobody is typing, and no dialog is open.
 bool keys_are_free();
+// With exactly these modifiers held when the key went down.
+bool is_pressed(ImGuiKeyChord chord, bool repeats = true);
 
 ImU32 colour_of(const Theme& theme, Tone tone);
 

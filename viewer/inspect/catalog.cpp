@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/origin.h"
 #include "viewer/inspect/batch.h"
 #include "viewer/inspect/slices.h"
 
@@ -13,6 +14,10 @@ namespace {
 
 std::string explain_absence(const analysis::Run& run, int64_t step) {
   const trace::Header& header = run.header();
+  if (!trace::origin_of(header).empty()) {
+    return "Profiler traces and Flight Recorder dumps hold no tensors. To see them, run the job "
+           "under rankscope record.";
+  }
   if (header.level() == trace::LEVEL_EVENTS) {
     return "This trace was recorded at the events level, which holds no tensors. Record it again "
            "with --level fingerprint.";

@@ -45,12 +45,6 @@ void add_header(Sheet& sheet, const trace::Header& header, int side, bool of_ran
   if (!header.host().empty()) sheet[{hardware, "host"}].sides[side].insert(header.host());
 }
 
-// Without the dimensions of 1 at the end.
-std::string extent_text(std::vector<int64_t> sizes) {
-  while (sizes.size() > 1 && sizes.back() == 1) sizes.pop_back();
-  return fmt::to_string(fmt::join(sizes, "×"));
-}
-
 std::string launch_text(const trace::Launch& call) {
   std::string text =
       fmt::format("grid {}, block {}", extent_text({call.grid().begin(), call.grid().end()}),
@@ -97,7 +91,21 @@ std::string side_text(const std::set<std::string>& own, const std::set<std::stri
   return fmt::to_string(fmt::join(parts, "; "));
 }
 
+std::optional<int64_t> nearest_shared_step(const Pair& pair, int64_t step) {
+  const analysis::Run a(*pair.a.reader, pair.a.attempt);
+  const analysis::Run b(*pair.b.reader, pair.b.attempt);
+  std::vector<int64_t> shared;
+  std::ranges::set_intersection(a.steps(), b.steps(), std::back_inserter(shared));
+  if (step < 0 || shared.empty()) return std::nullopt;
+  return std::ranges::min(shared, {}, [&](int64_t one) { return std::abs(one - step); });
+}
+
 }  // namespace
+
+std::string extent_text(std::vector<int64_t> sizes) {
+  while (sizes.size() > 1 && sizes.back() == 1) sizes.pop_back();
+  return fmt::to_string(fmt::join(sizes, "×"));
+}
 
 Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
   const Slice actions{
@@ -105,6 +113,12 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
       .kinds = trace::kind_bit(Record::kLaunch) | trace::kind_bit(Record::kDecision)};
   Contrast result;
   Sheet sheet;
+  // Against a step that one run never reached, every launch would differ.
+  if (const auto shared = nearest_shared_step(pair, step); shared && *shared != step) {
+    result.note = fmt::format("Only one run has step {}, so launches and back ends are step {}'s. ",
+                              step, *shared);
+    step = *shared;
+  }
   for (const int side : {0, 1}) {
     const Source& source = side == 0 ? pair.a : pair.b;
     const analysis::Run run(*source.reader, source.attempt);

@@ -27,6 +27,9 @@ struct Contrast {
   std::string note;
 };
 
+// "32×4", without the dimensions of 1 at the end.
+std::string extent_text(std::vector<int64_t> sizes);
+
 // Launches and back ends are those of one step, gathered over the layers that run the same code.
 Contrast contrast(const Pair& pair, int64_t step, const Effort& effort);
 

@@ -274,6 +274,11 @@ StepErrors compare_step(const Pair& pair, const analysis::Report& report, int64_
   if (pair.ranks) return compare_ranks(pair, step, effort);
   const analysis::Run a(*pair.a.reader, pair.a.attempt);
   const analysis::Run b(*pair.b.reader, pair.b.attempt);
+  const bool in_a = std::ranges::binary_search(a.steps(), step);
+  if (in_a != std::ranges::binary_search(b.steps(), step)) {
+    return {.step = step,
+            .note = fmt::format("Run {} has no step {} to compare with.", in_a ? "B" : "A", step)};
+  }
   const analysis::Agreement none;
   const analysis::Agreement& agreement = report.agreement ? *report.agreement : none;
   const int64_t last = agreement.steps.empty() ? -1 : agreement.steps.back().step;

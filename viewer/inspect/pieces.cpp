@@ -41,7 +41,7 @@ std::vector<int64_t> distinct(std::vector<int64_t> numbers) {
 
 std::string describe_piece(const trace::Placement& placement, const std::vector<int64_t>& rows,
                            const std::vector<int64_t>& columns) {
-  if (rows.empty() || columns.empty()) return "only padding";
+  if (rows.empty() || columns.empty()) return "nothing, or only padding";
   std::vector<std::string> parts;
   if (analysis::has_tokens(placement)) {
     std::vector<int64_t> samples;

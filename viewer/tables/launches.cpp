@@ -12,8 +12,12 @@
 namespace rankscope::tables {
 namespace {
 
-std::vector<Limit> limits_of(const Launches& launches) {
-  const auto target = kernels::find_target(launches.target);
+std::vector<Limit> limits_of(const Launches& launches, trace::DeviceKind device) {
+  const auto known = kernels::find_target(launches.target);
+  // NVIDIA's architectures differ only in their shared memory.
+  const bool nvidia = launches.target.starts_with("sm_") ||
+                      (launches.target.empty() && device == trace::DEVICE_KIND_CUDA);
+  const auto target = known || !nvidia ? known : kernels::known_targets().back();
   if (!target || target->sm == 0 || launches.grid.size() != 3 || launches.block.size() != 3)
     return {};
   std::vector<Limit> limits;
@@ -26,7 +30,7 @@ std::vector<Limit> limits_of(const Launches& launches) {
     threads *= std::clamp<int64_t>(size, 0, 1 << 20);  // so that the product cannot overflow
   }
   limits.push_back({"threads", threads, 1, target->max_block_threads});
-  limits.push_back({"shared bytes", launches.shared_bytes, 0, target->max_shared_bytes});
+  if (known) limits.push_back({"shared bytes", launches.shared_bytes, 0, target->max_shared_bytes});
   return limits;
 }
 
@@ -63,7 +67,7 @@ std::vector<Launches> launches_in(const Source& source, int64_t step) {
                         .shared_bytes = shared,
                         .error = launch.error(),
                         .first = {rank, record.id(), analysis::place_of(record)}});
-      groups.back().limits = limits_of(groups.back());
+      groups.back().limits = limits_of(groups.back(), launch.device().kind());
     }
     ++groups[at->second].count;
     analysis::add_rank(groups[at->second].ranks, rank);

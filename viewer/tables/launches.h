@@ -29,7 +29,7 @@ struct Launches {
   std::vector<int64_t> block;
   int64_t shared_bytes = 0;
   std::string error;
-  std::vector<Limit> limits;  // empty unless the target is a known GPU
+  std::vector<Limit> limits;  // empty unless the target is an NVIDIA GPU
   analysis::Ranks ranks;
   int64_t count = 0;
   Example first;

@@ -201,11 +201,15 @@ class Canvas {
   std::vector<bool> unread_;
 };
 
+Time shortest_box(const View& view) {
+  return std::max<Time>(view.time_of(narrowest_box) - view.time.begin, 1);
+}
+
 // Appends boxes for things that are in order and do not overlap. Each search skips a box's width.
 template <typename Thing, typename TimeOf, typename SpanOf>
 void fold(const View& view, const std::vector<Thing>& things, const TimeOf& time_of,
           const SpanOf& span_of, std::vector<Box>& boxes) {
-  const Time least = std::max<Time>(view.time_of(narrowest_box) - view.time.begin, 1);
+  const Time least = shortest_box(view);
   auto at = std::ranges::partition_point(
       things, [&](const Thing& one) { return time_of(one).end < view.time.begin; });
   while (at != things.end() && time_of(*at).begin <= view.time.end) {
@@ -230,7 +234,7 @@ void fold(const View& view, const std::vector<Thing>& things, const TimeOf& time
   }
 }
 
-using RowsByPlace = std::map<std::pair<Lane, uint32_t>, std::vector<Box>>;
+using RowsByPlace = std::map<std::pair<Lane, uint32_t>, Flame::Row>;
 
 void add_boxes(const View& view, const Slice& slice, Flame& flame, RowsByPlace* rows) {
   if (rows == nullptr) {
@@ -239,10 +243,19 @@ void add_boxes(const View& view, const Slice& slice, Flame& flame, RowsByPlace* 
         [&](const Segment& one) { return &slice.spans[one.span]; }, flame.work);
     return;
   }
+  const auto time_of = [&](uint32_t i) { return slice.spans[i].time; };
+  const auto span_of = [&](uint32_t i) { return &slice.spans[i]; };
   for (const Slice::Row& row : slice.rows) {
-    fold(
-        view, row.spans, [&](uint32_t i) { return slice.spans[i].time; },
-        [&](uint32_t i) { return &slice.spans[i]; }, (*rows)[{row.lane, row.depth}]);
+    Flame::Row& shown = (*rows)[{row.lane, row.depth}];
+    shown.lane = row.lane;
+    fold(view, row.spans, time_of, span_of, shown.boxes);
+    for (const std::vector<uint32_t>& marked : row.marked) {
+      std::vector<Box> boxes;
+      fold(view, marked, time_of, span_of, boxes);
+      std::ranges::copy_if(boxes, std::back_inserter(shown.marked), [&](const Box& box) {
+        return box.count > 1 || box.time.length() < shortest_box(view);
+      });
+    }
   }
 }
 
@@ -315,9 +328,9 @@ std::vector<Flame> picture_flames(const Model& model, const View& view, int64_t 
     std::erase_if(flames[i].work, [](const Box& box) { return box.count > 1; });
     // A few rows keep their places while empty; a deep stack's would push the rest out of sight.
     constexpr size_t few_rows = 6;
-    for (auto& [place, boxes] : rows[i]) {
-      if (!boxes.empty() || rows[i].size() <= few_rows)
-        flames[i].rows.push_back({place.first, std::move(boxes)});
+    for (auto& [place, row] : rows[i]) {
+      if (!row.boxes.empty() || rows[i].size() <= few_rows)
+        flames[i].rows.push_back(std::move(row));
     }
   }
   return flames;

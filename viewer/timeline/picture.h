@@ -61,6 +61,8 @@ struct Flame {
   struct Row {
     Lane lane;
     std::vector<Box> boxes;
+    // Marked spans that may be lost in a box with others, to draw on top in this order.
+    std::vector<Box> marked;
   };
 
   std::vector<Row> rows;

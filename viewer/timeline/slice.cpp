@@ -86,8 +86,14 @@ std::vector<Slice::Row> find_rows(const Slice& slice) {
   }
   std::vector<Slice::Row> rows;
   for (size_t lane = 0; lane < lanes.size(); ++lane) {
-    for (uint32_t depth = 0; depth < lanes[lane].size(); ++depth)
-      rows.push_back({slice.lanes[lane], depth, std::move(lanes[lane][depth].spans)});
+    for (uint32_t depth = 0; depth < lanes[lane].size(); ++depth) {
+      Slice::Row& row = rows.emplace_back(
+          Slice::Row{slice.lanes[lane], depth, std::move(lanes[lane][depth].spans)});
+      for (const uint32_t i : row.spans) {
+        const uint8_t marks = slice.spans[i].marks;
+        if (marks != 0) row.marked[(marks & mark_non_finite) != 0 ? 1 : 0].push_back(i);
+      }
+    }
   }
   return rows;
 }
@@ -176,7 +182,10 @@ size_t Slice::bytes() const {
   size_t total = sizeof(Slice) + spans.capacity() * sizeof(Span) +
                  segments.capacity() * sizeof(Segment) + marked.capacity() * sizeof(Marked) +
                  operations.capacity() * sizeof(uint32_t);
-  for (const Row& row : rows) total += sizeof row + row.spans.capacity() * sizeof(uint32_t);
+  for (const Row& row : rows) {
+    total += sizeof row + sizeof(uint32_t) * (row.spans.capacity() + row.marked[0].capacity() +
+                                              row.marked[1].capacity());
+  }
   return total;
 }
 

@@ -1,6 +1,7 @@
 // One rank's work in one page of steps, decoded.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "viewer/timeline/labels.h"
@@ -71,6 +72,8 @@ struct Slice {
     Lane lane;
     uint32_t depth = 0;
     std::vector<uint32_t> spans;
+    // Of those, the ones with a spike or a failure, and the ones with a NaN or an Inf.
+    std::array<std::vector<uint32_t>, 2> marked;
   };
 
   std::vector<Lane> lanes;

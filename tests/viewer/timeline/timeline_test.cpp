@@ -122,6 +122,21 @@ TEST(Timeline, NoZoomHidesANaNOrASpike) {
   }
 }
 
+TEST(Timeline, ScopesThatAreFoldedTogetherKeepTheirNaN) {
+  LockstepJob job(2);
+  const Call nan{1, 7, 1, 3};
+  job.quirks = [&](Call call) { return Quirk{.nan = call == nan}; };
+  job.run(8);
+  const Model model(job.close());
+  const Item origin = *model.locate(target_of(nan, "output"));
+  const View view{model.range(), 16};
+  const auto flames = settled(model, [&] { return picture_flames(model, view, 0, 2, true); });
+  const auto is_origin = [&](const Box& box) { return box.span->id == origin.id; };
+  const Flame::Row& tensors = flames[1].rows.back();
+  EXPECT_TRUE(std::ranges::none_of(tensors.boxes, is_origin));
+  EXPECT_TRUE(std::ranges::any_of(tensors.marked, is_origin));
+}
+
 TEST(Timeline, MarksATensorThatGrowsOnAllRanksAtOnce) {
   LockstepJob job(2);
   job.quirks = [](Call call) { return Quirk{.peak = call.step >= 32 ? 1000.0 : 1}; };

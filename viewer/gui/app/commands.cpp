@@ -1,30 +1,11 @@
 #include "viewer/gui/app/commands.h"
 
-#include <imgui_internal.h>
-
 #include <algorithm>
 
 #include "viewer/gui/widgets.h"
 
 namespace rankscope::gui {
 namespace {
-
-// The modifiers that were held when the key went down. A slow frame may also see them released.
-ImGuiKeyChord modifiers_at(ImGuiKey key) {
-  ImGuiKeyChord held = ImGui::GetIO().KeyMods;
-  const auto& events = ImGui::GetCurrentContext()->InputEventsTrail;
-  for (int i = events.size() - 1; i >= 0; --i) {
-    if (events[i].Type != ImGuiInputEventType_Key) continue;
-    if (events[i].Key.Key == key) return held;
-    held ^= events[i].Key.Key & ImGuiMod_Mask_;
-  }
-  return ImGui::GetIO().KeyMods;
-}
-
-bool is_pressed(ImGuiKeyChord chord, bool repeats) {
-  const auto key = static_cast<ImGuiKey>(chord & ~ImGuiMod_Mask_);
-  return ImGui::IsKeyPressed(key, repeats) && modifiers_at(key) == (chord & ImGuiMod_Mask_);
-}
 
 ShortcutGroups group_by_menu(const Commands& commands) {
   ShortcutGroups groups;
