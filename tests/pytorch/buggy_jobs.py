@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from tests.pytorch.healthy_jobs import a_pipeline_schedule
 from tests.pytorch.tiny import (
     BATCH,
     LENGTH,
@@ -86,6 +87,38 @@ def a_rank_divides_by_its_own_count_of_no_tokens(bug):
         return (losses * mask).sum() / count
 
     return train(model, loss_of)
+
+
+def train_with_labels(change):
+    model = ddp(Model())
+
+    def loss_of(step):
+        labels = batch(step)
+        labels[:, :3] = -100
+        if (rank(), step) == (1, 1):
+            change(labels)
+        return cross_entropy(model(batch(step)), labels)
+
+    return train(model, loss_of)
+
+
+@found(2, "explain", "non-finite", [1], 1, "forward", "loss", "no counted token")
+def truncation_leaves_only_the_prompts(bug):
+    return train_with_labels(lambda labels: labels[not bug :].fill_(-100))
+
+
+@found(2, "explain", "index-out-of-range", [1], 1, "forward", "loss", "Label -1 at index 8 of")
+def padding_is_labelled_minus_one(bug):
+    return train_with_labels(lambda labels: labels[:, -1].fill_(-1 if bug else -100))
+
+
+@found(2, "explain", "non-finite", [1], 1, "forward", "0.mlp.0")
+def a_later_stage_sends_nan_back(bug):
+    def spoil(stage, step):
+        if bug and (rank(), step) == (1, 1):
+            stage[0].mlp[0].register_forward_hook(lambda _, __, y: y / 0)
+
+    return a_pipeline_schedule(spoil)
 
 
 @found(2, "explain", "non-finite", [0], 2, "forward", "blocks.1.attn", "NaN")

@@ -20,6 +20,7 @@ from tests.pytorch.tiny import (
     ddp,
     rank,
     train,
+    whole_batch,
 )
 
 RANKS = {}
@@ -294,14 +295,15 @@ def fully_sharded():
     return train(model)
 
 
+def stage_of(whole):
+    stages = (whole.embedding, whole.blocks[0]), (whole.blocks[1], whole.head)
+    return nn.Sequential(*stages[rank()])
+
+
 @on(2)
 def a_pipeline_by_hand():
     dist.init_process_group("gloo")
-    whole = Model()
-    stage = nn.Sequential(
-        *[(whole.embedding, whole.blocks[0]), (whole.blocks[1], whole.head)][rank()]
-    )
-    del whole
+    stage = stage_of(Model())
     optimizer, losses = torch.optim.SGD(stage.parameters(), lr=0.1), []
     for step in range(STEPS):
         for tokens in batch(step).chunk(2):
@@ -320,6 +322,38 @@ def a_pipeline_by_hand():
         optimizer.step()
         optimizer.zero_grad()
     return losses
+
+
+@on(2)
+def a_pipeline_schedule(before_step=lambda stage, step: None):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    dist.init_process_group("gloo")
+    # The schedule learns shapes from a pass over `torch.empty`, which this fills with NaN.
+    torch.use_deterministic_algorithms(True)
+    stage = stage_of(Model())
+    schedule = Schedule1F1B(PipelineStage(stage, rank(), 2, torch.device("cpu")), 3, cross_entropy)
+    optimizer, losses = torch.optim.SGD(stage.parameters(), lr=0.1), []
+    for step in range(STEPS):
+        before_step(stage, step)
+        if rank() == 0:
+            schedule.step(whole_batch(step))
+        else:
+            schedule.step(target=whole_batch(step), losses=losses)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses]
+
+
+@on(1)
+def resuming_an_optimizer_takes_no_step():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    dist.init_process_group("gloo")
+    model = Model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    get_optimizer_state_dict(model, optimizer)
+    return train(model, optimizer=optimizer)
 
 
 @on(2)

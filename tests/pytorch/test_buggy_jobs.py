@@ -28,3 +28,5 @@ def test_a_bug_is_found_where_it_is(program, tmp_path):
     assert place == list(expected[2:7]), headline(result)
     assert first["severity"] == "error"
     assert expected.says in first["message"]
+    errors = [finding for finding in result["findings"] if finding["severity"] == "error"]
+    assert {rank for finding in errors for rank in finding["ranks"]} == set(expected.ranks)

@@ -18,7 +18,7 @@ from rankscope import _abi, _settings
 from torch import nn
 
 from bench.accuracy.harness import headline, report
-from tests.pytorch import tiny
+from tests.pytorch import healthy_jobs, tiny
 from tests.pytorch.launch import records, run
 
 
@@ -44,7 +44,8 @@ def test_the_structs_match_the_header():
             own = [
                 (n, getattr(struct, n).offset, getattr(struct, n).size) for n, _ in struct._fields_
             ]
-            assert own == [(n, int(offset), int(size)) for n, offset, size in fields]
+            # The header's structs may have grown at their ends.
+            assert own == [(n, int(offset), int(size)) for n, offset, size in fields][: len(own)]
             checked += 1
     assert checked == len(
         [s for s in ctypes.Structure.__subclasses__() if s.__module__ == _abi.__name__]
@@ -220,6 +221,53 @@ def test_an_error_in_the_recorder_stops_the_recording_and_not_the_job(tmp_path):
     assert (job.codes, job.results) == ([0], run(plain).results)
     assert job.output.count("stops recording, and the job goes on. ZeroDivisionError") == 1
     assert report("explain", tmp_path)["verdict"] == "inconclusive"
+
+
+def on_a_device_that_lags():
+    """No number reaches the host before the job's end."""
+    from rankscope._hooks import readbacks
+
+    copies = []
+
+    def start_copy(numbers):
+        copies.append((torch.zeros_like(numbers), numbers))
+        return copies[-1][0]
+
+    readbacks.start_copy = start_copy
+    losses = healthy_jobs.loss_scaling_in_a_fused_optimizer()
+    for host, numbers in copies:
+        host.copy_(numbers)
+    return losses
+
+
+def test_numbers_that_a_device_delivers_late_keep_their_steps(tmp_path):
+    losses = run(on_a_device_that_lags, ranks=2, trace=tmp_path).results[0]
+    metrics = [r for r in records(tmp_path, "metric") if r["rank"] == 0]
+    seen = {(r["step"], r["metric"]["name"]): r["metric"]["value"] for r in metrics}
+    assert seen == {(0, "skipped"): 1, **{(step, "loss"): x for step, x in enumerate(losses)}}
+    result = report("explain", tmp_path)
+    assert result["verdict"] == "ok", headline(result)
+
+
+def with_a_torch_that_sees_a_gpu():
+    torch.version.cuda, torch.cuda.device_count = "13.0", lambda: 1
+    library, flags = _abi.load(), []
+    open_recorder = library.rankscope_open
+
+    def open_for_the_cpu(options, handle):
+        flags.append(options.flags & (_abi.READ_DEVICES | _abi.TRACE_KERNELS))
+        options.flags &= ~flags[0]
+        return open_recorder(options, handle)
+
+    library.rankscope_open, _abi.load = open_for_the_cpu, lambda: library
+    nn.Identity()(torch.ones(1))
+    return flags
+
+
+@pytest.mark.parametrize(("no_kernels", "flags"), [("", 4 | 8), ("1", 4)])
+def test_with_a_gpu_the_library_is_asked_for_its_tensors_and_kernels(no_kernels, flags, tmp_path):
+    job = run(with_a_torch_that_sees_a_gpu, trace=tmp_path, no_kernels=no_kernels)
+    assert job.results == [[flags]]
 
 
 def dies_of(number):

@@ -180,7 +180,12 @@ def test_compiled_code_loader_workers_and_the_exit_code(tmp_path):
     assert (recorded.returncode, recorded.stdout) == (3, plain.stdout), recorded.stderr
     assert "recorded rank 0 of 1 in" in recorded.stderr
     assert "left out of the trace: the modules inside code that torch.compile" in recorded.stderr
-    sites = {tensor["site"] for tensor in records(tmp_path / "trace", "tensor")}
+    tensors = records(tmp_path / "trace", "tensor")
+    sites = {r["site"] for r in tensors if r["tensor"]["name"] == "output"}
+    assert not any("GraphModule" in site for site in sites)
+    assert ("blocks.1.attn.qkv", "weight.grad") in {
+        (r["site"], r["tensor"]["name"]) for r in tensors
+    }
     assert {"blocks.0", "blocks.1.attn", "blocks.1.mlp.0", "head"} <= sites
     assert "blocks.1.attn.qkv" not in sites
     assert "exited with code 3" in headline(report("explain", tmp_path / "trace"))

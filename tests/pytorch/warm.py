@@ -8,7 +8,10 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 for name in (
     "torch",
     "torch._dynamo",  # Every optimizer imports it.
+    "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
     "rankscope._hooks.install",
 ):

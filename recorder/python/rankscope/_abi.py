@@ -109,10 +109,7 @@ class Collective(ctypes.Structure):
 
 class Completion(ctypes.Structure):
     _fields_ = _fields(
-        (c_int32, "outcome"),
-        (c_char_p, "message"),
-        (c_uint64, "device_start_ns device_end_ns static_shared_bytes"),
-        (c_uint32, "registers reserved"),
+        (c_int32, "outcome"), (c_char_p, "message"), (c_uint64, "device_start_ns device_end_ns")
     )
 
 

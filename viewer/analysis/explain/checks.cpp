@@ -53,18 +53,20 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   const int64_t size = fact(first, "vocab_size");
   const int64_t padded = fact(first, "padded_vocab_size");
   finding.evidence = evidence_of(first.record->failed_check().evidence());
+  // A loss function sees its labels flattened.
+  const std::string where =
+      fact(first, "index") >= 0
+          ? fmt::format("index {} of the loss's targets", fact(first, "index"))
+          : fmt::format("sample {}, position {}", fact(first, "sample"), fact(first, "position"));
   // A bundle leaves the ids out.
   if (!find_integer(first.record->failed_check().evidence(), "id")) {
-    finding.message =
-        fmt::format("The {} at sample {}, position {} is outside the vocabulary of {}",
-                    is_token(first) ? "token id" : "label", fact(first, "sample"),
-                    fact(first, "position"), size);
+    finding.message = fmt::format("The {} at {} is outside the vocabulary of {}",
+                                  is_token(first) ? "token id" : "label", where, size);
     finding.advice = "Check that the data was tokenised with the model's tokenizer.";
     return {std::move(finding), time};
   }
-  finding.message = fmt::format("{} {} at sample {}, position {} is outside the vocabulary of {}",
-                                is_token(first) ? "Token id" : "Label", id, fact(first, "sample"),
-                                fact(first, "position"), size);
+  finding.message = fmt::format("{} {} at {} is outside the vocabulary of {}",
+                                is_token(first) ? "Token id" : "Label", id, where, size);
   if (fact(first, "sequence") >= 0) {
     finding.details.push_back(
         fmt::format("It is token {} of sequence {} in the dataset, counting from 0.",

@@ -45,7 +45,8 @@ Place origin_of(const Event& event) {
   const trace::TensorRole role = event.tensor().role();
   if (maker == nullptr || !has_inferred_inputs(*maker) || maker->site() == place.site ||
       role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
-      role == trace::TENSOR_ROLE_DATA || place.tensor.starts_with("cu_seqlens"))
+      role == trace::TENSOR_ROLE_DATA || place.tensor.starts_with("cu_seqlens") ||
+      place.tensor == "loss_mask")
     return place;
   if (place.site.starts_with(maker->site() + ".")) {
     place.tensor = place.site.substr(maker->site().size() + 1) + "." + place.tensor;

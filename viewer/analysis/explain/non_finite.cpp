@@ -53,10 +53,20 @@ std::vector<const Record*> inputs_of(const Event& event) {
   return operation == nullptr ? std::vector<const Record*>() : event.timeline->inputs(*operation);
 }
 
+// A gradient that a script passes to `backward`, as a pipeline does, is among nobody's inputs.
+bool may_be_handed_in(const Event& event, const std::vector<const Record*>& inputs) {
+  const auto is_gradient = [](const Record* record) {
+    return record->tensor().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+  };
+  const Record* operation = event.timeline->operation_of(*event.record);
+  return is_gradient(event.record) && has_inferred_inputs(*operation) &&
+         std::ranges::none_of(inputs, is_gradient);
+}
+
 // Its own operation made it, out of inputs that the trace shows to be finite.
 bool made_locally(const Event& event) {
   const auto inputs = inputs_of(event);
-  return !communicates(event) && !inputs.empty() &&
+  return !communicates(event) && !inputs.empty() && !may_be_handed_in(event, inputs) &&
          std::ranges::all_of(inputs, [](const Record* input) {
            return input->tensor().has_fingerprint() && !is_non_finite(*input) &&
                   !has_bad_padding(*input);
@@ -217,6 +227,11 @@ bool divides_by_no_tokens(const Event& origin) {
   if (operation == nullptr || origin.fingerprint().nan_count() == 0) return false;
   if (const auto count = find_integer(operation->scope_begin().attributes(), "counted_tokens"))
     return *count == 0;
+  const auto says_so = [&](const Record& record) {
+    return record.metric().name() == "counted_tokens" && record.metric().value() == 0 &&
+           record.scope() == operation->id();
+  };
+  if (std::ranges::any_of(origin.timeline->records(), says_so)) return true;
   return std::ranges::any_of(origin.timeline->inputs(*operation), [](const Record* input) {
     const trace::Fingerprint& print = input->tensor().fingerprint();
     return input->tensor().name() == "loss_mask" && input->tensor().has_fingerprint() &&
@@ -311,7 +326,11 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
                     finding.ranks.size() == 1 ? "divides" : "divide",
                     finding.ranks.size() == 1 ? "its" : "their");
     finding.evidence.emplace_back("counted_tokens", int64_t{0});
-    finding.advice = "Sum the loss and the token count over the CP group before dividing.";
+    finding.advice =
+        view.run.parallel_size("cp") > 1
+            ? "Sum the loss and the token count over the CP group before dividing."
+            : "Every label there is ignored, as when truncation leaves only the prompt. Drop such "
+              "samples, or sum the loss and the count over the whole batch before dividing.";
     return clue;
   }
   const bool overflow =

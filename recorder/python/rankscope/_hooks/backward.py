@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ class Watch:
         self.handle: Any = None
         # Each boundary that it crossed: the call, the layout's name, the recorded name, the piece.
         self.names: list[tuple[Frame, str, str, Piece]] = []
+        # The calls that were given it. The first are the last to add to its gradient.
+        self.takers: list[Frame] = []
         self._taken = False
         self._shared = False
 
@@ -55,6 +57,8 @@ class Watch:
             self.consumer = frame.parent
 
     def taken_by(self, frame: Frame) -> None:
+        if len(self.takers) < 8:
+            self.takers.append(frame)
         if not self._taken or (frame.parent is self.consumer and not self._shared):
             self.consumer, self._taken = frame, True
             return
@@ -137,11 +141,12 @@ class Backward:
         at.scope = self._region if self._at is None else self._at.scope
         return at
 
-    def _enter(self, frame: Frame) -> None:
+    def _enter(self, frame: Frame, takers: Sequence[Frame] = ()) -> None:
         """Makes the frame's backward code the operation in progress."""
         # A residual connection adds the caller's gradients to those of the frame.
         around = [] if frame.parent is None else frame.parent.gradients
         inputs = [*frame.gradients[:2], *frame.gradients[2:][-8:], *around[:1], *around[1:][-4:]]
+        inputs += [made for taker in takers for made in taker.gradients[-2:]]
         inputs = list(dict.fromkeys(inputs + frame.reads()))
         if frame is self.frame and inputs == self._inputs:
             return
@@ -160,7 +165,7 @@ class Backward:
         context.microbatch = watch.maker.at.microbatch
         if watch.handle is not None:
             watch.handle.remove()
-        self._enter(watch.consumer)
+        self._enter(watch.consumer, watch.takers)
         previous = None
         for frame, asked, name, forward in reversed(watch.names):
             piece = self._piece_of(frame, asked, forward, gradient)
@@ -169,7 +174,8 @@ class Backward:
             at = self._place(frame)
             name = f"grad_{name}"
             context.number_repeat(at, name)
-            known = previous == outline_of(piece)
+            outline = outline_of(piece) if len(watch.names) > 1 else None
+            known = outline is not None and previous == outline
             made = context.record(
                 at,
                 piece.name or name,
@@ -178,7 +184,7 @@ class Backward:
                 flags=abi.SAME_AS_LAST * known,
                 scale=context.loss_scale,
             )
-            previous = outline_of(piece) if made else None
+            previous = outline if made else None
             for reader in {frame, frame.parent, watch.maker, watch.consumer.parent}:
                 if reader is not None and (reader is not watch.consumer or not reader.leaf):
                     reader.gradients.append(made)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._abi import Where
-from ..layout import AxisRole, Layout, Phase, Placement, Value
+from ..layout import AxisRole, Layout, Phase, Placement
 from .context import Context, Frame
 from .values import is_readable, plain
 
@@ -20,7 +21,7 @@ _NAMES = {
     "cu_seqlens_q_padded": "cu_seqlens_padded",
     "loss_mask": "loss_mask",
 }
-_NOT_YET = -1
+_MEAN = 1
 _SAMPLE_SHIFT, _SAMPLE_BITS = 28, 24
 
 
@@ -28,8 +29,18 @@ def checked_name(spelt: str) -> str | None:
     return _NAMES.get(spelt.rpartition(".")[2])
 
 
-def _token_at(placement: Placement, shape: Sequence[int], flat: int) -> dict[str, int]:
-    found = {}
+def _surely_within(ids: Any, size: int) -> bool:
+    """A short cut for the host. A device cannot be asked without waiting."""
+    if not ids.is_cpu:
+        return False
+    low, high = ids.aminmax()
+    return int(low) >= 0 and int(high) < size
+
+
+def _token_at(placement: Placement | None, shape: Sequence[int], flat: int) -> dict[str, int]:
+    found = dict(zip(("sample", "position"), divmod(flat, shape[-1] if shape else 1), strict=True))
+    if placement is None:
+        return found
     for axis, size in zip(reversed(placement.axes), reversed(shape), strict=True):
         flat, index = divmod(flat, size)
         if axis.indices is not None:
@@ -51,7 +62,6 @@ class Checks:
     def __init__(self, context: Context, layout: Layout):
         self._context = context
         self._layout = layout
-        self._in_flight: list[tuple[Any, Where, Placement | None, Sequence[int], int]] = []
         self._boundaries: dict[tuple[int, str], bool] = {}
 
     def forget_step(self) -> None:
@@ -83,36 +93,50 @@ class Checks:
         ids = plain(given)
         if not is_readable(ids):
             return
-        if ids.is_cpu:
-            low, high = ids.aminmax()
-            if int(low) >= 0 and int(high) < size:
-                return
+        if _surely_within(ids, size):
+            return
         piece = None if frame.evaluating else self._layout.activation(frame.call, "input", given)
         placement = None
         if piece is not None and not piece.placement.unknown and piece.tensor.shape == ids.shape:
             placement = piece.placement
+        locate = functools.partial(_token_at, placement, ids.shape)
+        self._check_range(frame.at, "tokens", ids, size, locate)
+
+    def check_labels(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Takes the arguments of `aten::cross_entropy_loss`."""
+        context = self._context
+        logits, target, _, reduction, ignored = (*args, *(None, _MEAN, -100)[len(args) - 2 :])[:5]
+        at, labels = context.here(), plain(target)
+        if at.phase != Phase.FORWARD or at.recompute_pass or not is_readable(labels):
+            return
+        if labels.is_floating_point() or not labels.numel() or not logits.ndim:
+            return
+        counted = labels != ignored
+        labels, size = labels * counted, logits.shape[min(logits.ndim - 1, 1)]
+        if not _surely_within(labels, size):
+            self._check_range(at, "labels", labels, size, lambda index: {"index": index})
+
+        def note_empty_mean(any_counted: bool) -> None:
+            if not any_counted:
+                context.writer.metric(at, "counted_tokens", 0)
+
+        if reduction == _MEAN:
+            context.readbacks.read(counted.any(), note_empty_mean)
+
+    def _check_range(
+        self, place: Where, name: str, ids: Any, size: int, locate: Callable[[int], dict[str, int]]
+    ) -> None:
+        at = Where.from_buffer_copy(place)
+
+        def report(first: int, value: int, largest: int, count: int) -> None:
+            if count:
+                facts = {"id": value, **locate(first), "count": count, "largest_id": largest}
+                self._context.writer.failed_check(
+                    at, "index-range", name, facts | {"vocab_size": size}
+                )
+
         flat = ids.reshape(-1).long()
         wrong = (flat < 0) | (flat >= size)
         first = wrong.to(torch.uint8).argmax().reshape(1)
         summary = torch.cat([first, flat[first], flat.max().reshape(1), wrong.sum().reshape(1)])
-        if not ids.is_cpu:
-            # Pinned memory can be read without waiting, and also once the device has failed.
-            host = torch.full((4,), _NOT_YET, device="cpu", pin_memory=True)
-            summary = host.copy_(summary, non_blocking=True)
-        at = Where.from_buffer_copy(frame.at)
-        self._in_flight.append((summary, at, placement, ids.shape, size))
-        self.poll()
-
-    def poll(self) -> None:
-        while self._in_flight and int(self._in_flight[0][0][-1]) != _NOT_YET:
-            summary, at, placement, shape, size = self._in_flight.pop(0)
-            first, value, largest, count = summary.tolist()
-            if count == 0:
-                continue
-            sample, position = divmod(first, shape[-1] if shape else 1)
-            facts: dict[str, Value] = {"id": value, "sample": sample, "position": position}
-            if placement is not None:
-                facts |= _token_at(placement, shape, first)
-            facts |= {"count": count, "largest_id": largest, "vocab_size": size}
-            at.phase = Phase.FORWARD
-            self._context.writer.failed_check(at, "index-range", "tokens", facts)
+        self._context.readbacks.read(summary, report)

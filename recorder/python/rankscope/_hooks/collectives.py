@@ -286,7 +286,7 @@ class Collectives:
 
     def poll(self) -> None:
         """C++ callers wait out of sight, and devices finish by themselves."""
-        if self._context.capturing or not self._pending:
+        if self._context.paused or not self._pending:
             return
         for key, pending in list(self._pending.items()):
             try:

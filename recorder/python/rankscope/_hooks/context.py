@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from .._abi import Where
 from .._settings import Identity
 from .._writer import Writer, attributes_of, describe_tensor, encode, where
 from ..layout import Axis, AxisRole, Call, Phase, Piece, Placement, Reduction, Role, Section, Value
+from .readbacks import Readbacks
 from .values import device_of, is_readable, plain
 
 DTYPES = {getattr(torch, name, None): code for code, name in enumerate(abi.DTYPES, 1)}
@@ -36,7 +38,9 @@ def outline_of(piece: Piece) -> tuple[Any, ...] | None:
     if not is_readable(tensor):
         return None
     # Comparing index lists by value would cost more than it saves.
-    axes = [axis._replace(indices=id(axis.indices)) for axis in placement.axes]
+    axes = [
+        axis if axis.indices is None else (*axis[:-1], id(axis.indices)) for axis in placement.axes
+    ]
     return axes, placement.unknown, tensor.shape, tensor.stride(), tensor.data_ptr()
 
 
@@ -76,13 +80,15 @@ class Context:
         self.step_scope = 0
         self.microbatch = 0
         self.loss_scale = 1.0
+        self.device_loss_scale: Any = None  # In its place, if only the device knows it.
         self.grad_enabled = True  # As the job had it when it reached the hook.
         self.stack: list[Frame] = []
         # The operation in progress outside any module: loss, backward pass or optimizer.
         self.ambient: Where | None = None
         self.last_id = 0
         self.thread = 0  # The one that calls the modules.
-        self.capturing = False  # A CUDA graph.
+        self.paused = False  # While a CUDA graph is captured, or a library makes a dry run.
+        self.readbacks = Readbacks()
         self._descriptions: dict[Any, abi.Tensor] = {}
         self._repeats: dict[Any, int] = {}
         self._groups: dict[str, tuple[int, ...]] = {}
@@ -111,7 +117,7 @@ class Context:
 
     def forget_step(self) -> None:
         self._repeats.clear()
-        self.loss_scale = 1.0
+        self.loss_scale, self.device_loss_scale = 1.0, None
 
     def record(
         self,
@@ -160,6 +166,12 @@ class Context:
 
     def metric(self, name: str, value: float) -> None:
         self.writer.metric(self.at(Phase.NONE), name, value)
+
+    def read_metric(self, name: str, scalar: Any) -> None:
+        """It keeps its step, however late the device delivers it."""
+        self.readbacks.read(
+            scalar, functools.partial(self.writer.metric, self.at(Phase.NONE), name)
+        )
 
     def left_out(self, what: str) -> None:
         if what in self._omissions:

@@ -81,6 +81,8 @@ class Forward:
             if stack or self._backward.running or not context.grad_enabled:
                 return None
         known = self._models.known.get(id(module)) or self._adopt(module)
+        if known is None and isinstance(module, torch.fx.GraphModule):  # Made by torch.compile.
+            return None
         if stack and known is not None and known.label == stack[-1].at.site:
             if module is not stack[-1].call.module:  # It is inside a wrapper.
                 self._use_weights(module, known, stack[-1])

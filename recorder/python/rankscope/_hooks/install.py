@@ -26,6 +26,15 @@ from .session import Session, compiler_callback
 from .steps import parameters_of
 from .values import message_of
 
+# These run the model on unwritten memory to learn its shapes, or step an optimizer to make its state.
+_DRY_RUNS = {
+    "torch.distributed.pipelining.stage": (
+        "PipelineStage._compute_outputs",
+        "PipelineStage._compute_input_grads",
+    ),
+    "torch.distributed.checkpoint.state_dict": ("_init_optim_state",),
+}
+
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(getattr(owner, name))(never_compiled(replacement)))
@@ -39,6 +48,8 @@ def install() -> None:
     _patch_clipping()
     _patch_loss_scaler()
     _patch_cuda_graphs()
+    for module, names in _DRY_RUNS.items():
+        when_imported(module, functools.partial(_patch_dry_runs, names))
     kernels.register()
     if torch.distributed.is_available():
         _patch_default_group()
@@ -166,6 +177,7 @@ def _patch_loss_scaler() -> None:
         if factor is not None and factor.is_cpu:
             session.context.loss_scale = float(factor)
         elif factor is not None:
+            session.context.device_loss_scale = factor
             session.left_out("the loss scale, which is on the device: gradients are still scaled")
 
     def recorded_scale(self: Any, outputs: Any) -> Any:
@@ -196,7 +208,7 @@ def _patch_cuda_graphs() -> None:
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (session := _process.session) is not None:
             session.run(session.left_out, "the work inside CUDA graphs")
-            session.context.capturing = True
+            session.context.paused = True
         return begin(self, *args, **kwargs)
 
     def capture_end(self: Any) -> Any:
@@ -204,10 +216,32 @@ def _patch_cuda_graphs() -> None:
             return end(self)
         finally:
             if _process.session is not None:
-                _process.session.context.capturing = False
+                _process.session.context.paused = False
 
     _replace(graph, "capture_begin", capture_begin)
     _replace(graph, "capture_end", capture_end)
+
+
+def _paused(function: Callable[..., Any]) -> Callable[..., Any]:
+    def _rankscope_call(*args: Any, **kwargs: Any) -> Any:
+        session = _process.session
+        if session is None or session.context.paused:
+            return function(*args, **kwargs)
+        session.context.paused = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            session.context.paused = False
+
+    return _rankscope_call
+
+
+def _patch_dry_runs(names: tuple[str, ...], module: Any) -> None:
+    for path in names:
+        kind, _, name = path.rpartition(".")
+        owner = getattr(module, kind, None) if kind else module
+        if hasattr(owner, name):
+            _replace(owner, name, _paused(getattr(owner, name)))
 
 
 def _patch_default_group() -> None:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from .. import _process
 from .collectives import OPERATORS, Operator
-from .compiler import never_compiled
+from .compiler import is_tracing, never_compiled
 
 _Key = torch._C.DispatchKey
 # Every call passes this key just before its device's kernel, and these operators have none there.
 _BELOW = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
+# Composite operators, and the methods of a session that are shown their arguments.
+_OBSERVERS = {
+    "scaled_dot_product_attention": "attention.on_sdpa",
+    "cross_entropy_loss": "forward.checks.check_labels",
+}
 # A library takes its kernels back when it is freed.
 _libraries: list[Any] = []
 
@@ -25,8 +31,10 @@ def _library(namespace: str) -> Any:
 
 def register() -> None:
     aten = _library("aten")
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        aten.impl("scaled_dot_product_attention", _sdpa, key)
+    for name, observer in _OBSERVERS.items():
+        kernel = _observed(getattr(torch.ops.aten, name).default, attrgetter(observer))
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            aten.impl(name, kernel, key)
     if not torch.distributed.is_available():
         return
     c10d = _library("c10d")
@@ -84,14 +92,17 @@ def _wait_tensor(keys: Any, tensor: Any) -> Any:
     return result
 
 
-def _sdpa(*args: Any, **kwargs: Any) -> Any:
+def _observed(overload: Any, observer_of: Callable[[Any], Any]) -> Callable[..., Any]:
     """Replacing the Python function instead would break the subclasses that look for it."""
-    if (session := _process.session) is not None:
-        session.run(session.attention.on_sdpa, args, kwargs)
-    overload = torch.ops.aten.scaled_dot_product_attention.default
-    with torch._C.DisableTorchFunction():
-        return overload._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+    def _rankscope_call(*args: Any, **kwargs: Any) -> Any:
+        if (session := _process.session) is not None and not is_tracing():
+            session.run(observer_of(session), args, kwargs)
+        with torch._C.DisableTorchFunction():
+            return overload._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+    return never_compiled(_rankscope_call, nor_its_callees=True)
 
 
-for _kernel in (_wait, _wait_tensor, _sdpa):
+for _kernel in (_wait, _wait_tensor):
     never_compiled(_kernel, nor_its_callees=True)

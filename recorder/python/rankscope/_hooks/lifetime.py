@@ -132,6 +132,7 @@ def _finish(session: Session, complete: bool) -> None:
     session.run(session.describe_cuda)
     if complete and not session.dead:
         session.run(session.steps.end)
+    session.run(session.context.readbacks.finish)
     session.collectives.stop()
     session.active = False
 

@@ -126,7 +126,7 @@ class Models:
                     owned[id(parameter)] = added[-1]
                 if id(parameter) in owned:
                     known.weights[attribute] = owned[id(parameter)]
-        self._name_wrapped_arguments(sites)
+        self._see_through_wrappers(sites)
         self.weights += added
         return added
 
@@ -142,7 +142,8 @@ class Models:
         self._prefixes.append(f"model{len(self._prefixes) + 1}")
         return self._prefixes[-1]
 
-    def _name_wrapped_arguments(self, sites: list[tuple[Any, str]]) -> None:
-        innermost = {site: self.known[id(member)].argument_names for member, site in sites}
+    def _see_through_wrappers(self, sites: list[tuple[Any, str]]) -> None:
+        innermost = {site: self.known[id(member)] for member, site in sites}
         for member, site in sites:
-            self.known[id(member)].argument_names = innermost[site]
+            known, wrapped = self.known[id(member)], innermost[site]
+            known.kind, known.argument_names = wrapped.kind, wrapped.argument_names

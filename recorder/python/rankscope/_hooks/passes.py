@@ -31,7 +31,7 @@ class Passes:
     def forget_step(self) -> None:
         self._counts: dict[tuple[int, bool], int] = {}
         self._scripts: dict[tuple[int, int, bool], Frame] = {}
-        self._loss = 0.0
+        self._loss: Any = 0.0
         self.latest: Frame | None = None  # That of the last pass that trains.
 
     def _is_evaluation(self, module: Any) -> bool:
@@ -118,6 +118,8 @@ class Passes:
         if "id" not in self._memory.notes_on(loss, context.microbatch):
             context.number_repeat(at, "output")
             context.record(at, "output", unplaced(loss), Role.LOCAL, scale=context.loss_scale)
-        if loss.is_cpu:
-            self._loss += float(plain(loss)) / context.loss_scale
-            context.metric("loss", self._loss)
+        scale = (
+            context.loss_scale if context.device_loss_scale is None else context.device_loss_scale
+        )
+        self._loss = self._loss + plain(loss).double().reshape(()) / scale
+        context.read_metric("loss", self._loss)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +32,6 @@ _Result = TypeVar("_Result")
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 # Not None while torch.compile is watching for frames to compile.
 compiler_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
-_NO_CHANGE = contextlib.nullcontext()
 
 
 class Session:
@@ -63,7 +61,7 @@ class Session:
 
     def run(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
         """Runs the recorder's own code, unseen by autograd, the compiler and the job's modes."""
-        if not self.active or self.context.capturing:
+        if not self.active or self.context.paused:
             return None
         compiler = compiler_callback()
         if compiler is not None:
@@ -71,9 +69,11 @@ class Session:
         self.context.grad_enabled = grad_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
         try:
-            modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else _NO_CHANGE
-            with torch._C.DisableTorchFunction(), modes:
-                return action(*args)
+            with torch._C.DisableTorchFunction():
+                if not torch._C._len_torch_dispatch_stack():
+                    return action(*args)
+                with _disable_current_modes():
+                    return action(*args)
         except Exception as error:
             self.fail(error)
             return None
@@ -107,7 +107,7 @@ class Session:
 
     def poll(self) -> None:
         self.collectives.poll()
-        self.forward.checks.poll()
+        self.context.readbacks.poll()
 
     def describe_cuda(self) -> None:
         if not self._described_cuda and torch.cuda.is_initialized():

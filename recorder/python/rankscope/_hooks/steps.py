@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _abi as abi
-from .._writer import encode
+from .._writer import encode, where
 from ..layout import Layout, Phase
 from .backward import Backward
 from .context import Context
@@ -155,10 +156,14 @@ class Steps:
         scaled = getattr(optimizer, "grad_scale", None) is not None
         self._weights.record_reduced(parameters_of(optimizer), context.loss_scale if scaled else 1)
         overflow = getattr(optimizer, "found_inf", None)
-        if isinstance(overflow, torch.Tensor) and overflow.is_cpu and overflow.any():
-            context.metric("skipped", 1)
+        if isinstance(overflow, torch.Tensor):
+            context.readbacks.read(overflow.any(), functools.partial(self._note_skip, context.step))
         at = context.ambient = context.at(Phase.OPTIMIZER, b"optimizer")
         at.scope = context.writer.begin(at, abi.OPERATION, encode(type(optimizer).__name__))
+
+    def _note_skip(self, step: int, skipped: bool) -> None:
+        if skipped:
+            self._context.writer.metric(where(Phase.NONE, step), "skipped", 1)
 
     def after_optimizer(self, optimizer: Any) -> None:
         if optimizer is self._stepping:
@@ -168,5 +173,5 @@ class Steps:
 
     def after_scaled_step(self, updates_before: int) -> None:
         if self.updates == updates_before:
-            self._context.metric("skipped", 1)
+            self._note_skip(self._context.step, True)
             self.updated = True

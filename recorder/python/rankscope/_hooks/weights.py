@@ -139,8 +139,8 @@ class Weights:
         placed = Piece(norm, piece.placement._replace(unknown=False))
         self._norms.append(context.record(at, "total_norm", placed, Role.ACTIVATION))
         context.writer.end(at, at.scope)
-        if norm.is_cpu and at.call == 0:
-            context.metric("grad_norm", float(norm))
+        if at.call == 0:
+            context.read_metric("grad_norm", norm)
 
     def watch_for_updates(self) -> None:
         """For a job without an optimizer, whose model may also be gone by the time that it exits."""
