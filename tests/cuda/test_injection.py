@@ -22,7 +22,7 @@ def test_kernels_and_copies_are_recorded_under_the_programs_ranges(tmp_path):
         ("forward", "cudaMemcpyAsync"),
     ]
     ends = [line["completion"] for line in dump if "completion" in line]
-    assert [end.get("registers") for end in ends] == [40, 40, 40, None]
+    assert [end["registers"] for end in ends] == [40, 40, 40, 0]
 
 
 def test_a_refused_launch_is_named_with_its_geometry(tmp_path):

@@ -152,6 +152,21 @@ TEST(SortByExpert, OrdersByExpertThenTokenAndLeavesPaddingOut) {
   });
 }
 
+// Enough choices for a block of several warps on a GPU.
+TEST(SortByExpert, IsAStableSortOfManyTokens) {
+  on_every_variant([](Harness& h) {
+    constexpr int tokens = 1500;
+    std::vector<int32_t> choices(tokens), expected(tokens);
+    for (int token = 0; token < tokens; ++token) choices[token] = token * token % 7 % 3;
+    std::iota(expected.begin(), expected.end(), 0);
+    std::ranges::stable_sort(expected, {}, [&](int32_t token) { return choices[token]; });
+    const Tensor sources = h.device().zeros(DType::i32, 1, tokens);
+    sort_by_expert(int_matrix(h, choices, 1), h.output(tokens, 1, DType::i32), sources,
+                   h.output(1, 3, DType::i32));
+    EXPECT_EQ(to_ints(sources), expected);
+  });
+}
+
 // The tensors between the kernels are fp32 where they are computed, so that each result has one
 // 16-bit rounding.
 TEST(Experts, PermuteMultiplyAndUnpermuteAgreeWithTheReference) {

@@ -77,6 +77,10 @@ std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
   for (size_t i = 0; i < process.chunks.size(); ++i) {
     if (process.chunks[i].stream() != 0 && wanted(process.chunks[i])) chunks.push_back(i);
   }
+  // A kernel that fails on the device was accepted at first.
+  const bool bare_launches = run.is_lean() && std::ranges::none_of(chunks, [&](size_t i) {
+                               return (process.chunks[i].anomalies() & trace::ANOMALY_FAILURE) != 0;
+                             });
   std::vector<Record> records;
   records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
   run.reader().read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
@@ -84,7 +88,7 @@ std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
     const trace::RecordHead head(bytes);
     if (head.malformed || std::max<int64_t>(head.step, -1) != number) return !head.malformed;
     Record& record = records.emplace_back();
-    if (run.is_lean() && read_bare_launch(head, record)) return true;
+    if (bare_launches && read_bare_launch(head, record)) return true;
     if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
       records.pop_back();
       return false;
