@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
+#include <utility>
 
 #include "viewer/analysis/words.h"
 #include "viewer/logs/scan.h"
@@ -118,6 +120,9 @@ Ranks find_victims(const Job& job, const std::vector<Suspect>& suspects) {
   for (const Suspect& suspect : suspects) {
     if (!is_error(suspect)) continue;
     victims = without(victims, suspect.finding.ranks);
+    for (const auto& [key, value] : suspect.finding.evidence) {
+      if (key == "candidate_ranks") victims = without(victims, std::get<Ranks>(value));
+    }
     if (suspect.role <= Role::detection && suspect.finding.ranks.empty())
       victims = without(victims, job.ranks_of(suspect.sightings));
   }
@@ -145,10 +150,37 @@ void take_rank_from_launcher(const Job& job, Suspect& cause) {
       fmt::format("The message names no rank; the launcher saw {} fail.", name_ranks(ranks)));
 }
 
+// If all ranks of a job on one host lose a peer but one, that one left.
+void find_leaver(const Job& job, Suspect& cause) {
+  if (cause.role != Role::lost_peer) return;
+  const Sightings lost = job.with_role(Role::lost_peer, Role::lost_peer);
+  const Ranks cut_off = job.ranks_of(lost);
+  const auto is_local = [](const Sighting* s) { return contains(s->quote.text, " [127.0.0.1]:"); };
+  if (cut_off.empty() || !std::ranges::any_of(lost, is_local)) return;
+  const Ranks known = job.ranks_of(job.with_role(Role::origin, Role::fact));
+  if (job.world_size().value_or(known.back() + 1) != std::ssize(cut_off) + 1) return;
+  int64_t rank = 0;
+  while (has_rank(cut_off, rank)) ++rank;
+  // torchrun does not list a rank that ended well, so one that it stopped may be just slow.
+  const bool ended_well = job.saw("torchrun-summary") && !has_rank(known, rank) &&
+                          job.of("torchrun-closing").size() < cut_off.size();
+  if (!job.world_size() && !ended_well) {
+    cause.finding.details.push_back(fmt::format("Look first at rank {}, which lost none.", rank));
+    return add_evidence(cause, "candidate_ranks", Ranks{rank});
+  }
+  Finding& finding = cause.finding;
+  finding.ranks = {rank};
+  finding.confidence = Confidence::likely;
+  finding.message = fmt::format("Rank {} apparently left early: all others lost a peer", rank);
+  finding.advice = job.fill("Record its last calls: {record}");
+  cause.unknown = "Why. It may have had fewer batches, or exited without an error.";
+}
+
 // Leaves the cause, and the errors that it does not account for.
 void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
   Suspect cause = std::move(suspects.front());
   take_rank_from_launcher(job, cause);
+  find_leaver(job, cause);
   std::vector<Suspect> kept(1);
   size_t shown = 0;
   for (Suspect& other : std::span(suspects).subspan(1)) {
@@ -168,7 +200,11 @@ void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
     }
   }
   kept.front() = std::move(cause);
-  kept.front().finding.victims = find_victims(job, kept);
+  Ranks victims = find_victims(job, kept);
+  // Gloo does not say who sent the other size, so no rank is known to be innocent.
+  if (!kept.front().sightings.empty() && kept.front().sightings.front()->rule->name == "gloo-size")
+    add_evidence(kept.front(), "candidate_ranks", std::exchange(victims, {}));
+  kept.front().finding.victims = std::move(victims);
   suspects = std::move(kept);
 }
 
@@ -178,13 +214,38 @@ Finding finish(const Job& job, Suspect suspect) {
     add_evidence(suspect, "line", suspect.quote.line);
   }
   Finding& finding = suspect.finding;
-  if (!is_error(suspect) && suspect.role <= Role::lost_peer && !suspect.sightings.empty()) {
+  if (!is_error(suspect) && suspect.role == Role::lost_peer && job.finished()) {
+    finding.severity = Severity::note;
+    finding.message = "Connections closed untidily, as when the ranks of a finished job leave";
+    finding.advice.clear();
+  } else if (!is_error(suspect) && suspect.role <= Role::lost_peer && !suspect.sightings.empty()) {
     finding.message = "The job went on after this: " + finding.message;
     finding.advice.clear();
   } else if (!suspect.unknown.empty()) {
     finding.details.push_back("Unknown: " + suspect.unknown);
   }
   return std::move(finding);
+}
+
+const Quote* find_unknown_error(const Job& job) {
+  std::set<int64_t> ignored;
+  for (const Sighting& sighting : job.log.sightings) {
+    if (sighting.stack.ignored) ignored.insert(sighting.last);
+  }
+  const bool finished = job.finished();
+  for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {
+    const bool before_end = job.saw("finished") && job.of("finished").back()->last > mention->last;
+    const auto next = ignored.lower_bound(mention->last);
+    const bool caught = next != ignored.end() && *next - mention->last < 16'384;
+    const bool untidy_end = finished && contains(mention->quote.text, "TCPStore");
+    if (!before_end && !caught && !untidy_end &&
+        mention->steps_before >= job.log.files[mention->quote.file].step_lines)
+      return &mention->quote;
+  }
+  for (const LogFile& file : job.log.files) {
+    if (file.alarm && !finished && job.log.steps.last) return &*file.alarm;
+  }
+  return nullptr;
 }
 
 // What keeps a log without a known error from being called healthy.
@@ -207,22 +268,37 @@ std::vector<Finding> find_doubts(const Job& job, bool failed) {
                       counted(job.log.unexamined, "later line") + " were"));
   }
   if (failed) return doubts;
-  std::set<int64_t> ignored;
-  for (const Sighting& sighting : job.log.sightings) {
-    if (sighting.stack.ignored) ignored.insert(sighting.last);
-  }
-  for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {
-    const bool finished = job.saw("finished") && job.of("finished").back()->last > mention->last;
-    const auto next = ignored.lower_bound(mention->last);
-    const bool caught = next != ignored.end() && *next - mention->last < 16'384;
-    if (finished || caught || mention->steps_before < job.log.files[mention->quote.file].step_lines)
-      continue;
+  if (const Quote* quote = find_unknown_error(job)) {
     Finding& finding = doubt(Kind::exception, "No step follows an error that no rule knows");
-    finding.details.push_back(job.cite(mention->quote));
+    finding.details.push_back(job.cite(*quote));
     finding.advice = job.fill("If the job failed: {record}");
-    break;
   }
   return doubts;
+}
+
+// `nohup` and `tee -a` append each run to the last. One host runs one torchrun at a time.
+std::optional<Finding> find_later_run(const Job& job) {
+  std::optional<Quote> boundary;
+  std::map<std::pair<size_t, std::string_view>, const Sighting*> latest;
+  const Sightings& failures = job.of("torchrun-failed");
+  for (const Sighting* summary : job.of("torchrun-summary")) {
+    if (summary->field("host").empty()) continue;
+    const Sighting* earlier =
+        std::exchange(latest[{summary->quote.file, summary->field("host")}], summary);
+    if (earlier != nullptr && std::ranges::any_of(failures, [&](const Sighting* failure) {
+          return failure->speaker.pid == summary->speaker.pid && failure->first > earlier->first;
+        }))
+      boundary = earlier->quote;
+  }
+  if (!boundary) return {};
+  constexpr int64_t lines_of_summary = 3;
+  const std::string& name = job.log.files[boundary->file].name;
+  return Finding{.kind = Kind::damaged_trace,
+                 .severity = Severity::warning,
+                 .confidence = Confidence::likely,
+                 .message = name + " holds several runs, and the cause may be an earlier one's",
+                 .advice = fmt::format("For the last alone: tail -n +{} {} | rankscope explain -",
+                                       boundary->line + lines_of_summary, shell_word(name))};
 }
 
 std::string extent(const Log& log) {
@@ -285,6 +361,7 @@ Report explain_logs(const std::vector<std::filesystem::path>& paths) {
     report.findings.push_back(finish(job, std::move(suspect)));
   const std::vector<Finding> doubts = find_doubts(job, failed);
   report.findings.insert(report.findings.end(), doubts.begin(), doubts.end());
+  if (auto later = find_later_run(job)) report.findings.push_back(std::move(*later));
   sort_by_severity(report.findings);
   conclude(job, !doubts.empty(), report);
   for (const Series& series : {log.steps.loss, log.steps.grad_norm}) {

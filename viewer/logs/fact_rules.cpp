@@ -23,8 +23,8 @@ constexpr Rule rules[] = {
     {"deepspeed-process", " spawned with command",
      R"(process (?P<pid>\d+) spawned with command: .*?--local_rank=(?P<local>\d+))", Role::fact, {}, by_launcher},
     {"ray-folding", "x across cluster]", R"(repeated \d+x across cluster\])"},
-    {"finished", "after training is done|raining completed|raining complete|raining finished|train_runtime|max_steps=|max_epochs=",
-     R"(after training is done|[Tt]raining (?:completed?|finished)|train_runtime['" ]|stopped: .?max_(?:steps|epochs)=)"},
+    {"finished", "after training is done|raining completed|raining complete|raining finished|End time of running main|train_runtime|max_steps=|max_epochs=",
+     R"(after training is done|[Tt]raining (?:completed?|finished)|End time of running main|train_runtime['" ]|stopped: .?max_(?:steps|epochs)=)"},
     {"one-boundary", "cu_seqlens", R"(cu_seqlens\w*[ =:]+tensor\(\[ *\d+\])"},
 
     {"te-config", "Running with config={", R"(Running with config=\{(?P<config>.*))"},

@@ -69,6 +69,7 @@ void Job::read_processes() {
     node.highest_local = std::max<int64_t>(node.highest_local, speaker.local);
     if (rule.starts_with("torchrun-") && speaker.pid >= 0) node.pids.insert(speaker.pid);
     if (rule == "torchrun-failed") ++node.failures;
+    if (sighting.uncaught || sighting.rule->role == Role::ending) process_ended_ = true;
     if (speaker.pid >= 0 && (speaker.rank >= 0 || speaker.local >= 0) &&
         by_pid_.count(speaker.pid) < 64)
       by_pid_.emplace(speaker.pid, &sighting);
@@ -190,19 +191,25 @@ std::string Job::who(const Sightings& sightings) const {
   return {};
 }
 
+bool Job::finished() const {
+  const auto& last = log.steps.last;
+  return saw("finished") || (last && last->total && last->step >= last->total);
+}
+
 bool Job::survived(const Sighting& sighting) const {
   if (sighting.stack.ignored) return true;
-  if (!sighting.rule->has(recoverable) || sighting.uncaught) return false;
+  if (sighting.uncaught) return false;
   const int64_t later_steps = log.files[sighting.quote.file].step_lines - sighting.steps_before;
+  const Sightings& ends = of("finished");
+  const bool before_end = !ends.empty() && ends.back()->quote.file == sighting.quote.file &&
+                          ends.back()->last > sighting.last;
+  // No job outlives such an error, so this one only quoted it, as from a training sample.
+  if (!sighting.rule->has(recoverable))
+    return sighting.rule->role <= Role::late && sighting.stack.innermost.empty() && before_end &&
+           later_steps > 0 && !process_ended_;
   if (later_steps >= (sighting.stack.innermost.empty() ? 1 : steps_that_show_survival)) return true;
   // Connections close untidily when the ranks of a finished job leave one by one.
-  const auto& last = log.steps.last;
-  if (sighting.rule->role == Role::lost_peer &&
-      (saw("finished") || (last && last->total && last->step >= last->total)))
-    return true;
-  const Sightings& ends = of("finished");
-  return !ends.empty() && ends.back()->quote.file == sighting.quote.file &&
-         ends.back()->last > sighting.last;
+  return before_end || (sighting.rule->role == Role::lost_peer && finished());
 }
 
 std::string Job::cite(const Quote& quote) const {

@@ -40,6 +40,8 @@ class Job {
   // "ranks 2, 5", or else "local rank 5" or "process 812"; empty if nothing is known.
   [[nodiscard]] std::string who(const Sightings& sightings) const;
 
+  // It reached its last step, or says that it did.
+  [[nodiscard]] bool finished() const;
   // The job went on after it, so the program caught it.
   [[nodiscard]] bool survived(const Sighting& sighting) const;
 
@@ -74,6 +76,7 @@ class Job {
   std::map<NodeKey, Node> nodes_;
   std::multimap<int32_t, const Sighting*> by_pid_;  // those that also give a rank or a local rank
   bool tasks_are_ranks_ = true;
+  bool process_ended_ = false;  // of a signal, an exit code or an uncaught exception
 };
 
 }  // namespace rankscope::logs

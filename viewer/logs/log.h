@@ -70,6 +70,7 @@ struct LogFile {
   int64_t lines = 0;
   int64_t step_lines = 0;
   std::string damage;
+  std::optional<Quote> alarm;  // a line near the end, after the last step, that sounds like trouble
 };
 
 struct Log {

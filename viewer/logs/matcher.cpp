@@ -74,6 +74,25 @@ std::string_view rest_of_message(const Hit& hit, std::string_view start) {
              : rest;
 }
 
+// Tracebacks and pasted programs quote the statements that raise and catch these messages.
+bool is_source_code(std::string_view before) {
+  static const RE2 statement(
+      R"((?:\b(?:raise|except|import) $)|(?:^|\s\s)(?:(?:except|import|from \S+ import) (?:[\w (),.]*[(,.] ?)?|(?:raise|assert|print|if|elif)\b[^"]*(?:"[^"]*"[^"]*)*"[^"]*)$)",
+      RE2::Latin1);
+  return RE2::PartialMatch({before.data(), before.size()}, statement);
+}
+
+// PyTorch logs the exceptions that it works around at this level.
+bool is_logged_as_warning(std::string_view before) {
+  static const RE2 level(R"((?:^|[\[ :])W\d{3,4} \d\d:[^\]]*\] (?:\[[\d/_]+\] )?$)", RE2::Latin1);
+  return RE2::PartialMatch({before.data(), before.size()}, level);
+}
+
+std::string_view lead_of(const Hit& hit, std::string_view span) {
+  const char* const begin = message_around(hit.text, hit.at).data();
+  return {std::min(begin, span.data()), span.data()};
+}
+
 }  // namespace
 
 std::string_view Sighting::field(std::string_view name) const {
@@ -165,7 +184,7 @@ int32_t Matcher::examine(State& state, Hit hit, const Speaker& speaker) {
   if (hit.at == nullptr) return -1;
   Sighting sighting{.rule = &rule, .speaker = speaker};
   auto span = match(state, hit, sighting);
-  if (!span) return -1;
+  if (!span || (rule.role < Role::hint && is_source_code(lead_of(hit, *span)))) return -1;
   if (rule.has(fallback)) {
     const std::string_view type = sighting.field("type");
     // Those have an anchor of their own.
@@ -224,6 +243,9 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
     sighting.uncaught = RE2::PartialMatch({message.data(), message.size()}, hooked);
     if (rule.has(fallback) || RE2::PartialMatch({message.data(), message.size()}, raised))
       sighting.stack = stack_before(hit.text, hit.at, prefix);
+    if (rule.has(fallback) && is_logged_as_warning(lead_of(hit, span)))
+      sighting.stack.ignored = true;
+    if (sighting.stack.raised_on >= 0) sighting.speaker = {.rank = sighting.stack.raised_on};
   }
   if (rule.role < Role::hint && rule.role != Role::ending && !sighting.stack.ignored &&
       (sighting.uncaught || !rule.has(recoverable)))

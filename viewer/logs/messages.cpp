@@ -13,13 +13,11 @@ using namespace analysis;
 
 constexpr size_t most_groups = 200;
 
-// An exception's name also turns up in source lines, warnings and prose.
+// An exception's name also turns up in warnings and prose.
 bool is_raised(const Sighting& sighting) {
   if (!sighting.rule->has(fallback) || sighting.rule->role != Role::exception) return true;
   const std::string_view line = sighting.quote.text;
   const std::string_view before = line.substr(0, line.find(sighting.field("type")));
-  if (contains(before, "raise ") || contains(before, "except ") || contains(before, "import "))
-    return false;
   if (sighting.uncaught || !sighting.stack.innermost.empty()) return true;
   return !sighting.field("text").empty() && !sighting.rule->has(after_frames) &&
          std::ranges::none_of(
@@ -169,7 +167,9 @@ std::vector<Suspect> judge_messages(const Job& job) {
   size_t unknown_kinds = 0;
   for (const auto& [sightings, role, survived] : groups) {
     const Rule& rule = *sightings.front()->rule;
-    if (rule.has(fallback) && !survived && ++unknown_kinds > most_groups) continue;
+    if (rule.has(fallback) && !survived && !sightings.front()->uncaught &&
+        ++unknown_kinds > most_groups)
+      continue;
     Suspect& suspect = suspects.emplace_back(suspect_of(job, sightings));
     suspect.role = role;
     if (survived || role == Role::hint)

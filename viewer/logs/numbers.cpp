@@ -21,6 +21,11 @@ bool ends_in_zeros(const Series& series) {
              zeros_that_matter;
 }
 
+// Only a cross-entropy cannot be negative, and only Megatron's name says that the loss is one.
+bool is_impossible(const Steps& steps) {
+  return steps.last && contains(steps.last->quote.text, "lm loss: -");
+}
+
 // A step line shows a value reduced over ranks, so the rank that prints it is not blamed.
 Suspect suspect_from(const Job& job, const BadValues& values, Severity severity,
                      std::string message) {
@@ -85,6 +90,13 @@ std::vector<Suspect> judge_steps(const Job& job) {
     suspects.back().finding.kind = Kind::contract;
     suspects.back().finding.advice =
         job.fill("Look for samples without counted tokens: {check_data}");
+  }
+  if (suspects.empty() && is_impossible(steps)) {
+    suspects.push_back(suspect_from(job, {1, *steps.last}, Severity::warning,
+                                    "The language-model loss is negative, which a cross-entropy "
+                                    "under a mask of 0 and 1 never is"));
+    suspects.back().finding.kind = Kind::contract;
+    suspects.back().finding.advice = job.fill("Find where the mask was last valid: {record}");
   }
   if (steps.bad_evaluation.count > 0 && steps.bad_loss.count == 0) {
     suspects.push_back(suspect_from(

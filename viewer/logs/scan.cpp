@@ -1,5 +1,7 @@
 #include "viewer/logs/scan.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -19,6 +21,8 @@ constexpr size_t history = 40 << 10;  // kept for the traceback above a message
 constexpr size_t lookahead = 24 << 10;
 constexpr size_t block = 448 << 10;  // stays in the second-level cache
 constexpr size_t quoted_bytes = 260;
+constexpr int64_t last_lines = 60;
+constexpr size_t longest_last_line = 2000;
 
 int64_t count_newlines(const char* at, const char* end) {
   int64_t total = 0;
@@ -50,6 +54,32 @@ char* strip_escapes(char* begin, char* end) {
   return out;
 }
 
+// Web pages and chat programs turn blanks into no-break spaces. Returns the new end.
+char* soften_spaces(char* begin, char* end) {
+  auto* out = static_cast<char*>(std::memchr(begin, '\xc2', end - begin));
+  if (out == nullptr) return end;
+  for (const char* at = out; at < end; ++at) {
+    const bool hard = *at == '\xc2' && at + 1 < end && at[1] == '\xa0';
+    *out++ = hard ? ' ' : *at;
+    at += hard ? 1 : 0;
+  }
+  return out;
+}
+
+// No table knows every launcher's and library's last words.
+bool sounds_alarming(std::string_view line) {
+  static const RE2 alarm(
+      R"((?i)\b(?:fail(?:ed|ure|s)?|fatal|abort(?:ed|ing)?|kill(?:ed|ing)|terminat(?:e called|ed|ing|ion)|crash(?:ed)?|died|panic(?:ked)?|preempt(?:ed|ion)|evicted|cancell?ed|exception|segfault|segmentation fault|core dumped|out of memory|timed out|timeout|deadlock|corrupt(?:ed|ion)?|nan (?:or inf|found|detected))\b(?:$|[^=_/'"]))"
+      R"(|(?-i:[a-z]Error\b|\bSIG[A-Z]{3,4}\b|NCCL WARN|(?:^|[\[ :])[EF]\d{3,4} \d\d:|\^C)|\berror(?:\s*$|!| \(|:? +(?:in|on|at|while|when|during|code|occurred)\b))"
+      R"(|exit(?:ed)?(?: with)?(?: exit)?(?: ?code| status)?[ :=]+-?[1-9]|失败|异常|报错)",
+      RE2::Latin1);
+  static const RE2 routine(
+      R"(NCCL INFO|\wWarning: |(?:^|[\[ :])W\d{3,4} \d\d:|(?i:\bretry|(?:failed|failures?|timeouts?|killed)[ :=]+0\b))",
+      RE2::Latin1);
+  return RE2::PartialMatch({line.data(), line.size()}, alarm) &&
+         !RE2::PartialMatch({line.data(), line.size()}, routine);
+}
+
 class Scanner {
  public:
   explicit Scanner(Log& log)
@@ -71,7 +101,8 @@ class Scanner {
     for (bool more = true; more;) {
       const size_t got = source.read(end, block);
       more = got > 0;
-      end = strip_escapes(end - std::clamp<ptrdiff_t>(end - next, 0, 32), end + got);
+      char* const fresh = end - std::clamp<ptrdiff_t>(end - next, 0, 32);
+      end = soften_spaces(fresh, strip_escapes(fresh, end + got));
       std::memset(end, 0, margin);
       if (more && end - next <= static_cast<ptrdiff_t>(lookahead)) continue;
 
@@ -99,9 +130,29 @@ class Scanner {
     file.lines = line_ - (end == begin || end[-1] == '\n' ? 1 : 0);
     file.step_lines = steps_.end_file();
     file.damage = source.damage();
+    file.alarm = find_alarm({begin, end});
   }
 
  private:
+  std::optional<Quote> find_alarm(std::string_view text) {
+    const auto& step = log_.steps.last;
+    const int64_t first_line =
+        step && step->quote.file + 1 == log_.files.size() ? step->quote.line : 0;
+    std::optional<Quote> found;
+    const char* end = text.data() + text.size();
+    for (int64_t left = last_lines; left > 0 && end > text.data(); --left) {
+      const std::string_view line = text_before(text, end, longest_last_line);
+      move_to(line.data());
+      if (line_ < first_line) break;
+      // A step's own line may name metrics in any words, and so only its end counts.
+      const size_t skipped = line_ == first_line ? line.find_last_of("|]}") + 1 : 0;
+      if (sounds_alarming(line.substr(skipped))) found = quote(line.data(), line.substr(skipped));
+      if (line.data() == text.data()) break;
+      end = line.data() - 1;
+    }
+    return found;
+  }
+
   [[nodiscard]] Anchors all_anchors() const {
     std::vector<std::string_view> all(StepReader::anchors.begin(), StepReader::anchors.end());
     all.insert(all.end(), matcher_.anchors().begin(), matcher_.anchors().end());

@@ -1,5 +1,7 @@
 #include "viewer/logs/stack.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstring>
@@ -89,6 +91,7 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
     }
     // Recomputation runs forward inside backward, so the outer frame wins.
     if (const Phase phase = phase_of(*frame); phase != Phase::none) stack.phase = phase;
+    stack.ignored = stack.ignored || frame->function == "_run_finalizers";
     later = cursor;
   }
   if (later != at) {
@@ -96,7 +99,11 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
     if (const size_t start = lead.rfind(header); start != nowhere) {
       const size_t room = std::min<size_t>(start, 300);
       const std::string_view above = lead.substr(start - room, room);
-      stack.ignored = contains(above, "Exception ignored") || contains(above, "Logging error");
+      stack.ignored =
+          stack.ignored || contains(above, "Exception ignored") || contains(above, "Logging error");
+      static const RE2 relayed(R"(^[^:]*: \(RANK (\d{1,8})\))", RE2::Latin1);
+      const std::string_view title = lead.substr(start, 64);
+      RE2::PartialMatch({title.data(), title.size()}, relayed, &stack.raised_on);
     }
   }
   std::string_view after = text.substr(at - text.data(), 1500);

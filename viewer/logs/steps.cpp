@@ -10,14 +10,14 @@
 namespace rankscope::logs {
 namespace {
 
-constexpr size_t loss_anchors = 8;
+constexpr size_t loss_anchors = 10;
 constexpr int64_t sampled_lines = 2048;  // then every second, every fourth, and so on
 constexpr int64_t most_quoted_runs = 1000;
 
 enum class Reading { none, finite, bad };
 
 const char* value_after(const char* name_end) {
-  const char* at = name_end;
+  const char* at = name_end + (std::string_view(name_end, 4) == " is " ? 3 : 0);
   while (at < name_end + 12 &&
          (*at == ' ' || *at == ':' || *at == '=' || *at == '\'' || *at == '"'))
     ++at;
@@ -110,7 +110,11 @@ void StepReader::see_loss(std::string_view text, const char* at) {
     return;
   }
   auto line = parse(text, at, true);
-  if (!line) return;
+  // The further losses of a long line lie too far from its counter.
+  if (!line ||
+      (!line->step && steps_.last && steps_.last->step &&
+       steps_.last->quote.line == line->quote.line && steps_.last->quote.file == line->quote.file))
+    return;
   ++lines_;
   latest_ = nullptr;
   if (is_evaluation(qualifier(text, at))) return;
@@ -157,12 +161,21 @@ void StepReader::see_bad_norm(std::string_view text, const char* at) {
 void StepReader::see(size_t anchor, std::string_view text, const char* at) {
   const char* const value = value_after(at + (anchor < loss_anchors ? 4 : anchors[anchor].size()));
   const Reading reading = read_value(value);
-  if (reading == Reading::none) return;
+  if (reading == Reading::none) {
+    // Megatron's evaluation prints "lm loss value: X".
+    if (*value == 'v' && std::string_view(value, 6) == "value:" &&
+        read_value(value_after(value + 5)) == Reading::bad)
+      count(steps_.bad_evaluation, text, at);
+    return;
+  }
   if (anchor < loss_anchors) {
     if (reading == Reading::bad) return see_bad_loss(text, at);
     see_loss(text, at);
   } else if (anchor + 1 == anchors.size()) {
     if (*value != '0') count(steps_.nan_iterations, text, at);
+  } else if (anchor + 2 == anchors.size()) {
+    // Megatron prints no loss and no norm if every step of the interval overflowed.
+    if (*value != '0' && !contains(text_before(text, at, 300), "grad norm")) see_bad_norm(text, at);
   } else if (reading == Reading::bad) {
     see_bad_norm(text, at);
   } else {

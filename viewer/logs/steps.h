@@ -13,9 +13,15 @@ namespace rankscope::logs {
 // Every value is tested for NaN, but of a long run only a sample of the lines is parsed.
 class StepReader {
  public:
-  static constexpr std::array<std::string_view, 12> anchors = {
-      "loss:", "loss=", "loss'",     "loss\"",    "loss ",     "Loss:",
-      "Loss=", "Loss ", "grad norm", "grad_norm", "grad-norm", "nan iterations"};
+  static constexpr std::array<std::string_view, 15> anchors = {
+      "loss:",         "loss=",
+      "loss'",         "loss\"",
+      "loss ",         "Loss:",
+      "Loss=",         "Loss ",
+      "LOSS:",         "LOSS=",
+      "grad norm",     "grad_norm",
+      "grad-norm",     "skipped iterations",
+      "nan iterations"};
 
   using QuoteAt = std::function<Quote(const char* at, std::string_view text)>;
   StepReader(Steps& steps, QuoteAt quote) : steps_(steps), quote_(std::move(quote)) {}

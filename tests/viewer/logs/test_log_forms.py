@@ -37,6 +37,7 @@ FORMS = {
     "colours": lambda log: re.sub(r"(\w+Error|rank)", "\x1b[1;35m\\1\x1b[0m", log),
     "progress bars": each_line(" 10%|█ | 1/10 [00:01<00:09]\r 20%|██| 2/10 [00:02<00:08]{}"),
     "trailing spaces": each_line("{}" + " " * 400),
+    "no-break spaces": lambda log: log.replace(" ", "\xa0"),
     "quoted": each_line("> {}"),
     "mid-line": lambda log: log.replace("\n[rank", "[rank"),
     "python list": lambda log: repr(log.splitlines(keepends=True)),
