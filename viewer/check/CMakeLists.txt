@@ -9,4 +9,4 @@ add_library(rankscope_check STATIC
   layout.cpp model_files.cpp pipeline.cpp scan.cpp shards.cpp small_run.cpp)
 target_link_libraries(rankscope_check
   PUBLIC rankscope_analysis rankscope_backends rankscope_dataset rankscope_shell
-  PRIVATE simdjson::simdjson)
+  PRIVATE nlohmann_json::nlohmann_json re2::re2 simdjson::simdjson)

@@ -135,8 +135,15 @@ Result without_launch(const Request& request, const shell::Script& script) {
   result.report.summary = fmt::format(
       "Found no Megatron, ms-swift or MindSpeed training command in {}.", request.script.string());
   Findings findings;
-  for (const shell::Command& command : script.commands)
+  bool plain_swift = false;
+  for (const shell::Command& command : script.commands) {
     result.unknown.merge(shell::unknown_in(shell::join(command.words)).names);
+    plain_swift = plain_swift || command.words[0] == "swift";
+  }
+  if (plain_swift)
+    result.report.summary +=
+        " Of ms-swift's commands, `megatron sft`, `pt` and `rlhf` are checked; `swift` itself has "
+        "no Megatron layout.";
   for (const std::string& file : Names(script.unread.begin(), script.unread.end()))
     findings.warning("the script names " + file + ", which could not be read");
   result.report.findings = std::move(findings.list);

@@ -1,12 +1,16 @@
 #include "viewer/check/model_files.h"
 
+#include <re2/re2.h>
 #include <simdjson.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <tuple>
 #include <vector>
 
+#include "formats/text/terminal.h"
 #include "formats/text/text_file.h"
 #include "viewer/check/shell/variables.h"
 
@@ -18,13 +22,30 @@ namespace dom = simdjson::dom;
 
 constexpr size_t largest_file = size_t{256} << 20;
 
+// simdjson does not say where.
+std::string where_it_breaks(const std::string& content) {
+  try {
+    const auto keep_nothing = [](auto&&...) { return false; };
+    std::ignore = nlohmann::json::parse(content, keep_nothing);
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view message = error.what();
+    return ":" + text::excerpt(message.substr(message.find(']') + 1), 240);
+  }
+  return {};
+}
+
 dom::object parse_object(const fs::path& path, dom::parser& parser) {
   const text::TextFile file(path);
   if (file.text().size() > largest_file) text::refuse(path, "this is over the limit of 256 MiB");
   dom::object root;
-  if (const auto error = parser.parse(simdjson::padded_string(file.text())).get(root)) {
-    text::refuse(path, std::string("this is not a JSON object: ") + simdjson::error_message(error));
-  }
+  if (parser.parse(simdjson::padded_string(file.text())).get(root) == simdjson::SUCCESS)
+    return root;
+  // Python writes these, as in Mamba's time_step_limit.
+  static const RE2 non_finite(R"(([:,[]\s*)(?:-?Infinity|NaN)\b)");
+  std::string plain(file.text());
+  RE2::GlobalReplace(&plain, non_finite, "\\1null");
+  if (parser.parse(simdjson::padded_string(plain)).get(root) != simdjson::SUCCESS)
+    text::refuse(path, "this is not a JSON object" + where_it_breaks(plain));
   return root;
 }
 

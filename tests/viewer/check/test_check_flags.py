@@ -160,3 +160,11 @@ def test_the_small_run_trains_in_the_same_layout(tmp_path, monkeypatch, flags):
     recorded = json.loads(harness.rankscope("info", "small-run", "--json").stdout)["layout"]
     for axis in ("tp", "cp", "pp", "ep"):
         assert recorded[axis] == report["layout"].get(axis, 1)
+
+
+def test_a_config_as_python_writes_it_is_read_and_a_broken_one_is_placed(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"time_step_limit": [0.0, Infinity],\n"num_attention_heads": 12}')
+    assert "num_attention_heads 12" in messages(check("--tp 8 --world-size 8 --config", config))[0]
+    config.write_text('{"num_attention_heads": 12,\n}')
+    assert "line 2" in harness.rankscope("check", "--config", config).stderr

@@ -166,6 +166,7 @@ def test_a_script_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("text", "cause"),
     [
         ('\nA="open', "line 2"),
+        ("# a\xa0--b\ntorchrun\xa0--nproc_per_node 2 a.py", "line 2 has a no-break space"),
         ("if true; then\n", "`fi` is missing"),
         ("(" * 500 + " a " + ") " * 500, "nested"),
         ("f() { f; }; f", "too"),
@@ -174,7 +175,7 @@ def test_a_script_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("source $0", "too"),
         ("A='A[A]'; echo $((A))", "too deep"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_script_gets_one_error(tmp_path, text, cause):
     (tmp_path / "bad.sh").write_text(text)

@@ -1,5 +1,6 @@
 // Simple commands: builtins, functions and other scripts are followed, and programs are only noted.
 #include <fmt/core.h>
+#include <re2/re2.h>
 
 #include <algorithm>
 #include <utility>
@@ -30,7 +31,14 @@ std::string load(const fs::path& path) {
     text::refuse(path,
                  "this is over 1 MiB, too large for a launch script; give data with --data-path");
   }
-  return without_marks(text::TextFile(path).text());
+  std::string script = without_marks(text::TextFile(path).text());
+  static const RE2 hard_space(R"((?m)^[^#\n]*?(\xc2\xa0[-$\\]|--[\w-]+\xc2\xa0))", RE2::Latin1);
+  if (re2::StringPiece found; RE2::PartialMatch(script, hard_space, &found)) {
+    text::refuse(path, fmt::format("line {} has a no-break space (U+00A0), as copied from a web "
+                                   "page, which Bash does not take for a blank; replace each one",
+                                   1 + std::count(script.c_str(), found.data(), '\n')));
+  }
+  return script;
 }
 
 bool is_script_name(std::string_view word) {
