@@ -262,6 +262,7 @@ class Standstill {
     finding.confidence = Confidence::unknown;
     if (candidates.empty()) finding.severity = Severity::warning;
     add_ranks(candidates, lost_);
+    for (const auto& [rank, wait] : awaited_) add_ranks(candidates, wait->meeting->unknown);
     for (const int64_t rank : Ranks(candidates)) {
       const auto queue = queues_.by_rank().find(rank);
       if (queue != queues_.by_rank().end())
