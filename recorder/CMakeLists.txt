@@ -1,7 +1,7 @@
 add_library(rankscope SHARED
   api.cpp devices.cpp drain.cpp filters.cpp gather.cpp process.cpp python_stack.cpp
   recording.cpp records.cpp ring.cpp
-  ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp tensors.cpp)
+  ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp team.cpp tensors.cpp)
 target_include_directories(rankscope PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -19,7 +19,13 @@ target_link_options(rankscope PRIVATE
 set_target_properties(rankscope PROPERTIES
   SOVERSION 1 LINK_DEPENDS ${exports} INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
 
-install(TARGETS rankscope LIBRARY COMPONENT wheel NAMELINK_COMPONENT Unspecified)
+install(TARGETS rankscope EXPORT rankscope LIBRARY COMPONENT wheel NAMELINK_COMPONENT Unspecified)
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/rankscope)
+install(EXPORT rankscope NAMESPACE rankscope:: FILE rankscope-config.cmake DESTINATION ${package})
+include(CMakePackageConfigHelpers)
+# Later releases keep the C ABI.
+write_basic_package_version_file(rankscope-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/rankscope-config-version.cmake DESTINATION ${package})
 install(DIRECTORY include/rankscope TYPE INCLUDE)
 
 add_subdirectory(launch)

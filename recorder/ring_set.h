@@ -17,6 +17,7 @@
 #include "recorder/records.h"
 #include "recorder/ring.h"
 #include "recorder/settings.h"
+#include "recorder/team.h"
 
 namespace rankscope::recorder {
 
@@ -62,13 +63,16 @@ enum class ThreadState : uint8_t {
 struct ThreadRing : Ring {
   ThreadRing(const Settings& settings, uint32_t number)
       : Ring(settings.folder, settings.identity, number, settings.ring_bytes),
-        scratch(largest_record(Priority::ordinary)) {}
+        scratch(largest_record(Priority::ordinary)),
+        team(settings.use_openmp ? std::make_unique<Team>() : nullptr) {}
 
   std::atomic<pid_t> owner = 0;  // 0 once the thread has ended, and another may take over
   std::atomic<ThreadState> state = ThreadState::idle;
   LastPlace place;
   Mapping scratch;  // for row projections
+  std::unique_ptr<Team> team;
   std::optional<kernels::Fingerprint> last_print;
+  size_t last_projections = 0;  // How many of its row projections `scratch` holds.
   // The tail when a wait last timed out. There is no more waiting until it moves.
   uint64_t stalled_tail = UINT64_MAX;
 };

@@ -88,6 +88,7 @@ Settings::Settings(const RankscopeOptions& options)
       captures_wait(options.when_full != RANKSCOPE_WHEN_FULL_DROP),
       catch_signals((options.flags & RANKSCOPE_OPEN_CATCH_SIGNALS) != 0),
       read_devices((options.flags & RANKSCOPE_OPEN_READ_DEVICES) != 0),
+      use_openmp((options.flags & RANKSCOPE_OPEN_USE_OPENMP) != 0),
       traceback_descriptor(options.traceback_descriptor) {
   using std::to_string;
   require(!folder.empty(), "no trace directory was given");

@@ -37,6 +37,7 @@ struct Settings {
   bool captures_wait;
   bool catch_signals;
   bool read_devices;
+  bool use_openmp;
   int traceback_descriptor;
 };
 

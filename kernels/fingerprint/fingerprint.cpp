@@ -9,6 +9,7 @@
 #include "kernels/fingerprint/element.h"
 #include "kernels/fingerprint/keys.h"
 #include "kernels/fingerprint/row_kernels.h"
+#include "kernels/fingerprint/rows.h"
 #include "kernels/fingerprint/traversal.h"
 
 namespace rankscope::kernels {
@@ -49,8 +50,9 @@ class Accumulator {
         projections_(projections),
         kernels_(is_vectorised(tensor.dtype) ? kernels : nullptr) {}
 
-  Fingerprint run() {
-    std::ranges::fill(projections_, 0.0F);
+  Fingerprint run(IndexRange rows) {
+    wanted_rows_ = rows;
+    if (!projections_.empty()) std::fill_n(projections_.begin() + rows.start, rows.length, 0.0F);
     columns_.for_each_joined_run([&](const Run& run) { add_columns(run); });
     if (unfolded_blocks_ > 0) kernels_->fold_buckets(sums_, result_.sketch.data());
     return result_;
@@ -65,7 +67,9 @@ class Accumulator {
   void for_each_row(const Run& columns, const Visit& visit) const {
     rows_.for_each_run([&](const Run& run) {
       const int64_t step = run.stride * element_bytes_;
-      for (int64_t i = 0; i < run.length; ++i) {
+      const int64_t first = wanted_rows_.start - run.local;
+      const int64_t end = std::min(first + wanted_rows_.length, run.length);
+      for (int64_t i = std::max<int64_t>(first, 0); i < end; ++i) {
         const std::byte* data = data_ + (run.offset + columns.offset) * element_bytes_ + i * step;
         visit(Row{data, i + 1 < run.length ? data + step : data, run.local + i,
                   run.global + i * run.global_step, run.padding || columns.padding});
@@ -241,6 +245,7 @@ class Accumulator {
   int64_t element_bytes_;
   Dimension rows_;
   Dimension columns_;
+  IndexRange wanted_rows_;
   std::span<float> projections_;
   const RowKernels* kernels_;
   Fingerprint result_;
@@ -249,16 +254,51 @@ class Accumulator {
   size_t unfolded_blocks_ = 0;
 };
 
+const RowKernels* fastest_kernels() {
+  const auto supported = supported_row_kernels();
+  return supported.empty() ? nullptr : supported.data();
+}
+
+template <size_t size>
+void add_to(std::array<double, size>& sums, const std::array<double, size>& terms) {
+  for (size_t i = 0; i < size; ++i) sums[i] += terms[i];
+}
+
 }  // namespace
 
 Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections,
                         const RowKernels* kernels) {
-  return Accumulator(tensor, row_projections, kernels).run();
+  return Accumulator(tensor, row_projections, kernels).run({0, count_rows(tensor)});
 }
 
 Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections) {
-  const auto supported = supported_row_kernels();
-  return fingerprint(tensor, row_projections, supported.empty() ? nullptr : supported.data());
+  return fingerprint(tensor, row_projections, fastest_kernels());
+}
+
+Fingerprint fingerprint_rows(const PlacedTensor& tensor, IndexRange rows,
+                             std::span<float> row_projections) {
+  return Accumulator(tensor, row_projections, fastest_kernels()).run(rows);
+}
+
+void add_rows(Fingerprint& total, const Fingerprint& part) {
+  total.count += part.count;
+  total.min = std::min(total.min, part.min);
+  total.max = std::max(total.max, part.max);
+  total.sum += part.sum;
+  total.sum_of_squares += part.sum_of_squares;
+  total.nan_count += part.nan_count;
+  total.positive_inf_count += part.positive_inf_count;
+  total.negative_inf_count += part.negative_inf_count;
+  total.zero_count += part.zero_count;
+  total.first_non_finite = std::min(total.first_non_finite, part.first_non_finite);
+  total.padding_count += part.padding_count;
+  total.padding_non_finite_count += part.padding_non_finite_count;
+  total.first_padding_non_finite =
+      std::min(total.first_padding_non_finite, part.first_padding_non_finite);
+  total.hash += part.hash;
+  add_to(total.sketch, part.sketch);
+  add_to(total.row_profile, part.row_profile);
+  add_to(total.column_profile, part.column_profile);
 }
 
 }  // namespace rankscope::kernels

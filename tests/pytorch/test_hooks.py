@@ -83,6 +83,24 @@ def test_each_tensor_is_recorded_once_and_linked_to_its_readers(tmp_path):
     assert prints[ids["blocks.0.mlp", "output"]] != prints[ids["blocks.0", "output"]]
 
 
+def wide_layer(threads):
+    torch.set_num_threads(threads)
+    values = torch.arange(3 * 700 * 1100).remainder(1009).view(3, 700, 1100) / 7
+    nn.Sequential(nn.PReLU())(values)
+
+
+def test_fingerprints_do_not_depend_on_the_number_of_threads(tmp_path):
+    def outputs(threads):
+        trace = run(wide_layer, threads, trace=tmp_path / str(threads)).trace
+        tensors = [r["tensor"] for r in records(trace, "tensor")]
+        return [tensor["fingerprint"] for tensor in tensors if tensor["name"] == "output"]
+
+    inner, outer = outputs(1)
+    assert inner["count"] == 3 * 700 * 1100
+    assert inner == outer
+    assert outputs(3) == [inner, outer]
+
+
 def test_filters_and_levels(tmp_path):
     run(plain, trace=tmp_path / "some", steps="1", sites="*.qkv")
     tensors = records(tmp_path / "some", "tensor")

@@ -109,6 +109,56 @@ TEST_F(Tensors, KeepTheirPlacementAndTheKernelsFingerprint) {
                     padding_non_finite_count: 1 first_padding_non_finite { row: 2 column: 2 } })");
 }
 
+TEST_F(Tensors, CutIntoPartsOrRepeatedGiveTheFingerprintOfTheWhole) {
+  constexpr int64_t samples = 3;
+  constexpr int64_t positions = 211;
+  constexpr int64_t columns = 1100;
+  std::vector<float> data = noise(samples * positions * columns);
+  data[(positions + 7) * columns + 5] = inf;
+  data[2 * positions * columns] = nan;
+  data.back() = nan;
+  const std::array<RankscopeRange, 2> ranges = {{{40, positions - 1}, {RANKSCOPE_PADDING, 1}}};
+  std::array axes = {axis(RANKSCOPE_AXIS_SAMPLE, samples, positions * columns),
+                     axis(RANKSCOPE_AXIS_POSITION, positions, columns),
+                     axis(RANKSCOPE_AXIS_COLUMN, columns, 1)};
+  axes[1].extent = 256;
+  axes[1].ranges = ranges.data();
+  axes[1].range_count = ranges.size();
+  options.flags = RANKSCOPE_OPEN_USE_OPENMP;
+  Recorder recorder = open();
+  constexpr uint32_t same = RANKSCOPE_TENSOR_SAME_AS_LAST;
+  constexpr uint32_t projected = RANKSCOPE_TENSOR_ROW_PROJECTIONS;
+  // The second has to make the projections that the first lacks. The third reuses them.
+  for (const uint32_t flags : {0U, same | projected, same | projected}) {
+    const RankscopeTensor tensor = tensor_of(data.data(), RANKSCOPE_DTYPE_F32, axes, flags);
+    rankscope_tensor(recorder.get(), nullptr, &tensor, nullptr);
+  }
+  recorder.close(0);
+
+  const std::array<kernels::IndexRange, 2> rows = {{{40, positions - 1}, {-1, 1}}};
+  const std::array<kernels::PlacedAxis, 3> placed = {
+      {{kernels::AxisRole::sample, samples, positions * columns},
+       {kernels::AxisRole::position, positions, columns, 256, rows},
+       {kernels::AxisRole::column, columns, 1}}};
+  std::vector<float> projections(samples * positions);
+  const auto whole = kernels::fingerprint({data.data(), kernels::DType::f32, placed}, projections);
+  const Contents contents = read();
+  for (const size_t i : {1, 2}) {
+    const trace::Fingerprint& stored = contents.records.at(i).tensor().fingerprint();
+    EXPECT_THAT(stored.row_projections(), ElementsAreArray(projections));
+    EXPECT_EQ(stored.hash(), whole.hash);
+    EXPECT_EQ(stored.count(), whole.count);
+    EXPECT_EQ(stored.min(), whole.min);
+    EXPECT_EQ(stored.nan_count(), 1);
+    EXPECT_EQ(stored.padding_non_finite_count(), 1);
+    EXPECT_EQ(stored.first_non_finite().row(), RANKSCOPE_TOKEN_KEY(0, 1, 47));
+    expect_scaled(stored.row_profile(), stored.exponent(), whole.row_profile);
+    // Lanes are about 50 in size, and floats are folded at other rows.
+    for (int lane = 0; lane < stored.sketch_size(); ++lane)
+      EXPECT_NEAR(std::ldexp(stored.sketch(lane), stored.exponent()), whole.sketch[lane], 1e-4);
+  }
+}
+
 TEST_F(Tensors, SketchesOfHugeAndTinyValuesSurviveAsFloats) {
   Recorder recorder = open();
   std::vector<kernels::Fingerprint> expected;
@@ -136,7 +186,7 @@ TEST_F(Tensors, AnAllowedInfinityIsNoAnomalyButANanIs) {
   };
   EXPECT_EQ(saw(1, 0), 0);
   EXPECT_EQ(saw(-inf, 0), RANKSCOPE_SAW_NON_FINITE);
-  EXPECT_EQ(saw(-inf, RANKSCOPE_TENSOR_INFINITY_ALLOWED), 0);
+  EXPECT_EQ(saw(-inf, RANKSCOPE_TENSOR_INFINITY_ALLOWED), RANKSCOPE_SAW_ALLOWED_INFINITY);
   EXPECT_EQ(saw(nan, RANKSCOPE_TENSOR_INFINITY_ALLOWED), RANKSCOPE_SAW_NON_FINITE);
   EXPECT_TRUE(read().records.at(2).tensor().infinity_allowed());
 }

@@ -68,7 +68,10 @@ enum {
   RANKSCOPE_OPEN_READ_DEVICES = 4,
   /* Records the process's kernels, copies and NVTX ranges through CUPTI, or warns that it cannot.
    */
-  RANKSCOPE_OPEN_TRACE_KERNELS = 8
+  RANKSCOPE_OPEN_TRACE_KERNELS = 8,
+  /* Shares the fingerprints of large host tensors among the process's OpenMP threads. The results
+   * do not depend on their number. Those calls may lock, as any parallel region does. */
+  RANKSCOPE_OPEN_USE_OPENMP = 16
 };
 
 enum {

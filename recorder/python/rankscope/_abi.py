@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 LEVELS = {"": 0, "events": 1, "fingerprint": 2, "full": 3}
-CATCH_SIGNALS, CLOSE_AT_EXIT, READ_DEVICES, TRACE_KERNELS = 1, 2, 4, 8
+CATCH_SIGNALS, CLOSE_AT_EXIT, READ_DEVICES, TRACE_KERNELS, USE_OPENMP = 1, 2, 4, 8, 16
 CPU, CUDA = 0, 1
 REGION, STEP, MICROBATCH, OPERATION = range(4)
 DONE, ENQUEUED, FAILED, TIMED_OUT = range(4)

@@ -89,7 +89,7 @@ class Writer:
         self._scope = make(abi.Scope, inputs=self._inputs)
         self.saw = ctypes.c_uint32()
         texts = ("run_id", "steps", "sites", "ranks", "row_projection_sites")
-        flags = abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT
+        flags = abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT | abi.USE_OPENMP
         if cuda:
             flags |= abi.READ_DEVICES | (0 if settings.no_kernels else abi.TRACE_KERNELS)
         options = make(
