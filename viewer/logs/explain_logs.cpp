@@ -140,6 +140,9 @@ void take_rank_from_launcher(const Job& job, Suspect& cause) {
   for (const Sighting* summary : job.of("torchrun-summary")) {
     if (summary->number("code") == 1 || failed.empty()) failed.push_back(summary);
   }
+  for (const char* rule : {"srun-exit", "mpirun-exit"}) {
+    if (failed.empty() && job.of(rule).size() == 1) failed = job.of(rule);
+  }
   std::erase_if(failed, [&](const Sighting* s) {
     return s->quote.file != cause.quote.file || s->number("code") == -15;
   });
@@ -230,7 +233,8 @@ Finding finish(const Job& job, Suspect suspect) {
 const Quote* find_unknown_error(const Job& job) {
   std::set<int64_t> ignored;
   for (const Sighting& sighting : job.log.sightings) {
-    if (sighting.stack.ignored) ignored.insert(sighting.last);
+    if (sighting.stack.ignored || (sighting.stack.background && job.survived(sighting)))
+      ignored.insert(sighting.last);
   }
   const bool finished = job.finished();
   for (const Sighting* mention : job.with_role(Role::mention, Role::mention)) {

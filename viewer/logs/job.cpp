@@ -199,6 +199,7 @@ bool Job::finished() const {
 bool Job::survived(const Sighting& sighting) const {
   if (sighting.stack.ignored) return true;
   if (sighting.uncaught) return false;
+  if (sighting.stack.background && finished() && !process_ended_) return true;
   const int64_t later_steps = log.files[sighting.quote.file].step_lines - sighting.steps_before;
   const Sightings& ends = of("finished");
   const bool before_end = !ends.empty() && ends.back()->quote.file == sighting.quote.file &&

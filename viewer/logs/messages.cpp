@@ -44,6 +44,7 @@ class Collapse {
       } else if (const auto rank = job.rank_of(*sighting);
                  rank && (sighting->rule->name != "nccl-dump" || !sighting->field("own").empty())) {
         of_rank_.emplace(*rank, sighting);
+        if (sighting->rule->name == "nccl-timeout") aborted_.emplace(*rank, sighting);
       }
     }
   }
@@ -64,15 +65,23 @@ class Collapse {
           (!(*next)->speaker.known() || (*next)->speaker == sighting.speaker))
         return true;
     }
-    return sighting.rule->role == Role::exception &&
-           (follows(of_file_, sighting.quote.file) ||
-            follows(of_rank_, job_.rank_of(sighting).value_or(-1)));
+    const Rule& rule = *sighting.rule;
+    const int64_t rank = job_.rank_of(sighting).value_or(-1);
+    if (rule.role > Role::late || rule.name == "hardware" || rule.kind == Kind::collective_mismatch)
+      return false;
+    // An aborted collective leaves garbage in its output, which can set off any error.
+    if (follows(aborted_, rank)) return true;
+    if (rule.role == Role::exception && follows(of_rank_, rank)) return true;
+    return (rule.role == Role::exception || rule.role == Role::late ||
+            rule.name == "loader-killed") &&
+           follows(of_file_, sighting.quote.file);
   }
 
  private:
   const Job& job_;
   std::map<size_t, const Sighting*> of_file_;
   std::map<int64_t, const Sighting*> of_rank_;
+  std::map<int64_t, const Sighting*> aborted_;
 };
 
 void add_stack(Suspect& suspect) {

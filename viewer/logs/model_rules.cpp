@@ -180,7 +180,7 @@ constexpr Rule rules[] = {
      hint, Kind::non_finite, harmless | blameless,
      "The loss scaler skipped steps, which is normal at the start and now and then in fp16", "", ""},
     {"mask-values", "loss_mask|loss mask",
-     R"(loss[_ ]mask[^\[\]]{0,40}tensor\(\[+[^\]]*?(?P<value>-\d*[1-9][\d.e+-]*|-0\.0*[1-9][\de+-]*|[1-9]\.\d+e(?:\+0[2-9]|[+-][1-9]\d)|nan|inf)[,\]])",
+     R"(loss[_ ]mask(?:[^\[\]]{0,40}tensor\(|: ?)\[+[^\]]*?(?P<value>-\d*[1-9][\d.e+-]*|-0\.0*[1-9][\de+-]*|[1-9]\.\d+e(?:\+0[2-9]|[+-][1-9]\d)|nan|inf)[,\]])",
      symptom, Kind::contract, multiline, "A printed loss mask holds {value}, where only 0 and 1 belong",
      "Where it was overwritten.", "Find where the mask was last valid: {record}"},
     {"mask-weights", "loss_mask|loss mask",

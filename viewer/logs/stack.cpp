@@ -99,8 +99,9 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
     if (const size_t start = lead.rfind(header); start != nowhere) {
       const size_t room = std::min<size_t>(start, 300);
       const std::string_view above = lead.substr(start - room, room);
-      stack.ignored =
-          stack.ignored || contains(above, "Exception ignored") || contains(above, "Logging error");
+      for (const char* words : {"Exception ignored", "Logging error", "Error in atexit"})
+        stack.ignored = stack.ignored || contains(above, words);
+      stack.background = contains(above, "Exception in thread");
       static const RE2 relayed(R"(^[^:]*: \(RANK (\d{1,8})\))", RE2::Latin1);
       const std::string_view title = lead.substr(start, 64);
       RE2::PartialMatch({title.data(), title.size()}, relayed, &stack.raised_on);
@@ -108,6 +109,8 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
   }
   std::string_view after = text.substr(at - text.data(), 1500);
   if (const char* next = find_own(after, header)) after = {at, next};
+  // ms-swift prints the traceback of each sample that it drops.
+  stack.ignored = stack.ignored || contains(after.substr(0, 500), "👆There are errors in the");
   stack.chained = find_own(after, "above exception") != nullptr;
   return stack;
 }

@@ -13,9 +13,10 @@ struct Stack {
   std::string innermost;  // "rope.py:120 in forward"; empty if there is no traceback
   std::string own;        // the innermost frame outside PyTorch and Python, if that is another
   analysis::Phase phase = analysis::Phase::none;
-  bool ignored = false;    // Python printed it and went on
-  int32_t raised_on = -1;  // the rank whose exception this is, if another prints it
-  bool chained = false;    // another exception was raised while it was handled
+  bool ignored = false;     // Python printed it and went on
+  int32_t raised_on = -1;   // the rank whose exception this is, if another prints it
+  bool background = false;  // it ended only a thread
+  bool chained = false;     // another exception was raised while it was handled
 };
 
 // Looks back from `at` for the frames that `speaker` printed, among those of others.

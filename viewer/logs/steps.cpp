@@ -50,7 +50,7 @@ bool is_limit(std::string_view name) {
 }
 bool is_evaluation(std::string_view name) {
   return contains(name, "eval") || contains(name, "val_") || contains(name, "val/") ||
-         contains(name, "valid") || contains(name, "test");
+         name == "val " || contains(name, "valid") || contains(name, "test");
 }
 
 double number_at(const char* at) { return std::strtod(std::string(at, 24).c_str(), nullptr); }
@@ -133,6 +133,9 @@ void StepReader::see_bad_loss(std::string_view text, const char* at) {
   const std::string_view name = qualifier(text, at);
   if (is_evaluation(name)) return count(steps_.bad_evaluation, text, at);
   if (is_limit(name) && (*value_after(at + 4) | 0x20) != 'n') return;
+  // Printed settings, such as early_stop_loss, come before the steps.
+  if (lines_ == 0 && name.ends_with('_') && !contains(name, "train") && !parse(text, at, true))
+    return;
   if (steps_.bad_loss.count == 0) {
     // "Why is the loss nan?" is prose.
     if (at[4] == ' ' && !contains({at + 4, value_after(at + 4)}, ":") &&

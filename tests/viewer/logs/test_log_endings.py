@@ -13,6 +13,7 @@ from tests.viewer.logs.shapes import (
     step,
     steps,
     tagged,
+    timeouts,
     torchrun,
     traceback,
 )
@@ -49,6 +50,10 @@ def test_unknown_last_words_are_never_an_all_clear(explain, line):
         ("n1: rank 3 died from signal 11\nn1: rank 1 died from signal 15", "crash", [3]),
         ("=   RANK 3 PID 77 RUNNING AT n1\n=   KILLED BY SIGNAL: 9 (Killed)", "crash", [3]),
         ("[rank: 1] Child process with PID 77 terminated with code -11.", "crash", [1]),
+        (traceback(None, "KeyError: 1") + "srun: error: n1: task 3: Exited with exit code 1", "exception", [3]),
+        (traceback(None, "KeyError: 1") + "  Process name: [[7,1],3]\n  Exit code:    1", "exception", [3]),
+        ("*** JOB 7 ON n1 CANCELLED AT 10:00 ***\n" + traceback(1, "RuntimeError: CUDA error: unspecified launch failure"), "crash", []),
+        ("loss_mask: [1.0, 0.0, -3.5e12, 1.0]", "contract", []),
         ("Bus error", "crash", []),
         ("free(): invalid pointer\n" + torchrun(2, -6), "crash", [2]),
         ("F0301 10:00:00.1 77 pool.cc:91] Check failed: size > 0", "contract", []),
@@ -113,6 +118,12 @@ def test_a_size_that_gloo_refuses_clears_no_rank(cause):
     assert found["evidence"]["candidate_ranks"] == [0, 1]
 
 
+@pytest.mark.parametrize("error", [FULL, "RuntimeError: CUDA error: an illegal memory access"])
+def test_errors_after_a_ranks_own_time_out_do_not_make_it_the_cause(cause, error):
+    found = cause(timeouts([0, 1, 3]) + traceback(1, error) + torchrun(1, -6, size=4))
+    assert (found["kind"], found["ranks"], found["victims"]) == ("hang", [2], [0, 1, 3])
+
+
 HEALTHY = {
     "the store leaves first": steps(1, 2, 2) + "[rank5]:[W301 10:00:00.1 a.cpp:1] Failed to check the flag on TCPStore, with error: Connection reset by peer",
     "a logged traceback": "".join(f"[rank0]:W0301 10:00:00.1 77 convert_frame.py:9] {line}\n" for line in traceback(None, "RuntimeError: no compiler").splitlines()) + steps(1, 2),
@@ -122,6 +133,9 @@ HEALTHY = {
     "warnings after the steps": steps(1, 2) + "a.py:9: UserWarning: Failed to initialize NumPy\nwandb: Network error (ReadTimeout), entering retry loop.\n",
     "metrics named for errors": "step 1 | loss: 2.0 | timeout rate: 0.1 |\ntest error: 0.2, failed: 0\n",
     "a few skipped steps": SKIPPED * 5 + steps(10, 12),
+    "a thread at the end": steps(1, 2, 2) + "Exception in thread Thread-3:\n" + traceback(None, "BrokenPipeError: x"),
+    "a dropped sample": traceback(None, "MaxLengthError: too long") + "[WARNING:swift] 👆👆👆There are errors in the dataset\n" + steps(1, 1),
+    "limits": "early_stop_loss: inf\n" + steps(1, 2) + "best val loss: inf\n",
     "loss is": "epoch: 1 step: 1, loss is 2.3\n",
 }  # fmt: skip
 
