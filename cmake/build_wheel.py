@@ -51,12 +51,13 @@ class _Build:
     def run(self, tool: str, *words: str | Path) -> str:
         return _output_of(self._cache[f"CMAKE_{tool}"], *words)
 
-    def set_search_path(self, binary: Path) -> None:
-        """Makes it look for libraries in its own folder, and nowhere on the building machine."""
+    def set_search_path(self, binary: Path, *folders: str) -> None:
+        """Makes it look for libraries beside itself and in `folders`, not in the build's."""
         if re.search(r"\((RPATH|RUNPATH)\)", self.run("READELF", "--dynamic", binary)):
             with tempfile.NamedTemporaryFile("w", suffix=".cmake") as script:
-                print('file(RPATH_SET FILE "${file}" NEW_RPATH "$ORIGIN")', file=script, flush=True)
-                self.run("COMMAND", f"-Dfile={binary}", "-P", script.name)
+                print('file(RPATH_SET FILE "${file}" NEW_RPATH "${path}")', file=script, flush=True)
+                path = ":".join(("$ORIGIN", *folders))
+                self.run("COMMAND", f"-Dfile={binary}", f"-Dpath={path}", "-P", script.name)
 
     def glibc_needed(self, binary: Path) -> int:
         versions = re.findall(r"Name: GLIBC_2\.(\d+)", self.run("READELF", "-V", binary))
@@ -82,7 +83,10 @@ def _stage(build: _Build, stage: Path) -> list[Path]:
     binaries = sorted(stage.glob("*/*"))
     for binary in binaries:
         build.run("STRIP", "--strip-debug", binary)
-        build.set_search_path(binary)
+        # A CUDA build of PyTorch has loaded its own CUPTI. Other programs get the Toolkit's.
+        needed = _libraries_of(build.folder / "lib" / binary.name) if "cupti" in binary.name else {}
+        toolkit = [str(Path(path).parent) for name, path in needed.items() if "cupti" in name]
+        build.set_search_path(binary, *toolkit)
     return binaries
 
 

@@ -83,8 +83,8 @@ def test_record_explain_diff_and_load(installed):
     assert (cause["kind"], cause["site"], cause["step"]) == ("non-finite", "1", 0)
     assert installed.report("diff", "healthy", "healthy")["compared"] > 20
     assert installed.report("diff", "healthy", "broken", code=1)["findings"][0]["site"] == "1"
-    probe = "import rankscope; print(next(rankscope.load('healthy').records('metric')) is not None)"
-    assert installed.run("python", "-c", probe, PATH="") == "True\n"
+    probe = "import rankscope; print(rankscope.load('healthy').info['steps'])"
+    assert installed.run("python", "-c", probe, PATH="") == "2\n"
 
 
 def test_a_job_loads_librankscope_and_nothing_else_of_ours(installed, loaded_by_a_healthy_job):

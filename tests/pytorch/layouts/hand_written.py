@@ -5,6 +5,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from tests.pytorch.layouts.planted import plant
+
 LAYERS, HIDDEN, HEADS, VOCAB, SEQUENCE, BATCH = 2, 48, 4, 96, 24, 4
 HEAD = HIDDEN // HEADS
 
@@ -169,7 +171,7 @@ def run_stage(model, pp, tokens, loss_of):
         dist.send(received.grad, group=pp, group_dst=pp.rank() - 1)
 
 
-def train(tp=1, cp=1, dp=1, pp=1, bug=None, dtype="float32", average=True):
+def train(tp=1, cp=1, dp=1, pp=1, bug=None, dtype="float32", average=True, fault=None):
     """With `average`, each rank's loss is a mean and the gradients are averaged. Otherwise sums."""
     dist.init_process_group("gloo")
     names = ("pp", "dp", "cp", "tp")
@@ -178,6 +180,8 @@ def train(tp=1, cp=1, dp=1, pp=1, bug=None, dtype="float32", average=True):
     model = Gpt(groups, bug)
     load(model, groups["tp"])
     model.to(getattr(torch, dtype))
+    if fault:
+        plant(model, *fault)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     own = zigzag(SEQUENCE, cp, groups["cp"].rank())
     for step in range(2):

@@ -9,6 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
+from tests.pytorch.layouts.planted import plant
+
 VOCAB, SEQUENCE, BATCH = 101, 20, 8
 # With TP2 the MLP is as wide as the residual stream, so that no shape tells them apart.
 SIZES = {
@@ -78,11 +80,14 @@ def train(
     recompute=False,
     divide_late=False,
     bug=None,
+    fault=None,
 ):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    if fault:
+        plant(model, *fault)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model, dp = parallelize(model.train(), wrapper, tp)

@@ -5,6 +5,7 @@ import sys
 import torch
 
 from tests.pytorch.layouts import megatron_job as job
+from tests.pytorch.layouts.planted import plant
 
 
 def state():
@@ -115,7 +116,9 @@ def expert_rows_reversed():
     after(job, "build_model", reverse)
 
 
-def train(flags="", change=None):
+def train(flags="", change=None, fault=None):
+    if fault:
+        after(job, "build_model", lambda model: plant(model, *fault) or model)
     if change is not None:
         globals()[change]()
     sys.argv = ["megatron_job.py", "--steps", "2", *flags.split()]

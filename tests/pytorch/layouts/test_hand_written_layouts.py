@@ -6,7 +6,14 @@ import pytest
 
 from bench.accuracy.harness import report
 from tests.pytorch import launch
-from tests.pytorch.layouts.verdicts import assert_equivalent, first_error, notes, place, train
+from tests.pytorch.layouts.verdicts import (
+    assert_equivalent,
+    assert_found,
+    first_error,
+    notes,
+    place,
+    train,
+)
 
 CP = "ranks cp=*\nsequence zigzag\n"
 WEIGHTS = "column *.qkv 1:1:1\ncolumn *.up\nrow *.proj partial\nrow *.down partial\n"
@@ -37,6 +44,11 @@ def test_rules_make_a_layout_equivalent_to_one_process(job, ranks, rules, layout
 
 def test_zigzag_in_bf16(job):
     assert_equivalent(job(dtype="bfloat16"), job(2, CP, cp=2, dtype="bfloat16"))
+
+
+def test_a_small_error_on_one_zigzag_rank_is_found_in_bf16(job):
+    fault = (1, "blocks.0.mlp.act", "backward", 1.05)
+    assert_found(job(dtype="bfloat16"), job(2, CP, cp=2, dtype="bfloat16", fault=fault), *fault)
 
 
 @pytest.mark.parametrize("average", [True, False])

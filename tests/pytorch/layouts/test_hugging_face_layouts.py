@@ -4,7 +4,13 @@ import functools
 
 import pytest
 
-from tests.pytorch.layouts.verdicts import assert_equivalent, first_error, notes, place
+from tests.pytorch.layouts.verdicts import (
+    assert_equivalent,
+    assert_found,
+    first_error,
+    notes,
+    place,
+)
 
 long = pytest.mark.long
 
@@ -14,19 +20,36 @@ def job(recorded):
     return functools.partial(recorded, "hugging_face")
 
 
+DDP = {"wrapper": "ddp", "micro_batch": 2}
+FSDP = {"wrapper": "fsdp", "micro_batch": 3}
+TP = {"tp": 2, "micro_batch": 4}
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, {"wrapper": "ddp", "micro_batch": 2}),
-        (2, {"wrapper": "fsdp", "micro_batch": 3}),
-        (2, {"tp": 2, "micro_batch": 4}),
+        (2, DDP),
+        (2, FSDP),
+        (2, TP),
         pytest.param(4, {"wrapper": "fsdp", "tp": 2, "micro_batch": 1}, marks=long),
         pytest.param(2, {"tp": 2, "recompute": True}, marks=long),
     ],
 )
 def test_a_wrapper_is_equivalent_to_one_process(job, ranks, layout, dtype):
     assert_equivalent(job(dtype=dtype), job(ranks, dtype=dtype, **layout), least_compared=400)
+
+
+@pytest.mark.parametrize("layout", [DDP, FSDP, TP])
+@pytest.mark.parametrize(
+    ("dtype", "fault"),
+    [
+        ("bfloat16", (1, "model.layers.1.mlp.up_proj", "forward", 1.05)),
+        pytest.param("float32", (1, "model.layers.0.mlp.act_fn", "backward", 1.001), marks=long),
+    ],
+)
+def test_a_small_error_on_one_rank_is_found(job, layout, dtype, fault):
+    assert_found(job(dtype=dtype), job(2, dtype=dtype, fault=fault, **layout), *fault)
 
 
 # GPT-2's norms add up their gradients in bf16, OPT's keys have a bias whose gradient is nothing

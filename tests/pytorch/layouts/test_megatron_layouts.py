@@ -2,7 +2,13 @@
 
 import pytest
 
-from tests.pytorch.layouts.verdicts import assert_equivalent, first_error, notes, place
+from tests.pytorch.layouts.verdicts import (
+    assert_equivalent,
+    assert_found,
+    first_error,
+    notes,
+    place,
+)
 
 MOE = "--experts 4"
 long = pytest.mark.long
@@ -10,8 +16,8 @@ long = pytest.mark.long
 
 @pytest.fixture
 def job(recorded):
-    return lambda flags="", ranks=1, change=None: recorded(
-        "megatron_variants", ranks, flags=" ".join(flags.split()), change=change
+    return lambda flags="", ranks=1, change=None, fault=None: recorded(
+        "megatron_variants", ranks, flags=" ".join(flags.split()), change=change, fault=fault
     )
 
 
@@ -35,12 +41,15 @@ def test_a_layout_is_equivalent_to_one_rank(job, model, layout, ranks, precision
     assert_equivalent(job(common), job(f"{common} {layout}", ranks), least_compared=500)
 
 
-def test_middle_stages_need_no_tokens(job):
-    assert_equivalent(job(), job("--pp 4", 4, "blind_stages"), least_compared=500)
+@pytest.mark.parametrize("precision", ["", pytest.param("--bf16", marks=long)])
+def test_middle_stages_need_no_tokens(job, precision):
+    blind = job(f"{precision} --pp 4", 4, "blind_stages")
+    assert_equivalent(job(precision), blind, least_compared=500)
 
 
-def test_identical_prompts_are_told_apart(job):
-    result = assert_equivalent(job("", 1, "identical_prompts"), job("", 2, "identical_prompts"))
+@pytest.mark.parametrize("precision", ["", pytest.param("--bf16", marks=long)])
+def test_identical_prompts_are_told_apart(job, precision):
+    result = assert_equivalent(*(job(precision, ranks, "identical_prompts") for ranks in (1, 2)))
     assert "matched by their content" in notes(result)
 
 
@@ -130,6 +139,30 @@ def test_a_bug_is_found_where_it_is(job, bug, model, layout, expected, words, pr
     cause = first_error(job(common), job(f"{common} {layout}", 2, bug))
     assert place(cause) == expected
     assert words in cause["message"]
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "ranks", "layer", "factor"),
+    [
+        ("", "--tp 2 --sp", 2, 0, 1.001),
+        ("--bf16", "--pp 2", 2, 2, 1.05),
+        pytest.param(MOE, "--tp 2 --sp --pp 2 --ep 2", 8, 0, 1.001, marks=long),
+    ],
+)
+def test_a_small_error_in_a_gradient_is_not_blamed_on_the_embedding(
+    job, model, layout, ranks, layer, factor
+):
+    """Dropout at p = 0 hands the embedding's own tensor to the layers, so that both have taken it."""
+    site = LAYER + ".{}.self_attention.core_attention"
+    trace = job(f"{model} {layout}", ranks, fault=(1, site.format(0), "backward", factor))
+    assert_found(job(model), trace, 1, site.format(layer), "backward", factor)
+
+
+def test_advice_names_no_flag_of_the_built_in_runtime(job):
+    model = f"{MOE} --bf16"
+    result = assert_equivalent(job(model), job(f"{model} --tp 2 --sp --pp 2 --ep 2", 8))
+    assert "Routers chose other experts" in notes(result)
+    assert "-like" not in str(result["findings"])
 
 
 def test_expert_gradients_scaled_by_the_ep_size(job):

@@ -2,6 +2,8 @@
 
 import importlib
 
+import pytest
+
 from bench.accuracy.harness import headline, report
 
 
@@ -27,6 +29,13 @@ def first_error(reference, trace):
     result = report("diff", reference, trace)
     assert result["verdict"] == "diverged", f"{reference} {trace} {headline(result)}"
     return result["findings"][0]
+
+
+def assert_found(reference, trace, rank, site, phase, factor):
+    """The first finding is the error that `planted.plant` made."""
+    cause = first_error(reference, trace)
+    assert place(cause) == ([rank], 0, phase, site)
+    assert cause["evidence"]["factor"] == pytest.approx(factor, abs=(factor - 1) / 5)
 
 
 def place(finding):

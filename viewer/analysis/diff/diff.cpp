@@ -319,6 +319,8 @@ class RunDiff {
 
   void add_notes() {
     std::vector<Finding>& findings = report_.findings;
+    // Only the built-in runtime can follow another run's routing or weights.
+    const bool hooked = counts_samples(b_);
     if (settings_.versions) findings.push_back(*settings_.versions);
     if (auto filters = note_filters(b_)) findings.push_back(std::move(*filters));
     append(findings, aligner_.notes(diverged_));
@@ -328,14 +330,17 @@ class RunDiff {
       findings.push_back(note(fmt::format("Routers chose other experts {} between scores that tie "
                                           "within the noise; that is harmless",
                                           counted(flipped_tokens_, "time")),
-                              "To rule it out, train B with --route-like A."));
+                              hooked ? "To rule it out, compare both layouts in fp32."
+                                     : "To rule it out, train B with --route-like A."));
     }
     if (agreement_.blind_from_step) {
       findings.push_back(note(
           fmt::format("From step {} on the runs have drifted so far apart that an error of {:.0f}% "
                       "in one operation could hide",
                       *agreement_.blind_from_step, blinding_error * 100),
-          "To judge later steps, record A with --level full and train B with --weights-like A."));
+          hooked ? "To judge later steps, resume both runs from one checkpoint there, or use fp32."
+                 : "To judge later steps, record A with --level full and train B with "
+                   "--weights-like A."));
     }
     if (const auto unused = options_.overrides.unused(); !unused.empty()) {
       findings.push_back({.kind = Kind::config,

@@ -106,7 +106,11 @@ double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& input
   const double from_noise =
       inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
   // What has cancelled to nothing but rounding can be any multiple of the other run's rounding.
-  const double from_rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
+  double from_rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
+  // Each token of an activation is rounded apart, so together they make a factor only of the
+  // rounding's square.
+  if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT)
+    from_rounding = std::max(inputs.epsilon, from_rounding * std::min(from_rounding, 1.0));
   return std::max({from_rounding, from_noise, 2 * drift_seen(tensor)}) +
          FLT_EPSILON * arithmetic_roundings + gain * inputs.factor;
 }
