@@ -47,7 +47,3 @@ add_dependencies(generated_headers rankscope_schema)
 if(TARGET rankscope_field_numbers)
   add_dependencies(generated_headers rankscope_field_numbers)
 endif()
-
-set(CPACK_GENERATOR TGZ)
-set(CPACK_PACKAGE_FILE_NAME rankscope-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
-include(CPack)

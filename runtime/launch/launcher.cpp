@@ -35,19 +35,32 @@ constexpr size_t max_held_bytes = 16 << 10;
 // mpirun takes about a second to end its ranks and remove their shared memory.
 constexpr auto time_to_terminate = std::chrono::seconds(3);
 
+// The relocatable archive brings its own Open MPI, which must be told where it now lies.
+std::string find_mpirun() {
+  const std::filesystem::path prefix =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
+      "libexec/rankscope";
+  if (!exists(prefix / "bin/mpirun")) return RANKSCOPE_MPIRUN;
+  for (const char* name : {"OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"})
+    setenv(name, prefix.c_str(), 1);
+  setenv("OMPI_PRTERUN", (prefix / "bin/prterun").c_str(), 1);
+  return prefix / "bin/mpirun";
+}
+
 std::vector<std::string> mpirun_command(int ranks, std::span<const std::string> arguments) {
   if (ranks > max_local_ranks) {
     throw InputError(fmt::format(
         "the layout has {} ranks, and at most {} are started on one host; use mpirun or srun",
         ranks, max_local_ranks));
   }
-  if (access(RANKSCOPE_MPIRUN, X_OK) != 0) {
+  const std::string mpirun = find_mpirun();
+  if (access(mpirun.c_str(), X_OK) != 0) {
     throw InputError(fmt::format(
         "cannot start {} ranks: {} is missing; start them with your own Open MPI, as in "
         "`mpirun -n {} rankscope train ...`",
-        ranks, RANKSCOPE_MPIRUN, ranks));
+        ranks, mpirun, ranks));
   }
-  std::vector<std::string> command = {RANKSCOPE_MPIRUN,
+  std::vector<std::string> command = {mpirun,
                                       "-n",
                                       std::to_string(ranks),
                                       "--oversubscribe",
