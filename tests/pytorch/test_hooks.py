@@ -1,5 +1,6 @@
 """What the hooks record, the finer mode, the API, and the recorder's own failures."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from rankscope import _abi, _settings
 from torch import nn
 
+from bench.accuracy import harness
 from bench.accuracy.harness import headline, report
 from tests.pytorch import healthy_jobs, tiny
 from tests.pytorch.launch import records, run
@@ -307,6 +309,33 @@ def test_a_signal_is_recorded_with_the_python_stack(number, tmp_path):
     assert (death["site"], death["death"]["signal"]) == ("blocks.1.attn", number)
     assert f"{frames[0]['file']}:{frames[0]['line']}" == line_of("# the signal")
     assert [frame["function"] for frame in frames[:3]] == ["attend", "forward", "forward"]
+
+
+def with_a_broken_dataset():
+    model = tiny.Model()
+
+    def collate(steps):
+        return tiny.batch({0: 0, 1: 1}[steps[0]])  # the missing key
+
+    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader(range(3), **options))
+
+    def loss_of(step):
+        tokens = next(batches)  # the user's line
+        with contextlib.suppress(RuntimeError):
+            model.blocks[0](torch.zeros(2, 3))
+        return tiny.cross_entropy(model(tokens), tokens)
+
+    tiny.train(model, loss_of)
+
+
+def test_a_failure_between_steps_is_blamed_on_no_module(tmp_path):
+    finding = first_finding(run(with_a_broken_dataset, trace=tmp_path, check=False).trace)
+    place = [finding[key] for key in ("kind", "step", "phase", "site")]
+    assert place == ["exception", 1, None, "script"]
+    line = line_of("# the missing key").rpartition(":")[2]
+    assert finding["message"].endswith(f'KeyError: 2 (File "{__file__}", line {line}, in collate)')
+    assert line_of("# the user's line") in harness.rankscope("explain", tmp_path).stdout
 
 
 def runs_out_of_memory():

@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/explain/fates.h"
 #include "viewer/analysis/words.h"
 
@@ -67,8 +68,32 @@ std::string signal_name(uint32_t signal) {
   return fmt::format("signal {}", signal);
 }
 
+// Hooks see nothing from the last update to the next module call, and that weight is not at fault.
+bool is_between_steps(const Fate& fate) {
+  if (!fate.work || fate.inside_work || fate.work.record->phase() != trace::PHASE_OPTIMIZER)
+    return false;
+  const Record* update = fate.work.timeline->operation_of(*fate.work.record);
+  return update != nullptr && has_inferred_inputs(*update);
+}
+
+// Where the path within an installed Python package begins; 0 for any other file.
+size_t package_start(std::string_view file) {
+  constexpr std::string_view folder = "-packages/";
+  const size_t at = file.rfind(folder);
+  return at == std::string_view::npos ? 0 : at + folder.size();
+}
+
+std::string describe_frame(const trace::Frame& frame, size_t path_start) {
+  const std::string& file = frame.file();
+  const std::string at =
+      frame.line() != 0 ? fmt::format("{}:{}", file.substr(path_start), frame.line())
+                        : fmt::format("{}+{:#x}", file.substr(file.rfind('/') + 1), frame.offset());
+  return frame.function().empty() ? at : fmt::format("{} ({})", frame.function(), at);
+}
+
 std::string doing(const Fate& fate) {
   if (!fate.work) return "outside any recorded operation";
+  if (is_between_steps(fate)) return "in the script, after the optimizer's step";
   const Record& record = *fate.work.record;
   if (!fate.inside_work) return "after " + record.site();
   if (record.has_collective())
@@ -112,7 +137,9 @@ class Narrator {
       finding.kind = Kind::exception;
       finding.message =
           fmt::format("{} failed {}: {}", who(finding.ranks), doing(first), death.message());
-      finding.advice = "The other ranks' errors only follow from this one.";
+      finding.advice = finding.victims.empty()
+                           ? "Start from that message, at the place where it was raised."
+                           : "The other ranks' errors only follow from this one.";
     }
     add_backtrace(death, finding);
     return finding;
@@ -215,6 +242,10 @@ class Narrator {
     }
     finding.place = place_of(*first.work.record);
     finding.place.tensor.clear();
+    if (is_between_steps(first)) {
+      finding.place = {.step = finding.place.step, .site = "script"};
+      return finding;
+    }
     const Record* tokens = first.work.timeline->latest_tensor("tokens", *first.work.record);
     if (tokens == nullptr || !has_tokens(tokens->tensor().placement())) return finding;
     const std::vector<int64_t> samples = coverage_of(tokens->tensor().placement()).samples;
@@ -229,17 +260,21 @@ class Narrator {
 
   static void add_backtrace(const trace::Death& death, Finding& finding) {
     std::vector<std::string> frames;
+    std::vector<std::string> shown;
+    bool own_shown = false;
     for (const trace::Frame& frame : death.frames()) {
-      const std::string file = frame.file().substr(frame.file().rfind('/') + 1);
-      const std::string at = frame.line() != 0 ? fmt::format("{}:{}", frame.file(), frame.line())
-                                               : fmt::format("{}+{:#x}", file, frame.offset());
-      frames.push_back(frame.function().empty() ? at
-                                                : fmt::format("{} ({})", frame.function(), at));
+      frames.push_back(describe_frame(frame, 0));
+      const size_t start = package_start(frame.file());
+      // The innermost few, and however far out it is, the first line of the user's own.
+      const bool own = start == 0 && frame.file().ends_with(".py");
+      if (frames.size() > 4 && (own_shown || !own)) continue;
+      if (shown.size() + 1 < frames.size()) shown.emplace_back("...");
+      shown.push_back(describe_frame(frame, start));
+      own_shown = own_shown || own;
     }
     if (frames.empty()) return;
     finding.evidence.emplace_back("backtrace", frames);
-    frames.resize(std::min<size_t>(frames.size(), 4));
-    finding.details.push_back(fmt::format("Backtrace: {}", fmt::join(frames, " < ")));
+    finding.details.push_back(fmt::format("Backtrace: {}", fmt::join(shown, " < ")));
   }
 
   static void add_waits(const Group& waiting, Finding& finding) {

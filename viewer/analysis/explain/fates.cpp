@@ -5,6 +5,8 @@
 #include <thread>
 #include <utility>
 
+#include "viewer/analysis/explain/clues.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -66,12 +68,20 @@ bool others_completed(const Exchange& exchange) {
          });
 }
 
+// The job caught the exception that ended its work, and has run another module since.
+bool recovered(const Fate& fate, const Record& next) {
+  return fate.inside_work && has_inferred_inputs(next) && has_inferred_inputs(*fate.work.record) &&
+         fate.work.timeline->outcome_of(*fate.work.record) == trace::OUTCOME_FAILED &&
+         fate.work.timeline->end_of(*fate.work.record) < &next;
+}
+
 void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
   for (const Record& record : timeline.records()) {
     const bool begins = record.has_scope_begin() || record.has_collective();
     if (!begins && !record.has_tensor() && !record.has_launch()) continue;
     if (is_capture(record)) continue;
     fate.busy_until_ns = std::max(fate.busy_until_ns, unix_ns(timeline.header(), record.time_ns()));
+    if (recovered(fate, record)) fate.inside_work = false;
     const auto outcome = begins ? timeline.outcome_of(record) : trace::OUTCOME_DONE;
     if (outcome == trace::OUTCOME_DONE || !is_operation(record)) {
       if (!fate.inside_work && !record.site().empty()) fate.work = {&timeline, &record};

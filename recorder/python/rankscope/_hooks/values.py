@@ -17,7 +17,16 @@ _LONGEST_MESSAGE = 2000
 
 
 def message_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_MESSAGE]
+    """One line. Of a traceback within it, as from a data loader's worker, only the end is kept."""
+    text, _, within = str(error).partition("Traceback (most recent call last):\n")
+    if within:
+        lines = within.splitlines()
+        cause = " ".join(line for line in lines if not line.startswith(" "))
+        places = [line.strip() for line in lines if line.startswith("  File ")]
+        text = f"{text.removesuffix('Original ')} {cause} ({''.join(places[-1:])})"
+    return " ".join([f"{type(error).__name__}:", *text.split()]).removesuffix(":")[
+        :_LONGEST_MESSAGE
+    ]
 
 
 def plain(tensor: Any) -> Any:
