@@ -47,8 +47,15 @@ def test_a_trace_holds_no_mark_of_an_injection(trace_of):
     assert "scale@" not in text
 
 
-@pytest.mark.parametrize("command", ["info", "dump", "explain", "profile"])
-@pytest.mark.parametrize("name", ["missing", "empty", "file"])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (command, name)
+        for command in ("info", "dump", "explain", "profile")
+        for name in ("missing", "empty", "file")
+        if (command, name) != ("explain", "file")  # which reads it as a log
+    ],
+)
 def test_what_is_no_trace_gets_one_line(tmp_path, command, name):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").write_text("step 1 loss 2.0\n")

@@ -113,7 +113,7 @@ def test_profile_passes_a_healthy_run(traces):
         ("diff one two --junit one/new.rseg", "a trace's file"),
         ("diff one two --junit same --html ./same", "the same file"),
         ("profile absent", "does not exist"),
-        ("explain .", "is not a trace"),
+        ("explain .", "holds no trace and no log"),
         ("explain one --bogus", "--bogus"),
     ],
 )
