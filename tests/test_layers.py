@@ -32,7 +32,11 @@ ALLOWED = {
 
 
 def sources(folder):
-    found = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".hpp", ".cpp")]
+    found = [
+        path
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".hpp", ".cpp", ".cu", ".cuh")
+    ]
     assert found
     return found
 
