@@ -1,4 +1,4 @@
-"""A user's program, which knows nothing of Rankscope. Its argument scales the last layer's input."""
+"""A user's program, unaware of Rankscope. Its argument scales the last layer's input."""
 
 import json
 import sys

@@ -102,7 +102,7 @@ LAYER = "decoder.layers"
             "",
             "--tp 2",
             ([0, 1], 0, "forward", f"{LAYER}.2.mlp.linear_fc2"),
-            "2.000 times",
+            "times the reference (= TP size)",
         ),
         (
             "gate_and_up_swapped",
@@ -152,7 +152,7 @@ def test_a_bug_is_found_where_it_is(job, bug, model, layout, expected, words, pr
 def test_a_small_error_in_a_gradient_is_not_blamed_on_the_embedding(
     job, model, layout, ranks, layer, factor
 ):
-    """Dropout at p = 0 hands the embedding's own tensor to the layers, so that both have taken it."""
+    """Dropout at p = 0 hands the embedding's own tensor to the layers, so both have taken it."""
     site = LAYER + ".{}.self_attention.core_attention"
     trace = job(f"{model} {layout}", ranks, fault=(1, site.format(0), "backward", factor))
     assert_found(job(model), trace, 1, site.format(layer), "backward", factor)

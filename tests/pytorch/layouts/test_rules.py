@@ -1,7 +1,8 @@
 import pytest
 from rankscope.placements import axes, grid, rules
 
-TEXT = "# Ranks é\n\nranks tp=2 cp=*  # the rest\nsequence zigzag\ncolumn *.qkv 2:1:1\nrow *.o partial\n"
+TEXT = "# Ranks é\n\nranks tp=2 cp=*  # the rest\nsequence zigzag\n"
+TEXT += "column *.qkv 2:1:1\nrow *.o partial\n"
 
 
 def load(tmp_path, text, encoding="utf-8"):

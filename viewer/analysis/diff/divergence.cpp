@@ -191,10 +191,17 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
   const bool source = tensor.inputs.empty() && tensor.earlier_inputs.empty();
-  std::string advice = fmt::format(
-      "Look at {} itself. To see the elements, record both runs with --level full --trace-sites "
-      "{}.",
-      finding.place.site, shell_word(tensor.key.site));
+  const auto has_values = [](const WholeTensor* whole) {
+    return whole->shards.front().first().timeline->header().level() == trace::LEVEL_FULL;
+  };
+  std::string advice = fmt::format("Look at {} itself. ", finding.place.site);
+  if (has_values(comparison.a) && has_values(comparison.b)) {
+    advice += "rankscope view A B shows the elements.";
+  } else {
+    advice +=
+        fmt::format("To see the elements, record both runs with --level full --trace-sites {}.",
+                    shell_word(tensor.key.site));
+  }
   if (role == trace::TENSOR_ROLE_PARAMETER && source) {
     finding.message = "The initial weights differ: " + finding.message;
     advice =
@@ -255,19 +262,27 @@ Discord find_discord(const Comparison& comparison, const Judgement& judgement) {
   for (const Part& part : comparison.parts) {
     const double squares = squared_norm(part.a.sketch);
     const auto agrees = [](const Piece& piece) { return variants_of(*piece.shard).size() == 1; };
-    if (std::ranges::any_of(part.b.pieces, agrees) ||
-        part.squared_error <= std::pow(3 * std::max(judgement.allowed, 1e-6), 2) * squares) {
-      continue;
-    }
+    if (std::ranges::any_of(part.b.pieces, agrees)) continue;
     Sketch sum;
     for (const Piece& piece : part.b.pieces) {
-      discord.copies.insert(discord.copies.end(), piece.shard->copies.begin(),
-                            piece.shard->copies.end());
       for (const auto& variant : variants_of(*piece.shard))
         sum.add(Sketch(variant.front().tensor()));
     }
-    const double product = dot(sum, part.a.sketch);
-    const double unexplained = 1 - product / squares * product / squared_norm(sum);
+    const auto unexplained_in = [&](const Sketch& sketch) {
+      const double product = dot(sketch, part.a.sketch);
+      return 1 - product / squares * product / squared_norm(sketch);
+    };
+    const double unexplained = unexplained_in(sum);
+    // In 16 bits the limit can be so wide that one term of a sum passes for the whole.
+    const bool sum_fits_better = unexplained_in(part.b.sketch) > std::max(25 * unexplained, 1e-4);
+    if (!sum_fits_better &&
+        part.squared_error <= std::pow(3 * std::max(judgement.allowed, 1e-6), 2) * squares) {
+      continue;
+    }
+    for (const Piece& piece : part.b.pieces) {
+      discord.copies.insert(discord.copies.end(), piece.shard->copies.begin(),
+                            piece.shard->copies.end());
+    }
     discord.are_terms =
         discord.are_terms && unexplained <= std::pow(std::min(judgement.allowed, 0.1), 2);
   }

@@ -110,7 +110,7 @@ class MegatronLayout:
         module.TopKRouter.routing = watched
 
     def _watch_optimizers(self) -> None:
-        """These step on copies of the weights, after they have unscaled and clipped the gradients."""
+        """These step on copies of the weights, after unscaling and clipping the gradients."""
         module = sys.modules.get("megatron.core.optimizer.optimizer")
         classes = [module.MegatronOptimizer] if module else []
         for cls in classes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rankscope.layout import Axis, AxisRole, Call, Host, Phase, Piece, Placement
@@ -88,7 +89,7 @@ class MegatronActivations(Activations):
         if offsets[:1] + offsets[-1:] != [0, length * count] or offsets != sorted(offsets):
             return None
         ranges: list[tuple[int, int]] = []
-        for start, end in zip(offsets, offsets[1:], strict=False):
+        for start, end in pairwise(offsets):
             share = split_sequence("zigzag", start, end - start, count, index)
             if share is None:
                 return None

@@ -47,7 +47,7 @@ class TorchLayout:
         self._signatures: dict[int, list[str]] = {}
         self._sites: dict[int, list[tuple[Any, str]]] = {}
         # For each parameter whose placement is known: its module's id, and the axes that
-        # that rules cut.
+        # rules cut.
         self._weights: dict[int, tuple[int, dict[int, Axis]]] = {}
         self._in_experts: set[int] = set()
         # Each router's top-k, if it returns no choices itself.
@@ -78,9 +78,10 @@ class TorchLayout:
             self._find_experts(module, site, parent)
             for name, parameter in module._parameters.items():
                 known = everything or id(parameter) in wrapping.averaged or is_dtensor(parameter)
-                if known and id(parameter) not in wrapping.opaque and parameter is not None:
-                    if cuts.get(name) or id(parameter) not in self._weights:
-                        self._weights[id(parameter)] = id(module), cuts.get(name, {})
+                if not known or id(parameter) in wrapping.opaque or parameter is None:
+                    continue
+                if cuts.get(name) or id(parameter) not in self._weights:
+                    self._weights[id(parameter)] = id(module), cuts.get(name, {})
         if self._source not in ("torch", "rules"):
             self._weights.clear()
         return sites

@@ -34,7 +34,7 @@ def margin_within_groups(scores: Any, top_k: int, groups: int, chosen_groups: in
 
 
 def margin_of(scores: Any, choices: Any) -> Any:
-    """0 where the choices are not the best scores: some other rule made them, by an unknown margin."""
+    """0 where another rule than the best scores made the choices, by an unknown margin."""
     worst_chosen = scores.gather(-1, choices).amin(-1)
     best_refused = scores.scatter(-1, choices, float("-inf")).amax(-1)
     return (worst_chosen - best_refused).clamp(min=0).nan_to_num(posinf=0.0)
