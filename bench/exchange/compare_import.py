@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 KERNELS_A_STEP = 5000
@@ -13,7 +14,7 @@ KERNELS_A_STEP = 5000
 def write_trace(path: Path, steps: int) -> None:
     """Operators, then launches, then kernels, as the profiler orders them."""
     kernel = {"device": 0, "stream": 7, "grid": [512, 1, 1], "block": [256, 1, 1]}
-    kinds = [
+    kinds: list[tuple[str, str, int, int, Mapping[str, object]]] = [
         ("cpu_op", "aten::addmm", 0, 15, {"Input Dims": [[4096], [8192, 1024], [1024, 4096]]}),
         ("cuda_runtime", "cudaLaunchKernel", 5, 5, {"cbid": 211}),
         ("kernel", "void gemm_kernel<float, 128, 64>(float const*, float*, int)", 12, 18, kernel),

@@ -56,7 +56,7 @@ class Judge {
       assume(fmt::format("cuDNN {} or later", cudnn_.text));
     std::vector<std::string> fixes;
     for (const Reason& reason : candidate_.reasons) {
-      const std::string fix = reason.fix.starts_with(upgrade_) ? upgrade(cudnn_) : reason.fix;
+      const std::string fix = reason.fix.starts_with(upgrade_words) ? upgrade(cudnn_) : reason.fix;
       if (std::ranges::count(fixes, fix) == 0) fixes.push_back(fix);
     }
     candidate_.fix = fmt::to_string(fmt::join(fixes, " and "));
@@ -67,9 +67,9 @@ class Judge {
   const Platform& platform;
 
  private:
-  static constexpr std::string_view upgrade_ = "upgrade cuDNN to";
+  static constexpr std::string_view upgrade_words = "upgrade cuDNN to";
   static std::string upgrade(const Version& to) {
-    return fmt::format("{} {} or later", upgrade_, to.text);
+    return fmt::format("{} {} or later", upgrade_words, to.text);
   }
 
   Candidate candidate_;

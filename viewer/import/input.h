@@ -9,7 +9,7 @@
 
 #include "formats/text/text_file.h"
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace rankscope::imports {
 

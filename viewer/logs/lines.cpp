@@ -89,9 +89,9 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 
 std::optional<int64_t> whole_number(std::string_view text) {
   int64_t number = 0;
-  const char* const end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, number);
-  return result.ec == std::errc{} && result.ptr == end ? std::optional(number) : std::nullopt;
+  const auto result = std::from_chars(text.data(), text.data() + text.size(), number);
+  return result.ec == std::errc{} && result.ptr == text.data() + text.size() ? std::optional(number)
+                                                                             : std::nullopt;
 }
 
 std::string without_digits(std::string_view text) {

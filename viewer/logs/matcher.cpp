@@ -7,6 +7,8 @@
 #include <cstring>
 #include <stdexcept>
 
+// Views mark places in one buffer here, and no pointer is read as a C string.
+// NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
 namespace rankscope::logs {
 namespace {
 
@@ -312,3 +314,4 @@ void Matcher::see(size_t anchor, const Hit& hit) {
 }
 
 }  // namespace rankscope::logs
+// NOLINTEND(bugprone-suspicious-stringview-data-usage)

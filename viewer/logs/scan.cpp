@@ -11,6 +11,8 @@
 #include "viewer/logs/source.h"
 #include "viewer/logs/steps.h"
 
+// Views mark places in one buffer here, and no pointer is read as a C string.
+// NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
 namespace rankscope::logs {
 namespace {
 
@@ -216,3 +218,4 @@ Log scan_logs(const std::vector<fs::path>& paths) {
 }
 
 }  // namespace rankscope::logs
+// NOLINTEND(bugprone-suspicious-stringview-data-usage)

@@ -34,9 +34,11 @@ std::string load(const fs::path& path) {
   std::string script = without_marks(text::TextFile(path).text());
   static const RE2 hard_space(R"((?m)^[^#\n]*?(\xc2\xa0[-$\\]|--[\w-]+\xc2\xa0))", RE2::Latin1);
   if (re2::StringPiece found; RE2::PartialMatch(script, hard_space, &found)) {
-    text::refuse(path, fmt::format("line {} has a no-break space (U+00A0), as copied from a web "
-                                   "page, which Bash does not take for a blank; replace each one",
-                                   1 + std::count(script.c_str(), found.data(), '\n')));
+    text::refuse(
+        path, fmt::format("line {} has a no-break space (U+00A0), as copied from a web "
+                          "page, which Bash does not take for a blank; replace each one",
+                          1 + std::count(script.begin(),
+                                         script.begin() + (found.data() - script.data()), '\n')));
   }
   return script;
 }
@@ -357,7 +359,7 @@ Truth Interpreter::run_program(const Words& words, const Node& node) {
     if (variable == expander_.variables.end() || variable->second.items.empty()) continue;
     command.variables[watched] = variable->second.items[0];
   }
-  for (const std::string& word : command.words) expander_.charge(word.size() + sizeof word);
+  for (const std::string& word : command.words) expander_.charge(word.size() + sizeof(std::string));
   script_.commands.push_back(std::move(command));
   return {{}, {{name}}};
 }

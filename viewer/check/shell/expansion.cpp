@@ -221,7 +221,7 @@ Words Expander::values_of(const std::string& name, std::string_view index) {
   }
   const Variable* found = find(name == "*" ? "@" : name);
   if (found == nullptr) return {not_set(name)};
-  for (const std::string& item : found->items) charge(item.size() + sizeof item);
+  for (const std::string& item : found->items) charge(item.size() + sizeof(std::string));
   if (all) return found->items;
   // The subscript may change the variables.
   const Variable variable = *found;
@@ -378,7 +378,7 @@ void Expander::set_item(const std::string& name, std::string_view index, const s
     variable = {{mark({{"$" + name}})}};
     return;
   }
-  charge(*at * sizeof value);
+  charge(*at * sizeof(std::string));
   if (*at >= std::ssize(variable.items)) variable.items.resize(*at + 1);
   variable.items[*at] = value;
 }

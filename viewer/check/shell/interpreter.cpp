@@ -171,7 +171,8 @@ Truth Interpreter::run_for_each(const Node& node) {
 
 Variables Interpreter::copy_variables() {
   for (const auto& [name, variable] : expander_.variables) {
-    for (const std::string& item : variable.items) expander_.charge(item.size() + sizeof item);
+    for (const std::string& item : variable.items)
+      expander_.charge(item.size() + sizeof(std::string));
     expander_.charge(name.size() + sizeof variable);
   }
   return expander_.variables;
