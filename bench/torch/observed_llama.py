@@ -61,7 +61,7 @@ def saving_hooks(model: Any, folder: Path) -> Observer:
 
 
 def msprobe(model: Any, folder: Path) -> Observer:
-    from msprobe.pytorch import PrecisionDebugger
+    from msprobe.pytorch import PrecisionDebugger  # type: ignore[import-not-found]
 
     debugger = PrecisionDebugger(task="statistics", dump_path=str(folder), level="L0")
 

@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <span>
 
@@ -43,15 +44,16 @@ void add_options(CLI::App& app, Request& request) {
   add("--run-id", request.run_id, "TEXT", "Joins the hosts that each run this command, as one run");
 }
 
+// The filters throw InputError for text that they cannot read.
 void check_filters(const Request& request) {
-  using recorder::NumberFilter;
-  using recorder::SitePatterns;
-  NumberFilter("--trace-steps", request.steps);
-  NumberFilter("--trace-ranks", request.ranks);
-  NumberFilter("--operator-steps", request.operator_steps);
-  SitePatterns("--trace-sites", request.sites);
-  SitePatterns("--row-projections", request.row_projection_sites);
-  SitePatterns("--operator-sites", request.operator_sites);
+  const std::array<recorder::NumberFilter, 3> numbers{
+      {{"--trace-steps", request.steps},
+       {"--trace-ranks", request.ranks},
+       {"--operator-steps", request.operator_steps}}};
+  const std::array<recorder::SitePatterns, 3> sites{
+      {{"--trace-sites", request.sites},
+       {"--row-projections", request.row_projection_sites},
+       {"--operator-sites", request.operator_sites}}};
 }
 
 // Where several hosts start at once, the trace in the folder may be a peer's. The library tells it

@@ -82,7 +82,8 @@ def run(program, *args, ranks=1, trace=None, check=True, stalled=300, env=None, 
 
     The program calls `init_process_group("gloo")` itself. `options` are those of `rankscope
     record` by their variables' names, such as level="full" or rules=PATH. Once a rank fails, or
-    all have been idle for `stalled` seconds, they get SIGTERM. With `check`, ranks and recorder must all succeed.
+    all have been idle for `stalled` seconds, they get SIGTERM. With `check`, ranks and
+    recorder must all succeed.
     """
     environment = dict(env or {})
     if trace is not None:

@@ -140,9 +140,8 @@ def test_every_collective_is_recorded_with_its_group_and_number(tmp_path):
     )
     found = [r for r in records(tmp_path, "collective") if r["rank"] == 0]
     calls = [r["collective"] for r in found]
-    kinds = (
-        "ALL_REDUCE ALL_GATHER REDUCE_SCATTER ALL_TO_ALL BROADCAST REDUCE GATHER SCATTER".split()
-    )
+    kinds = ["ALL_REDUCE", "ALL_GATHER", "REDUCE_SCATTER", "ALL_TO_ALL"]
+    kinds += ["BROADCAST", "REDUCE", "GATHER", "SCATTER"]
     expected = [(kind, "world", number) for number, kind in enumerate(kinds)]
     expected += [("SEND", "world", 0), ("ALL_REDUCE", "pair", 0), ("BARRIER", "pair", 1)]
     seen = [(c["kind"].removeprefix("COLLECTIVE_KIND_"), c["group"], c["sequence"]) for c in calls]
@@ -195,6 +194,44 @@ def test_the_finer_mode_keeps_to_its_sites_and_raises_no_alarm(tmp_path):
     assert "blocks.1.attn" in sites
     assert all(site.startswith("blocks.1") for site in sites)
     assert report("explain", tmp_path)["verdict"] == "ok"
+
+
+def with_unwritten_buffers():
+    """In this mode `torch.empty` holds NaN."""
+    torch.use_deterministic_algorithms(True)
+
+    def attend(_, query, key, value):
+        result = torch.empty_like(value)
+        for head in torch.arange(tiny.HEADS)[:, None]:
+            result.index_copy_(1, head, value[:, head])
+        return result
+
+    tiny.Attention.attend = attend
+    return healthy_jobs.fully_sharded()
+
+
+def test_the_finer_mode_passes_over_buffers_that_are_still_being_filled(tmp_path):
+    run(with_unwritten_buffers, ranks=2, trace=tmp_path, operator_steps="0-1")
+    result = report("explain", tmp_path)
+    assert result["verdict"] == "ok", headline(result)
+
+
+def with_advantages_from_equal_rewards():
+    model = tiny.ddp(tiny.Model())
+
+    def loss_of(step):
+        advantage = torch.zeros(()) / ((tiny.rank(), step) != (1, 1))
+        return model(tiny.batch(step)).mean() * advantage  # the first use
+
+    tiny.train(model, loss_of)
+
+
+def test_the_finer_mode_does_not_blame_an_operator_that_was_given_a_nan(tmp_path):
+    run(with_advantages_from_equal_rewards, ranks=2, trace=tmp_path, operator_steps="1")
+    finding = first_finding(tmp_path)
+    assert finding["message"].startswith("NaN enters loss on rank 1")
+    assert finding["evidence"]["source"] == line_of("# the first use")
+    assert finding["evidence"]["path"] == ["to rank 0 by the all-reduce over world at gradients"]
 
 
 def with_the_api(folder):

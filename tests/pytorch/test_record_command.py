@@ -170,7 +170,8 @@ def test_compiled_code_loader_workers_and_the_exit_code(tmp_path):
         model.blocks[0] = torch.compile(model.blocks[0], backend="aot_eager")
         model.blocks[1].attn.compile(backend="aot_eager", fullgraph=True)
         batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1, collate_fn=collate))
-        print(tiny.train(model, lambda step: tiny.cross_entropy(model(next(batches)), tiny.batch(step))))
+        loss_of = lambda step: tiny.cross_entropy(model(next(batches)), tiny.batch(step))
+        print(tiny.train(model, loss_of))
         print(counters["stats"]["unique_graphs"])
         raise SystemExit(3)
         """,
@@ -205,7 +206,8 @@ def test_workers_of_multiprocessing_learn_their_ranks_from_their_group(method, t
             tiny.train(model, after_step=lambda step: 1 / (2 - step * rank))
 
         if __name__ == "__main__":
-            torch.multiprocessing.start_processes(worker, [sys.argv[1]], 2, start_method=sys.argv[2])
+            store, method = sys.argv[1:]
+            torch.multiprocessing.start_processes(worker, [store], 2, start_method=method)
         """,
     )
     result = record(tmp_path / "trace", sys.executable, job, tmp_path / "store", method)

@@ -128,7 +128,7 @@ class Writer:
     ) -> int:
         scope = self._scope
         count = min(len(inputs), _MOST_INPUTS)
-        self._inputs[:count] = inputs[:count]
+        self._inputs[:count] = list(inputs[:count])
         scope.kind, scope.name, scope.input_count = kind, name, count
         scope.attributes, scope.attribute_count = attributes, len(attributes or ())
         scope.reduction_length = reduction_length

@@ -101,8 +101,13 @@ class Host(Protocol):
 
     rank: int
     world_size: int
-    step: int
-    microbatch: int  # Counts top-level forward passes within the step, from 0.
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def microbatch(self) -> int:
+        """Counts top-level forward passes within the step, from 0."""
 
     def describe(self, section: Section, attributes: Mapping[str, Value]) -> None: ...
 

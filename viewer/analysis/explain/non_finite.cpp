@@ -150,10 +150,10 @@ bool describe_inputs(const Event& origin, const Trends& trends, Finding& finding
   const Record* growing = origin.record;
   if (!inputs.empty()) {
     const Record* largest = std::ranges::max(inputs, {}, peak);
-    finding.details.push_back(
-        fmt::format("Its inputs are finite. The largest, {} of {}, spans {:.3g} to {:.3g}.",
-                    largest->tensor().name(), largest->site(),
-                    largest->tensor().fingerprint().min(), largest->tensor().fingerprint().max()));
+    finding.details.push_back(fmt::format(
+        "Its recorded inputs are finite. The largest, {} of {}, spans {:.3g} to {:.3g}.",
+        largest->tensor().name(), largest->site(), largest->tensor().fingerprint().min(),
+        largest->tensor().fingerprint().max()));
     finding.evidence.emplace_back("largest_input", peak(largest));
     overflow = overflow || peak(largest) * peak(largest) > limit;
     if (peak(largest) > peak(growing)) growing = largest;
@@ -331,6 +331,15 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
             ? "Sum the loss and the token count over the CP group before dividing."
             : "Every label there is ignored, as when truncation leaves only the prompt. Drop such "
               "samples, or sum the loss and the count over the whole batch before dividing.";
+    return clue;
+  }
+  if (operation != nullptr &&
+      find_integer(operation->scope_begin().attributes(), "given_nan") == 1) {
+    finding.message = fmt::format("NaN enters {} on {}, from code that is not recorded",
+                                  finding.place.site, who(view, finding.ranks));
+    finding.advice =
+        "That operator was given it. Follow its operands back: to the batch, or to what runs "
+        "before the step's first module or outside the chosen sites.";
     return clue;
   }
   const bool overflow =

@@ -85,7 +85,7 @@ class Attention:
 
     def on_sdpa(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         given = [*args, *(None, 0.0, False)[len(args) - 3 :]]
-        tensors = [None if tensor is None else plain(tensor) for tensor in given[:4]]
+        tensors = [plain(tensor) for tensor in given[:4]]
         if self._context.step_scope == 0 or not all(t is None or is_readable(t) for t in tensors):
             return
         arguments = [*tensors, *given[4:], bool(kwargs.get("enable_gqa"))]

@@ -1,4 +1,4 @@
-"""Checks of a batch that need more than a fingerprint, and the names that explain's checks rely on."""
+"""Checks that need more than a fingerprint, and the names that explain's checks rely on."""
 
 from __future__ import annotations
 

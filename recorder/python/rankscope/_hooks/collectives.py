@@ -59,6 +59,8 @@ _REDUCE_OPS = {0: 1, 1: 4, 2: 5, 3: 3, 4: 2}
 _OTHER_REDUCE_OP = 6
 # Code that moves buckets of gradients or weights, which are recorded one by one elsewhere.
 _BUCKET_CODE = ("/nn/parallel/", "/ddp_comm_hooks/", "/distributed/fsdp/", "/core/distributed/")
+# Our own frames, and those that the finer mode's dispatch adds.
+_PLUMBING = ("/rankscope/_hooks/", "/torch/_ops.py", "/torch/_compile.py", "/_dynamo/eval_frame.py")
 _POLL_SECONDS = 0.1
 
 
@@ -79,7 +81,7 @@ def outcome_of(error: BaseException) -> int:
 
 def _moves_buckets() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame is not None and "/rankscope/_hooks/" in frame.f_code.co_filename:
+    while frame is not None and any(part in frame.f_code.co_filename for part in _PLUMBING):
         frame = frame.f_back
     # DDP's reducer is called by the autograd engine, with no Python in between.
     if frame is None or frame.f_code.co_name == "_engine_run_backward":
@@ -242,7 +244,7 @@ class Collectives:
     def issued(self, begun: Any, result: Any) -> None:
         at, made, waits, paired, sample, received = begun
         boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if boxed is None else dist.Work.unbox(boxed)
+        work: Any = None if boxed is None else dist.Work.unbox(boxed)
         if made == 0 or (work is None and not sample.is_cuda):
             self._context.writer.end(at, made)
             return

@@ -77,16 +77,16 @@ class Forward:
         stack = context.stack
         recomputing = in_backward()
         # One thread is followed. Another takes over only to train, and only between calls.
-        if context.thread not in (0, threading.get_ident()) and not recomputing:
-            if stack or self._backward.running or not context.grad_enabled:
-                return None
+        other_thread = context.thread not in (0, threading.get_ident()) and not recomputing
+        if other_thread and (stack or self._backward.running or not context.grad_enabled):
+            return None
         known = self._models.known.get(id(module)) or self._adopt(module)
         if known is None and isinstance(module, torch.fx.GraphModule):  # Made by torch.compile.
             return None
-        if stack and known is not None and known.label == stack[-1].at.site:
-            if module is not stack[-1].call.module:  # It is inside a wrapper.
-                self._use_weights(module, known, stack[-1])
-                return None
+        wrapper = stack[-1] if stack and module is not stack[-1].call.module else None
+        if wrapper is not None and known is not None and known.label == wrapper.at.site:
+            self._use_weights(module, known, wrapper)
+            return None
         parent, first = self._caller_of(module, known, recomputing, [args, kwargs])
         if parent is None:
             return None

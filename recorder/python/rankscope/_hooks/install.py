@@ -1,4 +1,4 @@
-"""Patches PyTorch, once. Each patch calls what it replaced exactly once, whatever the recorder does.
+"""Patches PyTorch, once. Each patch calls what it replaced once, whatever the recorder does.
 
 No dispatch mode is used: one would cost time in every operator, and make some choose other code.
 """
@@ -26,7 +26,7 @@ from .session import Session, compiler_callback
 from .steps import parameters_of
 from .values import message_of
 
-# These run the model on unwritten memory to learn its shapes, or step an optimizer to make its state.
+# These run a model on unwritten memory to learn its shapes, or step an optimizer to make its state.
 _DRY_RUNS = {
     "torch.distributed.pipelining.stage": (
         "PipelineStage._compute_outputs",

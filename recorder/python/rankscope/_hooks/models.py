@@ -113,7 +113,8 @@ class Models:
             if id(member) not in self.known:
                 whole = ".".join(filter(None, (prefix, site)))
                 self.known[id(member)] = Known(member, whole, self._later_stages * continues)
-                weakref.finalize(member, self.known.pop, id(member), None).atexit = False
+                finalizer: Any = weakref.finalize(member, self.known.pop, id(member), None)
+                finalizer.atexit = False
         names = {id(parameter): (site, name) for parameter, site, name in named}
         added = []
         for member, _ in sites:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
@@ -24,6 +25,7 @@ from .values import Memory, is_readable, message_of, plain, tensors_in
 _NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
 # Their results hold whatever the memory held, or wait for a collective.
 _UNWRITTEN = ("empty", "new_empty", "resize_", "set_")
+_OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_")
 # Infinity that these write was asked for.
 _FILLING = (
     "masked_fill",
@@ -62,6 +64,8 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
             raise
         if begun is not None:
             self._run(self._operators.end, *begun, result)
+        elif operator.overloadpacket.__name__.startswith(_UNWRITTEN):
+            self._run(self._operators.note_unwritten, result)
         return result
 
 
@@ -73,6 +77,8 @@ class Operators:
         self._mode = _Mode(self, run)
         self._memory = Memory()
         self._sources: dict[int, str] = {}  # By the number of the autograd node.
+        # Storages that may be filled piece by piece, and hold anything until then.
+        self._unwritten: weakref.WeakSet[Any] = weakref.WeakSet()
         self._entered = False
 
     def switch(self, computing: bool) -> None:
@@ -98,7 +104,9 @@ class Operators:
         context = self._context
         at = context.here()
         name = operator.overloadpacket.__name__
-        if at.phase not in (Phase.FORWARD, Phase.BACKWARD) or "c10d" in operator.namespace:
+        if at.phase not in (Phase.FORWARD, Phase.BACKWARD):
+            return None
+        if "c10d" in operator.namespace or operator.namespace == "fsdp":
             return None
         if in_backward() and not context.stack:
             node = torch._C._current_autograd_node()
@@ -113,15 +121,24 @@ class Operators:
         given = [tensor for _, tensor in tensors_in(args, "")]
         notes: list[Mapping[str, Any]] = [self._memory.notes_on(tensor, 0) for tensor in given]
         # What was made before the mode began, or is seen through a view, is not known to be finite.
-        masked = name.startswith(_FILLING) or any(
-            note["masked"] if note else _has_infinity(tensor)
-            for note, tensor in zip(notes, given, strict=True)
+        unseen = [
+            plain(t) for note, t in zip(notes, given, strict=True) if not note and _is_real(t)
+        ]
+        masked = (
+            name.startswith(_FILLING)
+            or any(note.get("masked") for note in notes)
+            or any(not tensor.is_cpu or tensor.isneginf().any() for tensor in unseen)
         )
+        given_nan = any(tensor.is_cpu and tensor.isnan().any() for tensor in unseen)
         inputs = [note.get("id", 0) for note in notes]
-        attributes = attributes_of({"inferred_inputs": 1, "source": source})
+        attributes = attributes_of({"inferred_inputs": 1, "source": source, "given_nan": given_nan})
         label = encode(f"{operator.namespace}::{name}")
         at.scope = context.writer.begin(at, abi.OPERATION, label, inputs, attributes)
         return at, name, masked
+
+    def note_unwritten(self, result: Any) -> None:
+        if isinstance(result, torch.Tensor) and _is_real(result):
+            self._unwritten.add(plain(result).untyped_storage())
 
     def fail(self, at: Where, error: BaseException) -> None:
         self._context.writer.end(at, at.scope, abi.FAILED, message_of(error))
@@ -133,6 +150,11 @@ class Operators:
         for label, tensor in tensors_in(results, f"{name}.output"):
             if not tensor.is_floating_point() or not is_readable(plain(tensor)):
                 continue
+            storage = plain(tensor).untyped_storage()
+            if storage in self._unwritten and not name.startswith(_OVERWRITING):
+                continue
+            if plain(tensor).nbytes == storage.nbytes():
+                self._unwritten.discard(storage)
             place = Where.from_buffer_copy(at)
             context.number_repeat(place, label)
             flags = abi.INFINITY_ALLOWED * masked
@@ -143,8 +165,6 @@ class Operators:
         context.writer.end(at, at.scope)
 
 
-def _has_infinity(tensor: Any) -> bool:
+def _is_real(tensor: Any) -> bool:
     local = plain(tensor)
-    if not local.is_floating_point() or not is_readable(local) or local.element_size() == 1:
-        return False
-    return not local.is_cpu or bool(local.isneginf().any())
+    return bool(local.is_floating_point() and is_readable(local) and local.element_size() > 1)

@@ -90,7 +90,7 @@ def outputs_in(result: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Memory:
-    """Notes on tensors, which last until the storage is freed or written to. It keeps none alive."""
+    """Notes on tensors, until the storage is freed or written to. It keeps none alive."""
 
     def __init__(self) -> None:
         self._notes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()

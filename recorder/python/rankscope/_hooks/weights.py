@@ -114,7 +114,7 @@ class Weights:
             context.writer.end(at, at.scope)
 
     def record_norm(self, norm: Any, clipped: list[Any], norm_type: float) -> None:
-        """`grad_norm` is checked against all recorded gradients, so only a norm of all gets that name."""
+        """Only a norm of all gradients is named `grad_norm`, which is checked against them."""
         context = self._context
         at = context.at(Phase.OPTIMIZER, b"optimizer")
         if type(norm) is not torch.Tensor or not context.writer.wants_tensors(at):
@@ -143,7 +143,7 @@ class Weights:
             context.read_metric("grad_norm", norm)
 
     def watch_for_updates(self) -> None:
-        """For a job without an optimizer, whose model may also be gone by the time that it exits."""
+        """For a job without an optimizer, whose model may also be gone when it exits."""
         trained = [(weight, p) for weight, p in self._existing() if p.requires_grad]
         self._held = [weight.module() for weight, _ in trained]
         self._probes = [(p, p._version, _first_bytes(p)) for _, p in trained[-_PROBES:]]
