@@ -52,10 +52,10 @@ def sdpa_ms() -> dict[str, float]:
     }
 
 
-def step_ms(folder: Path, traced: bool) -> float:
+def step_ms(folder: Path, level: str | None) -> float:
     metrics = folder / "metrics.jsonl"
     flags = [*MODEL.split(), "--device=cuda", "--quiet", "--overwrite", f"--metrics={metrics}"]
-    trace = [f"--trace={folder / 'trace'}"] if traced else []
+    trace = [f"--trace={folder / 'trace'}", f"--level={level}"] if level else []
     subprocess.run(["rankscope", "train", *flags, *trace], check=True)
     lines = metrics.read_text().splitlines()[2:]
     return statistics.median(float(json.loads(line)["seconds"]) for line in lines) * 1e3
@@ -71,9 +71,11 @@ def main() -> None:
     for kernel, theirs in sdpa_ms().items():
         print(f"{kernel}: {theirs / float(ours[kernel]):.0%} of SDPA's speed (aim: 70%)")
     with tempfile.TemporaryDirectory() as folder:
-        rounds = [[step_ms(Path(folder), traced) for traced in (False, True)] for _ in range(2)]
-    plain, traced = map(min, zip(*rounds, strict=True))
-    print(f"a step takes {plain:.1f} ms, and {traced / plain:.3f} times that traced (aim: 1.02)")
+        plain = step_ms(Path(folder), None)
+        print(f"a step takes {plain:.1f} ms")
+        for level in ("events", "fingerprint"):
+            ratio = step_ms(Path(folder), level) / plain
+            print(f"traced at --level {level}: {ratio:.3f} times that (aim: 1.02)")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,25 @@ class PinnedPool {
   std::multimap<size_t, void*> free_;
 };
 
+// The default pool is the job's, and gives its memory back to the driver at every synchronisation.
+cudaMemPool_t scratch_pool() {
+  static auto* const mutex = new std::mutex;
+  static auto* const pools = new std::map<int, cudaMemPool_t>;
+  int device = 0;
+  check(cudaGetDevice(&device), "fingerprint");
+  const std::scoped_lock lock(*mutex);
+  if (const auto found = pools->find(device); found != pools->end()) return found->second;
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = device;
+  cudaMemPool_t pool = nullptr;
+  check(cudaMemPoolCreate(&pool, &properties), "fingerprint");
+  uint64_t keep = 64 << 20;
+  cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep);
+  return (*pools)[device] = pool;
+}
+
 std::vector<Run> panels_of(const Dimension& columns) {
   std::vector<Run> panels;
   columns.for_each_joined_run([&](const Run& run) {
@@ -108,7 +127,7 @@ PendingFingerprint::PendingFingerprint(const PlacedTensor& tensor, Wanted wanted
   state.done.reset(event, cudaEventDestroy);
 
   void* memory = nullptr;
-  check(cudaMallocAsync(&memory, at.end, stream), "fingerprint");
+  check(cudaMallocFromPoolAsync(&memory, at.end, scratch_pool(), stream), "fingerprint");
   const std::shared_ptr<void> owner(memory, [stream](void* own) { cudaFreeAsync(own, stream); });
   auto* device = static_cast<std::byte*>(memory);
   check(cudaMemcpyAsync(device, host, at.tallies, cudaMemcpyHostToDevice, stream), "fingerprint");

@@ -7,7 +7,7 @@ add_library(rankscope_cupti_decode STATIC decode.cpp ${PROJECT_SOURCE_DIR}/kerne
 target_link_libraries(rankscope_cupti_decode
   PUBLIC rankscope rankscope_cuda_headers rankscope_settings PRIVATE fmt::fmt-header-only)
 
-add_library(rankscope-cupti MODULE injection.cpp tracer.cpp)
+add_library(rankscope-cupti MODULE injection.cpp ranges.cpp tracer.cpp)
 target_link_libraries(rankscope-cupti PRIVATE rankscope_cupti_decode CUDA::cupti ${CMAKE_DL_LIBS})
 target_link_options(rankscope-cupti PRIVATE
   -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections,--as-needed,-z,nodelete)

@@ -1,11 +1,6 @@
 #include "recorder/cupti/decode.h"
 
 #include <cxxabi.h>
-#include <nvtx3/nvToolsExt.h>
-#include <nvtx3/nvToolsExtSync.h>
-
-// It needs the two above.
-#include <generated_nvtx_meta.h>
 
 #include <algorithm>
 #include <array>
@@ -20,8 +15,10 @@ namespace {
 
 #if CUPTI_API_VERSION >= 130000
 using KernelRecord = CUpti_ActivityKernel10;
+using CopyRecord = CUpti_ActivityMemcpy6;
 #else
 using KernelRecord = CUpti_ActivityKernel9;
+using CopyRecord = CUpti_ActivityMemcpy5;
 #endif
 
 // The variants of each family (_ptsz, cooperative, CUDA 13's) begin with the same parameters.
@@ -74,19 +71,14 @@ void set_driver_geometry(RankscopeLaunch& launch, const Driver& given) {
                given.hStream);
 }
 
-std::string name_in(const nvtxEventAttributes_t* attributes) {
-  const bool plain = attributes != nullptr && attributes->messageType == NVTX_MESSAGE_TYPE_ASCII &&
-                     attributes->message.ascii != nullptr;
-  return plain ? attributes->message.ascii : "range";
-}
-
 }  // namespace
 
-bool queues_work(CUpti_CallbackDomain domain, CUpti_CallbackId id, const CUpti_CallbackData& call) {
-  if (family_of(domain, id) != Family::none) return true;
+Work work_of(CUpti_CallbackDomain domain, CUpti_CallbackId id, const CUpti_CallbackData& call) {
+  if (family_of(domain, id) != Family::none) return Work::kernel;
   const std::string_view name = call.functionName == nullptr ? "" : call.functionName;
-  return name.starts_with("cudaMemcpy") || name.starts_with("cuMemcpy") ||
-         name.starts_with("cudaGraphLaunch") || name.starts_with("cuGraphLaunch");
+  if (name.starts_with("cudaMemcpy") || name.starts_with("cuMemcpy")) return Work::copy;
+  const bool graph = name.starts_with("cudaGraphLaunch") || name.starts_with("cuGraphLaunch");
+  return graph ? Work::graph : Work::none;
 }
 
 RankscopeLaunch decode_launch(CUpti_CallbackDomain domain, CUpti_CallbackId id,
@@ -122,20 +114,19 @@ RankscopeLaunch decode_launch(CUpti_CallbackDomain domain, CUpti_CallbackId id,
   return launch;
 }
 
-std::string work_name(const CUpti_CallbackData& call) {
-  const std::string_view function = call.functionName == nullptr ? "" : call.functionName;
-  // The symbol is valid only for kernels.
-  if (function.find("Kernel") == std::string_view::npos || call.symbolName == nullptr)
-    return std::string(function);
+std::string demangled(const char* symbol) {
+  // Otherwise a C name such as "f" would be read as a type.
+  if (!std::string_view(symbol).starts_with("_Z")) return symbol;
   const std::unique_ptr<char, decltype(&std::free)> readable(
-      abi::__cxa_demangle(call.symbolName, nullptr, nullptr, nullptr), &std::free);
-  return readable ? readable.get() : call.symbolName;
+      abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr), &std::free);
+  return readable ? readable.get() : symbol;
 }
 
 int result_of(const CUpti_CallbackData& call) {
-  // These return text, and not an error.
-  const bool other = call.functionName != nullptr &&
-                     std::string_view(call.functionName).starts_with("cudaGetError");
+  // These return text, a handle or nothing.
+  const std::string_view name = call.functionName == nullptr ? "" : call.functionName;
+  const bool other = name.starts_with("cudaGetError") ||
+                     (name.starts_with("__cuda") && !name.starts_with("__cudaLaunch"));
   return other || call.functionReturnValue == nullptr
              ? 0
              : *static_cast<const int*>(call.functionReturnValue);
@@ -147,10 +138,16 @@ bool is_device_fault(int error) {
          (error >= cudaErrorHardwareStackError && error <= cudaErrorLaunchFailure);
 }
 
+bool is_outside_failure(int error) {
+  constexpr int contained = 226;  // a peer's memory failed; older headers lack its name
+  return error == cudaErrorMemoryAllocation || error == cudaErrorCudartUnloading ||
+         error == cudaErrorECCUncorrectable || error == cudaErrorNvlinkUncorrectable ||
+         error == contained || error == cudaErrorUnknown;
+}
+
 std::string describe_error(int error) {
   constexpr std::pair<int, const char*> known[] = {
       {cudaErrorInvalidValue, "invalid argument"},
-      {cudaErrorMemoryAllocation, "out of memory"},
       {cudaErrorInvalidConfiguration, "invalid configuration argument"},
       {cudaErrorNoKernelImageForDevice, "no kernel image for this device"},
       {cudaErrorIllegalAddress, "illegal memory access"},
@@ -173,7 +170,13 @@ std::string describe_refusal(int error, const RankscopeLaunch& launch) {
       kernels::launch_error({"", std::to_array(launch.grid), std::to_array(launch.block),
                              static_cast<int64_t>(launch.dynamic_shared_bytes)},
                             any);
-  return broken.empty() ? describe_error(error) : broken + "; " + describe_error(error);
+  if (!broken.empty()) return broken + "; " + describe_error(error);
+  const bool may_lack_opt_in =
+      error == cudaErrorInvalidValue && launch.dynamic_shared_bytes > (48 << 10);
+  return describe_error(error) +
+         (may_lack_opt_in ? "; over 48 KiB of shared memory must be within the GPU's limit, and be "
+                            "allowed by cudaFuncAttributeMaxDynamicSharedMemorySize"
+                          : "");
 }
 
 std::optional<Executed> decode_activity(const CUpti_Activity& record) {
@@ -191,32 +194,18 @@ std::optional<Executed> decode_activity(const CUpti_Activity& record) {
     executed.completion.registers = kernel.registersPerThread;
     return executed;
   }
+  if (record.kind == CUPTI_ACTIVITY_KIND_GRAPH_TRACE) {
+    take_times(reinterpret_cast<const CUpti_ActivityGraphTrace2&>(record));
+    return executed;
+  }
   if (record.kind != CUPTI_ACTIVITY_KIND_MEMCPY) return std::nullopt;
-  const auto& copy = reinterpret_cast<const CUpti_ActivityMemcpy6&>(record);
+  const auto& copy = reinterpret_cast<const CopyRecord&>(record);
   take_times(copy);
   executed.message = std::to_string(copy.bytes) + " bytes" +
                      (copy.copyKind == CUPTI_ACTIVITY_MEMCPY_KIND_HTOD   ? " to the device"
                       : copy.copyKind == CUPTI_ACTIVITY_MEMCPY_KIND_DTOH ? " to the host"
                                                                          : "");
   return executed;
-}
-
-std::optional<std::string> pushed_range(CUpti_CallbackId id, const CUpti_NvtxData& call) {
-  switch (id) {
-    case CUPTI_CBID_NVTX_nvtxRangePushA: {
-      const char* name = static_cast<const nvtxRangePushA_params*>(call.functionParams)->message;
-      return name == nullptr ? "range" : name;
-    }
-    case CUPTI_CBID_NVTX_nvtxRangePushW:
-      return "range";
-    case CUPTI_CBID_NVTX_nvtxRangePushEx:
-      return name_in(static_cast<const nvtxRangePushEx_params*>(call.functionParams)->eventAttrib);
-    case CUPTI_CBID_NVTX_nvtxDomainRangePushEx:
-      return name_in(
-          static_cast<const nvtxDomainRangePushEx_params*>(call.functionParams)->core.eventAttrib);
-    default:
-      return std::nullopt;
-  }
 }
 
 }  // namespace rankscope::cupti

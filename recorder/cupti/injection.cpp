@@ -7,6 +7,7 @@
 #include <initializer_list>
 
 #include "rankscope/rankscope.h"
+#include "recorder/cupti/tracer.h"
 
 namespace {
 
@@ -38,6 +39,7 @@ extern "C" RANKSCOPE_API int InitializeInjection() {
       .attempt = first_number({"TORCHELASTIC_RESTART_COUNT"}),
       .level = RANKSCOPE_LEVEL_EVENTS,
       .ranks = std::getenv("RANKSCOPE_RANKS")};
+  rankscope::cupti::take_sites_from_ranges();
   RankscopeRecorder* recorder = nullptr;
   if (rankscope_open(&options, &recorder) != RANKSCOPE_OK)
     std::fprintf(stderr, "rankscope: this process is not recorded: %s\n", rankscope_last_error());

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "kernels/cuda/error.h"
 #include "runtime/comm/waiting.h"
@@ -42,8 +43,9 @@ void for_each_part(std::span<const uint64_t> splits, DType dtype, const Visit& v
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(std::unique_ptr<Transport> mpi, const Layout& layout, int rank, cudaStream_t stream)
-      : mpi_(std::move(mpi)), stream_(stream) {
+  NcclTransport(std::unique_ptr<Transport> mpi, const Layout& layout, int rank,
+                kernels::Device& device)
+      : mpi_(std::move(mpi)), stream_(static_cast<cudaStream_t>(device.queue()->stream)) {
     for (size_t index = 0; index < group_count; ++index) {
       const auto group = static_cast<Group>(index);
       const std::vector<int> members = layout.members(group, rank);
@@ -63,6 +65,8 @@ class NcclTransport final : public Transport {
       }
       comms_[index] = comm;
     }
+    for (const Group group : {Group::cp, Group::pp, Group::ep, Group::world})
+      connect_pairs(group, layout.members(group, rank), rank, device);
   }
   NcclTransport(const NcclTransport&) = delete;
   NcclTransport& operator=(const NcclTransport&) = delete;
@@ -79,9 +83,13 @@ class NcclTransport final : public Transport {
         wait_for_transfers(*this, timeout_seconds, [&] { return poll(transfers); });
     std::ranges::fill(results, result);
     if (result == TransferResult::done) return;
-    // That ends the kernels, which would otherwise spin for ever.
-    for (const auto& [members, comm] : owned_) ncclCommAbort(comm);
+    // That ends the kernels, which would otherwise spin for ever. The idle communicators are left
+    // to the end of the process: freeing one would wait for those kernels.
+    std::set<ncclComm_t> busy;
+    for (const Transfer& transfer : transfers) busy.insert(comm_of(transfer.group));
+    for (ncclComm_t comm : busy) ncclCommAbort(comm);
     owned_.clear();
+    comms_.fill(nullptr);
   }
 
   [[nodiscard]] bool peer_has_failed() const override { return mpi_->peer_has_failed(); }
@@ -93,8 +101,32 @@ class NcclTransport final : public Transport {
   }
 
  private:
+  [[nodiscard]] ncclComm_t comm_of(Group group) const {
+    return comms_.at(static_cast<size_t>(group));
+  }
+
+  // NCCL connects two ranks at their first message, and waits for the peer with no time-out. So
+  // that is done while all are here. In the world, only checkpoints are sent, and only to rank 0.
+  void connect_pairs(Group group, std::span<const int> members, int rank,
+                     kernels::Device& device) const {
+    if (members.size() == 1) return;
+    const kernels::Tensor tokens = device.zeros(DType::i32, std::ssize(members), 1);
+    const auto token = [&](int member) { return static_cast<int32_t*>(tokens.address()) + member; };
+    const auto own = static_cast<int>(std::ranges::find(members, rank) - members.begin());
+    check(ncclGroupStart());
+    for (int peer = 0; peer < std::ssize(members); ++peer) {
+      if (peer == own) continue;
+      if (group != Group::world || peer == 0)
+        check(ncclSend(token(own), 1, ncclInt32, peer, comm_of(group), stream_));
+      if (group != Group::world || own == 0)
+        check(ncclRecv(token(peer), 1, ncclInt32, peer, comm_of(group), stream_));
+    }
+    check(ncclGroupEnd());
+    device.synchronize();
+  }
+
   void start(const Transfer& transfer) const {
-    ncclComm_t comm = comms_.at(static_cast<size_t>(transfer.group));
+    ncclComm_t comm = comm_of(transfer.group);
     const ncclDataType_t type = datatype_of(transfer.dtype);
     const ncclRedOp_t op = transfer.reduce_op == ReduceOp::max ? ncclMax : ncclSum;
     const auto* from = static_cast<const std::byte*>(transfer.source);
@@ -136,7 +168,7 @@ class NcclTransport final : public Transport {
   [[nodiscard]] std::optional<TransferResult> poll(std::span<const Transfer> transfers) const {
     for (const Transfer& transfer : transfers) {
       ncclResult_t error = ncclSuccess;
-      check(ncclCommGetAsyncError(comms_.at(static_cast<size_t>(transfer.group)), &error));
+      check(ncclCommGetAsyncError(comm_of(transfer.group), &error));
       if (error == ncclRemoteError) return TransferResult::peer_failed;
       if (error != ncclSuccess && error != ncclInProgress) return TransferResult::refused;
     }
@@ -156,8 +188,7 @@ class NcclTransport final : public Transport {
 
 std::unique_ptr<Transport> make_nccl_transport(std::unique_ptr<Transport> mpi, const Layout& layout,
                                                int rank, kernels::Device& device) {
-  return std::make_unique<NcclTransport>(std::move(mpi), layout, rank,
-                                         static_cast<cudaStream_t>(device.queue()->stream));
+  return std::make_unique<NcclTransport>(std::move(mpi), layout, rank, device);
 }
 
 }  // namespace rankscope::runtime

@@ -58,11 +58,14 @@ class Maker {
   std::vector<Tensor> results_;
 };
 
-Case make_case(const char* name, Call (*prepare)(Maker&, const Sizes&)) {
-  return {name, [prepare](Device& device, DType dtype, const Sizes& sizes) {
+Case make_case(const char* name, Call (*prepare)(Maker&, const Sizes&),
+               bool depends_on_head_size = false) {
+  return {name,
+          [prepare](Device& device, DType dtype, const Sizes& sizes) {
             Maker maker(device, dtype, sizes);
             return prepare(maker, sizes);
-          }};
+          },
+          depends_on_head_size};
 }
 
 std::vector<int32_t> boundaries_of(const Sizes& s) {
@@ -288,8 +291,8 @@ std::vector<Case> dense_cases() {
                 }),
       make_case("rope", rope_case<rope>),
       make_case("rope_backward", rope_case<rope_backward>),
-      make_case("flash_attention", attention_case<AttentionBackend::flash, false>),
-      make_case("flash_attention_backward", attention_case<AttentionBackend::flash, true>),
+      make_case("flash_attention", attention_case<AttentionBackend::flash, false>, true),
+      make_case("flash_attention_backward", attention_case<AttentionBackend::flash, true>, true),
       make_case("unfused_attention", attention_case<AttentionBackend::unfused, false>),
       make_case("unfused_attention_backward", attention_case<AttentionBackend::unfused, true>),
       make_case("attention_merge",

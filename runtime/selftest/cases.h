@@ -25,6 +25,8 @@ struct Call {
 struct Case {
   std::string name;
   std::function<Call(kernels::Device&, kernels::DType, const Sizes&)> prepare;
+  // Wider heads run other code, with more shared memory than a kernel gets unasked.
+  bool depends_on_head_size = false;
 };
 
 const std::vector<Case>& all_cases();

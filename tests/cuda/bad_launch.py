@@ -1,4 +1,6 @@
-"""A PyTorch job whose second layer launches a kernel with a grid that no GPU accepts."""
+"""A PyTorch job whose second layer launches a kernel with a bad `grid`, or a bad `address`."""
+
+import sys
 
 import torch
 import triton
@@ -6,14 +8,15 @@ import triton.language as tl
 
 
 @triton.jit
-def double_rows(values):
-    row = values + tl.program_id(1)
+def double_rows(values, stride):
+    row = values + tl.program_id(1).to(tl.int64) * stride
     tl.store(row, tl.load(row) * 2)
 
 
 class Doubling(torch.nn.Module):
     def forward(self, x):
-        double_rows[(1, x.numel())](x)
+        rows, stride = (x.numel(), 1) if sys.argv[1] == "grid" else (2, 1 << 40)
+        double_rows[(1, rows)](x, stride)
         return x
 
 

@@ -35,7 +35,7 @@ TEST(CuptiDecoder, ReadsTheGeometryOfEveryWayToLaunch) {
   for (const auto& [domain, id, parameters] : calls) {
     SCOPED_TRACE(id);
     const CUpti_CallbackData call{.functionParams = parameters, .correlationId = 77};
-    EXPECT_TRUE(queues_work(domain, id, call));
+    EXPECT_EQ(work_of(domain, id, call), Work::kernel);
     const RankscopeLaunch launch = decode_launch(domain, id, call);
     EXPECT_THAT(launch.grid, ElementsAre(9, 0, 2));
     EXPECT_THAT(launch.block, ElementsAre(32, 4, 1));
@@ -45,16 +45,33 @@ TEST(CuptiDecoder, ReadsTheGeometryOfEveryWayToLaunch) {
     EXPECT_EQ(describe_refusal(cudaErrorInvalidConfiguration, launch),
               "grid.y is 0, but must be at least 1; CUDA error 9 (invalid configuration argument)");
   }
-  EXPECT_FALSE(queues_work(runtime, CUPTI_RUNTIME_TRACE_CBID_cudaMalloc_v3020,
-                           {.functionName = "cudaMalloc"}));
+  EXPECT_EQ(
+      work_of(runtime, CUPTI_RUNTIME_TRACE_CBID_cudaMalloc_v3020, {.functionName = "cudaMalloc"}),
+      Work::none);
+  EXPECT_EQ(work_of(runtime, CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000,
+                    {.functionName = "cudaGraphLaunch"}),
+            Work::graph);
 }
 
 TEST(CuptiDecoder, NamesKernelsAsTheirAuthorsDo) {
-  EXPECT_EQ(work_name({.functionName = "cudaLaunchKernel", .symbolName = "_Z4ropePfi"}),
-            "rope(float*, int)");
-  EXPECT_EQ(work_name({.functionName = "cuLaunchKernel", .symbolName = "triton_"}), "triton_");
-  EXPECT_EQ(work_name({.functionName = "cudaGraphLaunch", .symbolName = "stale"}),
-            "cudaGraphLaunch");
+  EXPECT_EQ(demangled("_Z4ropePfi"), "rope(float*, int)");
+  EXPECT_EQ(demangled("triton_"), "triton_");
+  EXPECT_EQ(demangled("f"), "f");
+}
+
+TEST(CuptiDecoder, PointsToTheOptInForMuchSharedMemory) {
+  const RankscopeLaunch launch{
+      .grid = {1, 1, 1}, .block = {32, 1, 1}, .dynamic_shared_bytes = 65536};
+  EXPECT_THAT(describe_refusal(cudaErrorInvalidValue, launch),
+              testing::HasSubstr("cudaFuncAttributeMaxDynamicSharedMemorySize"));
+}
+
+TEST(CuptiDecoder, TimesAGraphAsAWhole) {
+  const CUpti_ActivityGraphTrace2 graph{CUPTI_ACTIVITY_KIND_GRAPH_TRACE, 5, 100, 250};
+  const Executed executed =
+      decode_activity(reinterpret_cast<const CUpti_Activity&>(graph)).value_or(Executed());
+  EXPECT_EQ(std::tuple(executed.correlation, executed.completion.device_end_ns),
+            std::tuple(5, 250));
 }
 
 TEST(CuptiDecoder, ReadsWhatOnlyTheDeviceKnows) {
@@ -80,6 +97,8 @@ TEST(CuptiDecoder, TellsAnEarlierKernelsFaultFromARefusedCall) {
   for (const int error : {cudaSuccess, cudaErrorNotReady, cudaErrorLaunchOutOfResources,
                           cudaErrorHostMemoryAlreadyRegistered})
     EXPECT_FALSE(is_device_fault(error));
+  EXPECT_TRUE(is_outside_failure(CUDA_ERROR_ECC_UNCORRECTABLE));
+  EXPECT_FALSE(is_outside_failure(CUDA_ERROR_INVALID_VALUE));
 }
 
 }  // namespace

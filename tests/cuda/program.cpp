@@ -4,14 +4,27 @@
 #include "tests/cuda/simulator/profiler.h"
 #include "tests/cuda/simulator/simulator.h"
 
+namespace {
+
+// Made once CUDA has started, it is destroyed after the thread's own variables, but before the
+// trace is closed.
+struct WholeRun {
+  WholeRun() { rankscope::simulator::nvtx_range("main"); }
+  ~WholeRun() { rankscope::simulator::nvtx_range(nullptr); }
+};
+
+}  // namespace
+
 int main(int argc, char** argv) {
   using namespace rankscope::simulator;
   int count = 0;
   cudaGetDeviceCount(&count);
+  static const WholeRun whole_run;
+  launch("_Z8capturedPf", {1}, {32}, 0, capturing_stream(), [] {});
   const auto layer = [](const char* range, const char* symbol, unsigned height) {
-    nvtx_range(range);
+    nvtx_library_range(range);
     const cudaError_t error = launch(symbol, {3, height}, {32, 2}, 64, nullptr, [] {});
-    nvtx_range(nullptr);
+    nvtx_library_range(nullptr);
     return error == cudaSuccess;
   };
   nvtx_range("forward");

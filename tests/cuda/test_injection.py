@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from bench.accuracy.harness import rankscope, report
 from tests.cuda.built import built, run
 
@@ -16,6 +18,7 @@ def test_kernels_and_copies_are_recorded_under_the_programs_ranges(tmp_path):
     dump = [json.loads(line) for line in rankscope("dump", tmp_path).stdout.splitlines()]
     launches = [(line["site"], line["launch"]["kernel"]) for line in dump if "launch" in line]
     assert launches == [
+        ("main", "captured(float*)"),
         ("lookup", "gather(float*)"),
         ("rotary", "rope(float*)"),
         ("projection", "matmul(float*)"),
@@ -32,11 +35,22 @@ def test_a_refused_launch_is_named_with_its_geometry(tmp_path):
     assert "grid.y is 70000" in cause["message"].replace(",", "")
 
 
-def test_a_fault_is_charged_to_its_kernel_and_not_to_the_copy_that_noticed(tmp_path):
-    assert record(tmp_path, SIMULATED_FAULT="rope").returncode == 1
+@pytest.mark.parametrize(
+    ("setting", "doubt"),
+    [
+        ({}, None),
+        ({"CUDA_LAUNCH_BLOCKING": 1}, None),
+        ({"SIMULATED_NO_START_TIMES": 1}, "one of 2 unfinished kernels"),
+    ],
+)
+def test_a_fault_is_charged_to_its_kernel_and_not_to_the_copy_that_noticed(
+    tmp_path, setting, doubt
+):
+    assert record(tmp_path, SIMULATED_FAULT="rope", **setting).returncode == 1
     cause = report("explain", tmp_path)["findings"][0]
     assert (cause["kind"], cause["site"]) == ("crash", "rotary")
     assert cause["evidence"]["kernel"] == "rope(float*)"
+    assert doubt in cause["message"] if doubt else "to be sure" not in cause["message"]
 
 
 def test_it_steps_aside_for_another_profiler(tmp_path):

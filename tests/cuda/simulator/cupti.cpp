@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -29,7 +30,9 @@ struct Profiler {
   CUpti_BuffersCallbackCompleteFunc complete = nullptr;
   std::atomic<uint32_t> correlation = 0;
   std::mutex mutex;
-  std::vector<Record> records;
+  std::map<uint32_t, Record> records;  // by correlation
+  bool times_on_host = false;
+  bool faulted = false;
 };
 
 Profiler& profiler = *new Profiler;
@@ -37,11 +40,31 @@ Profiler& profiler = *new Profiler;
 template <class Work>
 void report(Work work, uint32_t correlation, uint64_t start_ns, uint64_t end_ns) {
   work.correlationId = correlation;
-  work.start = start_ns;
+  const bool failed = start_ns != 0 && end_ns == 0;
+  work.start = failed && setting("SIMULATED_NO_START_TIMES", 0) != 0 ? 0 : start_ns;
   work.end = end_ns;
   const std::scoped_lock lock(profiler.mutex);
-  if (profiler.callback != nullptr)
-    std::memcpy(&profiler.records.emplace_back(), &work, sizeof work);
+  profiler.faulted = profiler.faulted || failed;
+  if (profiler.callback != nullptr) std::memcpy(&profiler.records[correlation], &work, sizeof work);
+}
+
+// After a fault, device memory cannot be read.
+std::vector<Record> take_records() {
+  const std::scoped_lock lock(profiler.mutex);
+  std::vector<Record> records;
+  for (auto& [correlation, record] : std::exchange(profiler.records, {})) {
+    if (profiler.faulted && !profiler.times_on_host &&
+        record.any.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL)
+      record.kernel.start = record.kernel.end = 0;
+    records.push_back(record);
+  }
+  return records;
+}
+
+void call_nvtx(CUpti_CallbackId id, const void* parameters, const void* result = nullptr) {
+  const CUpti_NvtxData data{"nvtx", parameters, result};
+  if (const auto callback = profiler.callback.load())
+    callback(profiler.user, CUPTI_CB_DOMAIN_NVTX, id, &data);
 }
 
 }  // namespace
@@ -83,12 +106,21 @@ void report_copy(uint32_t correlation, uint64_t start_ns, uint64_t end_ns, size_
 
 void nvtx_range(const char* name) {
   const nvtxRangePushA_params parameters{name};
-  const CUpti_NvtxData data{.functionName = "nvtxRange", .functionParams = &parameters};
-  if (const auto callback = profiler.callback.load()) {
-    callback(profiler.user, CUPTI_CB_DOMAIN_NVTX,
-             name != nullptr ? CUPTI_CBID_NVTX_nvtxRangePushA : CUPTI_CBID_NVTX_nvtxRangePop,
-             &data);
-  }
+  call_nvtx(name != nullptr ? CUPTI_CBID_NVTX_nvtxRangePushA : CUPTI_CBID_NVTX_nvtxRangePop,
+            &parameters);
+}
+
+void nvtx_library_range(const char* name) {
+  auto* const domain = reinterpret_cast<nvtxDomainHandle_t>(&profiler);
+  const nvtxDomainRangePop_params pop{domain};
+  if (name == nullptr) return call_nvtx(CUPTI_CBID_NVTX_nvtxDomainRangePop, &pop);
+  nvtxEventAttributes_t attributes{};
+  attributes.messageType = NVTX_MESSAGE_TYPE_REGISTERED;
+  attributes.message.registered = reinterpret_cast<nvtxStringHandle_t>(const_cast<char*>(name));
+  const nvtxDomainRegisterStringA_params text{domain, name};
+  call_nvtx(CUPTI_CBID_NVTX_nvtxDomainRegisterStringA, &text, &attributes.message);
+  const nvtxDomainRangePushEx_params push{domain, {&attributes}};
+  call_nvtx(CUPTI_CBID_NVTX_nvtxDomainRangePushEx, &push);
 }
 
 }  // namespace rankscope::simulator
@@ -119,9 +151,7 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 }
 
 CUptiResult cuptiActivityFlushAll(uint32_t) {
-  std::unique_lock lock(profiler.mutex);
-  const std::vector<Record> records = std::exchange(profiler.records, {});
-  lock.unlock();
+  const std::vector<Record> records = take_records();
   for (size_t done = 0; done < records.size();) {
     uint8_t* buffer = nullptr;
     size_t size = 0;
@@ -146,6 +176,14 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t* buffer, size_t used, CUpti_Activ
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropped) {
   static size_t left = setting("SIMULATED_DROPPED_RECORDS", 0);
   *dropped = std::exchange(left, 0);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute attribute, size_t* size,
+                                      void* value) {
+  if (attribute != CUPTI_ACTIVITY_ATTR_MEM_ALLOCATION_TYPE_HOST_PINNED || *size != 1)
+    return CUPTI_ERROR_INVALID_PARAMETER;
+  profiler.times_on_host = *static_cast<const uint8_t*>(value) != 0;
   return CUPTI_SUCCESS;
 }
 

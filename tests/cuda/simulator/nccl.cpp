@@ -3,11 +3,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "tests/cuda/simulator/numbers.h"
@@ -36,6 +40,36 @@ namespace {
 int group_depth = 0;
 std::vector<std::pair<cudaStream_t, std::function<bool()>>> grouped_receives;
 
+// As in NCCL, the host waits in the call for a peer that it has not been connected to yet.
+std::vector<fs::path> awaited;
+
+void connect(const fs::path& own, const fs::path& peers) {
+  std::ofstream(own).flush();
+  awaited.push_back(peers);
+}
+
+fs::path end_of_pair(ncclComm_t comm, const char* end, int from, int to) {
+  return comm->folder / (end + std::to_string(from) + '-' + std::to_string(to));
+}
+
+void connect_all(ncclComm_t comm) {
+  for (int peer = 0; peer < comm->size; ++peer) {
+    connect(end_of_pair(comm, "all", comm->rank, peer), end_of_pair(comm, "all", peer, comm->rank));
+  }
+}
+
+void wait_for_connections() {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 120s;
+  for (; !awaited.empty(); awaited.pop_back()) {
+    while (!fs::exists(awaited.back()) && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(1ms);
+    if (fs::exists(awaited.back())) continue;
+    std::fputs("simulator: NCCL would wait for ever for a peer to connect\n", stderr);
+    std::abort();
+  }
+}
+
 DType dtype_of(ncclDataType_t type) {
   constexpr std::pair<ncclDataType_t, DType> known[] = {
       {ncclFloat32, DType::f32}, {ncclFloat64, DType::f64}, {ncclBfloat16, DType::bf16},
@@ -60,6 +94,23 @@ void receive(ncclComm_t comm, int peer, size_t bytes, cudaStream_t stream,
   });
   ncclGroupStart();
   ncclGroupEnd();
+}
+
+void send(const void* from, size_t bytes, int peer, ncclComm_t comm, cudaStream_t stream) {
+  enqueue(stream, [=, path = comm->next_message(comm->rank, peer, comm->sent.at(peer))] {
+    const auto* first = static_cast<const char*>(from);
+    const std::string unfinished = path.string() + ".part";
+    std::ofstream(unfinished, std::ios::binary) << std::string(first, first + bytes);
+    fs::rename(unfinished, path);
+    return true;
+  });
+  ncclGroupStart();
+  ncclGroupEnd();
+}
+
+void receive_copy(void* to, size_t bytes, int peer, ncclComm_t comm, cudaStream_t stream) {
+  receive(comm, peer, bytes, stream,
+          [=](const char* message) { std::copy_n(message, bytes, static_cast<char*>(to)); });
 }
 
 // Like NCCL, it rounds after each addition.
@@ -95,6 +146,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   if (!fs::create_directory(fs::path(id.internal) / ("gpu" + std::to_string(device))))
     return ncclInvalidUsage;
   *comm = new ncclComm{id.internal, rank, size, std::vector<int>(size), std::vector<int>(size)};
+  if (setting("NCCL_RUNTIME_CONNECT", 1) == 0) connect_all(*comm);
+  wait_for_connections();
   return ncclSuccess;
 }
 
@@ -127,6 +180,7 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0) return ncclSuccess;
+  wait_for_connections();
   for (auto& [stream, work] : grouped_receives) enqueue(stream, std::move(work));
   grouped_receives.clear();
   return ncclSuccess;
@@ -134,35 +188,33 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  enqueue(stream, [=, path = comm->next_message(comm->rank, peer, comm->sent.at(peer))] {
-    const auto* first = static_cast<const char*>(from);
-    const std::string message(first, first + bytes_of(count, type));
-    const std::string unfinished = path.string() + ".part";
-    std::ofstream(unfinished, std::ios::binary) << message;
-    fs::rename(unfinished, path);
-    return true;
-  });
+  connect(end_of_pair(comm, "sends", comm->rank, peer),
+          end_of_pair(comm, "receives", comm->rank, peer));
+  send(from, bytes_of(count, type), peer, comm, stream);
   return ncclSuccess;
 }
 
 ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-  const size_t bytes = bytes_of(count, type);
-  receive(comm, peer, bytes, stream,
-          [=](const char* message) { std::copy_n(message, bytes, static_cast<char*>(to)); });
+  connect(end_of_pair(comm, "receives", peer, comm->rank),
+          end_of_pair(comm, "sends", peer, comm->rank));
+  receive_copy(to, bytes_of(count, type), peer, comm, stream);
   return ncclSuccess;
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
+  connect_all(comm);
   for (int peer = 0; root == comm->rank && peer < comm->size; ++peer)
-    ncclSend(from, count, type, peer, comm, stream);
-  return ncclRecv(to, count, type, root, comm, stream);
+    send(from, bytes_of(count, type), peer, comm, stream);
+  receive_copy(to, bytes_of(count, type), root, comm, stream);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  ncclSend(from, count, type, root, comm, stream);
+  connect_all(comm);
+  send(from, bytes_of(count, type), root, comm, stream);
   if (root == comm->rank) receive_reduced(to, count, type, op, comm, stream);
   return ncclSuccess;
 }

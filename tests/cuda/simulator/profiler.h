@@ -11,11 +11,14 @@ namespace rankscope::simulator {
 cudaError_t traced(CUpti_CallbackId id, const char* function, const char* symbol,
                    const void* parameters, const std::function<cudaError_t(uint32_t)>& call);
 
+// At its launch without times, and again when it has run.
 void report_kernel(uint32_t correlation, uint64_t start_ns, uint64_t end_ns);
 void report_copy(uint32_t correlation, uint64_t start_ns, uint64_t end_ns, size_t bytes,
                  cudaMemcpyKind kind);
 
 // An NVTX range, as it arrives once NVTX has loaded CUPTI. Null closes one.
 void nvtx_range(const char* name);
+// The same in a library's domain, with a registered string.
+void nvtx_library_range(const char* name);
 
 }  // namespace rankscope::simulator

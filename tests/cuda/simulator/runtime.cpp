@@ -73,7 +73,7 @@ struct Gpu {
 Gpu& gpu = *new Gpu;
 constinit thread_local int current_device = 0;
 
-uint64_t now_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+uint64_t now_ns() { return std::chrono::system_clock::now().time_since_epoch().count(); }
 
 cudaError_t fault() {
   const std::scoped_lock lock(gpu.mutex);
@@ -126,6 +126,8 @@ int setting(const char* name, int fallback) {
   return value == nullptr ? fallback : std::stoi(value);
 }
 
+cudaStream_t capturing_stream() { return reinterpret_cast<cudaStream_t>(&gpu); }
+
 void enqueue(cudaStream_t stream, std::function<bool()> work) {
   const std::scoped_lock lock(gpu.mutex);
   if (gpu.fault == cudaSuccess) gpu.streams[stream].push_back(std::move(work));
@@ -141,6 +143,9 @@ cudaError_t launch(const char* symbol, dim3 grid, dim3 block, size_t shared_byte
         threads == 0 || threads > 1024)
       return cudaErrorInvalidConfiguration;
     if (shared_bytes > shared_limit) return cudaErrorInvalidValue;
+    if (stream == capturing_stream()) return cudaSuccess;
+    if (const cudaError_t earlier = fault(); earlier != cudaSuccess) return earlier;
+    report_kernel(correlation, 0, 0);
     static const char* const faulty = std::getenv("SIMULATED_FAULT");
     const bool fails = faulty != nullptr && std::strstr(symbol, faulty) != nullptr;
     enqueue(stream, [=, kernel = std::move(kernel)] {
@@ -153,7 +158,7 @@ cudaError_t launch(const char* symbol, dim3 grid, dim3 block, size_t shared_byte
       report_kernel(correlation, began, fails ? 0 : now_ns());
       return true;
     });
-    return fault();
+    return setting("CUDA_LAUNCH_BLOCKING", 0) == 1 ? wait_for(stream) : cudaSuccess;
   };
   return traced(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, "cudaLaunchKernel", symbol,
                 &parameters, start);
@@ -204,6 +209,7 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
 }
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t*, int) { return cudaSuccess; }
+cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) { return cudaSuccess; }
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 
@@ -270,6 +276,11 @@ cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t) {
   }
   ASAN_UNPOISON_MEMORY_REGION(*memory, bytes);
   return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** memory, size_t bytes, cudaMemPool_t,
+                                    cudaStream_t stream) {
+  return cudaMallocAsync(memory, bytes, stream);
 }
 
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {

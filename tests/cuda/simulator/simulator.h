@@ -8,6 +8,8 @@
 //   SIMULATED_DROPPED_RECORDS=N    CUPTI says once that it dropped so many
 //   SIMULATED_NCCL_ERROR=N         what ncclCommGetAsyncError reports
 //   SIMULATED_FAULT=NAME           the first kernel with that in its name makes an illegal access
+//   SIMULATED_NO_START_TIMES=1     CUPTI has no start time for a kernel that did not finish
+//   CUDA_LAUNCH_BLOCKING=1         as in CUDA
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -47,6 +49,9 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<vo
 
 cudaError_t launch(const char* symbol, dim3 grid, dim3 block, size_t shared_bytes,
                    cudaStream_t stream, std::function<void()> kernel);
+
+// Launches into this stream are captured for a graph, and do not run.
+cudaStream_t capturing_stream();
 
 // The work returns false while it cannot finish, and is then called again.
 void enqueue(cudaStream_t stream, std::function<bool()> work);
