@@ -1,18 +1,20 @@
-"""The viewer and `explain` on a generated trace, against the same on a tenth of it.
+"""The viewer on a generated trace, against the same on a tenth of it.
 
-The full size is `--ranks 1024 --events 1e8`, which needs 18 GB in the temporary folder.
+The full size is `--ranks 1024 --events 1e8`, which needs 20 GB of disk.
 """
 
 import argparse
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 Figures = dict[str, Any]
+OPENINGS = 3
 
 
 def run(*words: object) -> Figures:
@@ -21,52 +23,61 @@ def run(*words: object) -> Figures:
     return figures
 
 
-def measure(events: float, options: argparse.Namespace) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder) / "trace"
-        made = run("generate_trace", trace, options.ranks, events, options.microbatches, "nan")
-        viewer = run("time_viewer", trace, *options.size.split("x"))
-        explain = run("time_explain", trace)
+def generate(trace: Path, ranks: int, events: float) -> Figures:
+    """Says what the trace holds. One from an earlier call is used again."""
+    note = trace.with_suffix(".json")
+    if not note.exists():
+        note.write_text(json.dumps(run("generate_trace", trace, ranks, events, 4, "nan")))
+    made: Figures = json.loads(note.read_text())
+    return made
+
+
+def drop_from_cache(trace: Path) -> None:
+    for path in trace.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(folder: Path, events: float, options: argparse.Namespace) -> dict[str, float]:
+    trace = folder / f"{options.ranks}-ranks-{events:.0f}-events"
+    made = generate(trace, options.ranks, events)
+    command = ["time_viewer", trace, *options.size.split("x")]
+    drop_from_cache(trace)
+    cold, *warm = (run(*command, "opening") for _ in range(1 + OPENINGS))
+    full = run(*command)
+
     planted = {"ranks": [made["rank"]], "step": made["step"], "site": made["site"]}
-    for answer in ("first_cause", "confirmed_cause"):
-        if viewer[answer] != planted:
-            sys.exit(f"{answer} is {viewer[answer]}, but the fault is at {planted}")
-    return {"made": made, "viewer": viewer, "explain": explain}
-
-
-def worst_frame(figures: Figures, key: str) -> float:
-    return float(max(zoom[key] for zoom in figures["viewer"]["frames"]))
-
-
-ROWS: dict[str, Callable[[Figures], float]] = {
-    "million events": lambda f: f["made"]["events"] / 1e6,
-    "root cause named, s": lambda f: f["viewer"]["named_seconds"],
-    "and drawn in the timeline, s": lambda f: f["viewer"]["shown_seconds"],
-    "every step drawn, s": lambda f: f["viewer"]["read_seconds"],
-    "root cause confirmed, s": lambda f: f["viewer"]["confirmed_seconds"],
-    "median frame at the slowest zoom, ms": lambda f: worst_frame(f, "median_ms"),
-    "slowest frame, ms": lambda f: worst_frame(f, "worst_ms"),
-    "viewer's peak memory, GB": lambda f: f["viewer"]["peak_bytes"] / 1e9,
-    "explain, CPU s": lambda f: f["explain"]["explain_cpu_seconds"],
-    "explain over decompressing, CPU": lambda f: (
-        f["explain"]["explain_cpu_seconds"] / f["explain"]["decompress_cpu_seconds"]
-    ),
-    "explain's peak memory, GB": lambda f: f["explain"]["peak_bytes"] / 1e9,
-}
+    for cause in [full["confirmed_cause"], *(each["first_cause"] for each in [cold, *warm])]:
+        if cause != planted:
+            sys.exit(f"the viewer blames {cause}, but the fault is at {planted}")
+    rows = {"million events": made["events"] / 1e6}
+    for key, name in (("named", "root cause named"), ("shown", "and drawn in the timeline")):
+        rows[f"{name}, s"] = statistics.median(each[f"{key}_seconds"] for each in warm)
+        rows[f"{name}, cold disk, s"] = cold[f"{key}_seconds"]
+    rows["every step drawn, s"] = full["read_seconds"]
+    rows["every step examined, s"] = full["confirmed_seconds"]
+    rows["slowest frame while loading, ms"] = full["loading_worst_ms"]
+    for layout, zooms in full["frames"].items():
+        rows[f"{layout}: slowest zoom's median, ms"] = max(zoom["median_ms"] for zoom in zooms)
+        rows[f"{layout}: slowest frame, ms"] = max(zoom["worst_ms"] for zoom in zooms)
+    rows["peak memory, GB"] = full["peak_bytes"] / 1e9
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=float, default=1e7)
     parser.add_argument("--ranks", type=int, default=128)
-    parser.add_argument("--microbatches", type=int, default=4)
     parser.add_argument("--size", default="1280x720")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the traces for next time")
     options = parser.parse_args()
-    tenth, whole = (measure(options.events / part, options) for part in (10, 1))
-    print(f"{f'{options.ranks} ranks':<38}{'a tenth':>9}{'whole':>9}{'ratio':>7}")
-    for name, figure in ROWS.items():
-        small, large = figure(tenth), figure(whole)
-        print(f"{name:<38}{small:>9.2f}{large:>9.2f}{large / small:>7.2f}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        tenth, whole = (measure(folder, options.events / part, options) for part in (10, 1))
+    print(f"{f'{options.ranks} ranks':<42}{'a tenth':>9}{'whole':>9}{'ratio':>7}")
+    for name, small in tenth.items():
+        print(f"{name:<42}{small:>9.2f}{whole[name]:>9.2f}{whole[name] / small:>7.2f}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 
 #include "viewer/gui/app/app.h"
@@ -41,6 +42,7 @@ class Driver {
     app.draw();
     ImGui::Render();
     const double took = 1e3 * (seconds_on(CLOCK_THREAD_CPUTIME_ID) - start);
+    slowest_ms = std::max(slowest_ms, took);
     std::this_thread::sleep_for(std::chrono::milliseconds(12));
     return took;
   }
@@ -78,6 +80,14 @@ class Driver {
     }
   }
 
+  void maximise_timeline() {
+    point_at("timeline.ranks", 0.5F);
+    for (const bool down : {true, false, false}) {
+      ImGui::GetIO().AddKeyEvent(ImGuiKey_F, down);
+      frame();
+    }
+  }
+
   void point_at(const std::string& name, float share) {
     const ImVec4 area = app.probe().targets.at(name);
     ImGui::GetIO().AddMousePosEvent(area.x + share * (area.z - area.x), (area.y + area.w) / 2);
@@ -100,6 +110,7 @@ class Driver {
         times.push_back(frame());
       }
       app.probe().enabled = true;
+      frame();
       std::ranges::sort(times);
       const double seconds = 1e-9 * (std::stod(view.substr(view.find(' '))) - std::stod(view));
       levels.push_back(
@@ -110,9 +121,10 @@ class Driver {
   }
 
   gui::App app{gui::Settings{}, [] {}};
+  double slowest_ms = 0;
 };
 
-void measure(const char* trace, float width, float height, bool confirm) {
+void measure(const char* trace, float width, float height, bool only_opening) {
   Driver driver(width, height);
   const double start = seconds_on(CLOCK_MONOTONIC);
   const double cpu_start = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
@@ -129,13 +141,18 @@ void measure(const char* trace, float width, float height, bool confirm) {
   driver.run_until([&] { return driver.shows_root_cause(); });
   milestone("shown");
   fmt::print(R"("first_cause": {}, )", driver.cause());
-  driver.run_until([&] { return driver.shown("timeline.note").empty(); });
-  milestone("read");
-  fmt::print(R"("frames": {}, )", driver.time_frames());
-  if (confirm) {
+  if (!only_opening) {
+    driver.run_until([&] { return driver.shown("timeline.note").empty(); });
+    milestone("read");
     driver.run_until([&] { return driver.app.session()->examined; });
     milestone("confirmed");
-    fmt::print(R"("confirmed_cause": {}, )", driver.cause());
+    fmt::print(R"("confirmed_cause": {}, "loading_worst_ms": {:.3f}, )", driver.cause(),
+               driver.slowest_ms);
+    fmt::print(R"("frames": {{"all panes": {}, )", driver.time_frames());
+    driver.maximise_timeline();
+    fmt::print(R"("maximised": {}, )", driver.time_frames());
+    driver.press("timeline.nest_all");
+    fmt::print(R"("nested": {}}}, )", driver.time_frames());
   }
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
@@ -146,10 +163,13 @@ void measure(const char* trace, float width, float height, bool confirm) {
 
 int main(int argc, char** argv) try {
   if (argc != 4 && argc != 5)
-    throw std::runtime_error("usage: time_viewer TRACE WIDTH HEIGHT [unconfirmed]");
+    throw std::runtime_error("usage: time_viewer TRACE WIDTH HEIGHT [opening]");
   ImGui::CreateContext();
   ImPlot::CreateContext();
-  measure(argv[1], std::stof(argv[2]), std::stof(argv[3]), argc == 4);
+  measure(argv[1], std::stof(argv[2]), std::stof(argv[3]), argc == 5);
+  // An examination that was given up may still be running, and must not see statics destroyed.
+  std::fflush(nullptr);
+  std::_Exit(0);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "time_viewer: %s\n", error.what());
   return 2;

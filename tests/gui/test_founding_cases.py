@@ -1,5 +1,8 @@
 """The real window opens on each founding case's answer, and leads on to its evidence."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.gui.driver import NAN
@@ -132,6 +135,34 @@ def test_two_ranks_are_compared(viewer, sample):
     assert view.click("tab.diff").tab == "diff"
     view.click("ranks.cell.1")
     assert view.click("ranks.cell.0", button=3).title == "trace, ranks 1 and 0 - Rankscope"
+
+
+TORCH_JOB = """
+import torch
+from torch import nn
+
+class Log(nn.Module):
+    shift = 100
+    def forward(self, x):
+        return (x + self.shift).log()
+
+model = nn.Sequential(nn.Linear(4, 4), Log(), nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(3):
+    model[1].shift = -100 if step == 2 else 100
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_recorded_pytorch_job_opens_on_its_module(viewer, tmp_path):
+    pytest.importorskip("torch")
+    record = ["rankscope", "record", "-o", tmp_path / "trace", "--"]
+    subprocess.run([*record, sys.executable, "-c", TORCH_JOB], check=True, timeout=300)
+    state = viewer(tmp_path / "trace").state
+    assert (place_of(state), state.tab) == ((0, 2, "1"), "inspector")
+    assert state.shown["inspector.figure.NaN"] == "8"
 
 
 def test_a_path_is_in_the_order_of_arrival(viewer, trace_of):

@@ -188,15 +188,29 @@ def test_a_profiler_trace_opens_and_leaves_no_scratch_behind(viewer, desktop, tm
     scratch.mkdir()
     desktop["TMPDIR"] = str(scratch)
     event = {"ph": "X", "pid": 1, "tid": 1}
+    link = {"correlation": 1}
+    launch = {**link, "device": 0, "stream": 7, "grid": [1, 60000, 1], "block": [128, 1, 1]}
     events = [
         {**event, "cat": "user_annotation", "name": "ProfilerStep#3", "ts": 0, "dur": 900},
         {**event, "cat": "cpu_op", "name": "注意力 %s ##1", "ts": 100, "dur": 700},
+        {
+            **event,
+            "cat": "cuda_runtime",
+            "name": "cudaLaunchKernel",
+            "ts": 110,
+            "dur": 5,
+            "args": link,
+        },
+        {**event, "cat": "kernel", "name": "gemm", "tid": 7, "ts": 120, "dur": 50, "args": launch},
     ]
     file = tmp_path / "rank0.json"
     file.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
     view = viewer(file)
     assert (view.state.tab, view.state.cursor["step"]) == ("profile", 3)
     assert view.click("replay.scrubber").selection["site"] == "注意力 %s ##1"
+    # The file names no architecture, and the grid's limits are those of any.
+    assert view.key("3").shown["launches.row.0"].endswith("grid.y 60,000 of 65,535")
+    assert "rankscope record" in view.key("1").shown["inspector.empty"]
     assert any(scratch.iterdir())
     view.process.terminate()
     assert view.process.wait() == -signal.SIGTERM

@@ -25,7 +25,7 @@ def test_a_nan_shows_in_every_view_and_at_every_zoom(viewer, trace_of):
     assert closer["inspector.values.window"] != whole["inspector.values.window"]
     assert closer["inspector.values.peak"] == f"{element}: NaN"
 
-    # Each sequence of the pack is cut in zigzag: 14 tokens padded to 16, and 34 padded to 40.
+    # Each sequence of the pack is cut in zigzag on its own.
     held = window.click(PIECES).shown["inspector.pieces.row.0"]
     assert "sample 0, positions 0-3, 12-23, 42-47" in held
     assert window.click("inspector.pieces.row.0").selection["rank"] == 0

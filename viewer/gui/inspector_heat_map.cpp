@@ -256,7 +256,7 @@ void draw_scale(const Frame& frame, const inspect::Scale& scale, const Grid* gri
     return value == std::trunc(value) ? inspect::number_text(value) : fmt::format("{:.2g}", value);
   };
   const double least = scale.decades > 0 ? scale.top * std::pow(10.0, -scale.decades) : 0;
-  label(end_text(scale.is_signed ? -scale.top : least), frame.theme.faint);
+  label(end_text(scale.is_signed && scale.top > 0 ? -scale.top : least), frame.theme.faint);
   const float top = ImGui::GetItemRectMin().y + em(0.17F);
   ImGui::SameLine(0, em(0.3F));
   const float left = ImGui::GetCursorScreenPos().x;

@@ -194,6 +194,11 @@ std::optional<int64_t> draw_history(Frame& frame, const inspect::History& histor
   }
   plot_line("RMS", history, theme.series[0],
             [&](const Statistics& one) { return on_axis(one.rms); });
+  const auto is_bad = [](const auto& point) { return !non_finite_text(point.statistics).empty(); };
+  if (std::ranges::any_of(history.points, is_bad)) {
+    ImPlot::SetNextLineStyle(ImGui::ColorConvertU32ToFloat4(theme.non_finite));
+    ImPlot::PlotDummy("NaN, Inf");
+  }
 
   const ImVec2 corner = ImPlot::GetPlotPos();
   const ImVec2 end{corner.x + ImPlot::GetPlotSize().x, corner.y + ImPlot::GetPlotSize().y};
@@ -206,16 +211,9 @@ std::optional<int64_t> draw_history(Frame& frame, const inspect::History& histor
   for (const auto& point : history.points) {
     const float x = x_of(point.step);
     if (std::abs(x - mouse) < std::abs(x_of(nearest->step) - mouse)) nearest = &point;
-    if (non_finite_text(point.statistics).empty() || x < marked_to) continue;
+    if (!is_bad(point) || x < marked_to) continue;
     list.AddRectFilled({x - em(0.1F), corner.y}, {x + em(0.1F), end.y},
                        with_alpha(theme.non_finite, 0.8F));
-    if (marked_to < 0) {
-      const float width = text_size("not finite").x + em(0.3F);
-      const ImVec2 at{x - width > corner.x ? x - width : x + em(0.3F),
-                      (corner.y + end.y) / 2 - em(2)};
-      list.AddRectFilled(at, {at.x + width - em(0.3F), at.y + em()}, theme.background);
-      draw_text(at, theme.error, "not finite");
-    }
     marked_to = x + em(0.1F);
   }
   list.AddLine({x_of(step), corner.y}, {x_of(step), end.y}, with_alpha(theme.cursor, 0.5F));

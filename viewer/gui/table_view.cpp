@@ -163,10 +163,12 @@ std::optional<size_t> TableView::draw(Frame& frame, std::string_view name, const
     return std::nullopt;
   ImGui::TableSetupScrollFreeze(0, 1);
   for (size_t i = 0; i < widths_.size(); ++i) {
-    ImGui::TableSetupColumn("",
-                            table.columns[i].stretch ? ImGuiTableColumnFlags_WidthStretch
-                                                     : ImGuiTableColumnFlags_WidthFixed,
-                            em(widths_[i]));
+    ImGui::TableSetupColumn(
+        "",
+        table.columns[i].stretch ? ImGuiTableColumnFlags_WidthStretch
+                                 : ImGuiTableColumnFlags_WidthFixed,
+        // One very long name must not starve the other columns.
+        em(table.columns[i].stretch ? std::min(widths_[i], 1.6F * narrowest_stretch) : widths_[i]));
   }
   if (rearranged) ImGui::SetScrollY(0);
   draw_headings(frame, name, table);
