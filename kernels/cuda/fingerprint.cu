@@ -165,6 +165,7 @@ PendingFingerprint::PendingFingerprint(const PlacedTensor& tensor, Wanted wanted
 
 // A copy may still be on its way into the buffer, so an unfinished one is never used again.
 PendingFingerprint::~PendingFingerprint() {
+  // NOLINTNEXTLINE(bugprone-unused-return-value): the leak is meant.
   if (cudaEventQuery(state_->done.get()) != cudaSuccess) static_cast<void>(state_.release());
 }
 

@@ -52,8 +52,10 @@ struct Gpu {
     return address >= arena && address < arena + arena_bytes;
   }
   [[nodiscard]] bool is_pinned(const void* address) const {
-    auto after = pinned.upper_bound(static_cast<const std::byte*>(address));
-    return after != pinned.begin() && address < (--after)->first + after->second;
+    const auto after = pinned.upper_bound(static_cast<const std::byte*>(address));
+    if (after == pinned.begin()) return false;
+    const auto& [first, bytes] = *std::prev(after);
+    return address < first + bytes;
   }
 
   // Needs the lock. Runs the stream as far as it can, or until `until` is set.
