@@ -52,6 +52,7 @@ class Contender:
             )
         self.seconds: list[float] = []
         self.losses: list[str] = []
+        self.recording: list[float] = []
         self._deleted_bytes = 0
 
     def step(self) -> None:
@@ -66,6 +67,7 @@ class Contender:
         os.killpg(process.pid, signal.SIGSTOP)
         self.seconds.append(float(answer[0]))
         self.losses.append(answer[1])
+        self.recording.append(float(answer[2]))
         # Otherwise writing them back would slow the next contender.
         for path in self._output.glob("*.pt"):
             self._deleted_bytes += path.stat().st_size
@@ -105,6 +107,11 @@ def print_table(contenders: dict[str, Contender]) -> None:
             f"  {name:18} {milliseconds:6.0f} {middle:6.3f} {low:7.3f} {high:5.3f}"
             f" {contender.bytes_a_step() / 1e6:10.2f}"
         )
+    # Two processes can differ by more than the recorder costs; one step against itself cannot.
+    steps = list(zip(contenders[RECORDED].seconds, contenders[RECORDED].recording, strict=True))
+    inside = statistics.median(own for _, own in steps[WARM_UP:])
+    ratio = statistics.median(whole / (whole - own) for whole, own in steps[WARM_UP:])
+    print(f"  The hooks take {inside * 1e3:.0f} ms: a step is {ratio:.3f} times the rest of it.")
     if contenders[RECORDED].losses != plain.losses:
         raise SystemExit("recording changed the losses")
     print("  The losses are bit-identical with and without recording.")
@@ -121,7 +128,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
-    names = [PLAIN, RECORDED] if options.alone else list(CONTENDERS)
+    names = [PLAIN, "plain again", RECORDED] if options.alone else list(CONTENDERS)
     print(f"PyTorch Llama, fp32, hidden 512, 4 layers, 1,024 tokens, {options.threads} threads")
     if "msprobe" in names and importlib.util.find_spec("msprobe") is None:
         names.remove("msprobe")

@@ -84,6 +84,23 @@ OBSERVERS: dict[str, Callable[[Any, Path], Observer]] = {
 }
 
 
+def time_the_recorder() -> list[float]:
+    """Collects the length of each call into the recorder, if this process is recorded."""
+    lengths: list[float] = []
+    if (module := sys.modules.get("rankscope._hooks.session")) is None:
+        return lengths
+    run = module.Session.run
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        result = run(*args)
+        lengths.append(time.perf_counter() - start)
+        return result
+
+    module.Session.run = timed
+    return lengths
+
+
 def main() -> None:
     # Observers print too.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -101,7 +118,9 @@ def main() -> None:
     model = transformers.LlamaForCausalLM(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     observed = OBSERVERS[sys.argv[1]](model, Path(sys.argv[2]))
+    recording = time_the_recorder()
     for _ in sys.stdin:
+        recording.clear()
         batch = torch.randint(VOCABULARY, (1, TOKENS))
         start = time.perf_counter()
         with observed():
@@ -109,7 +128,7 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        print(time.perf_counter() - start, loss.item(), file=answers)
+        print(time.perf_counter() - start, loss.item(), sum(recording), file=answers)
 
 
 if __name__ == "__main__":
