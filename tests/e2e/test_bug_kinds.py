@@ -145,6 +145,12 @@ def test_a_filter_that_hides_the_origin_blames_no_victim(trace_of, limit, ranks)
     assert cause["confidence"] != "proven"
 
 
+def test_a_gradient_from_a_site_that_is_not_recorded_blames_no_victim(trace_of):
+    trace = trace_of("--pp 2 --trace-sites layers.0.* --inject nan@layers.3.mlp.act,rank=1")
+    cause = report("explain", trace)["findings"][0]
+    assert (cause["kind"], cause["ranks"], cause["confidence"]) == ("non-finite", [], "unknown")
+
+
 def test_a_running_job_is_inconclusive_and_a_frozen_ranks_peer_is_not_blamed(tmp_path):
     flags = "--tp 2 --steps 100000 --seq-length 16 --global-batch-size 1 --quiet --timeout 8"
     trace, metrics = tmp_path / "trace", tmp_path / "metrics"

@@ -202,6 +202,18 @@ def test_a_drifted_replica_is_found_between_two_ranks(trace_of):
     assert report("diff", trace, "--ranks", "0,3")["verdict"] == "ok"
 
 
+def test_two_ranks_without_tensors_are_not_called_equal(trace_of):
+    trace = trace_of("--dp 2 --level events --inject scale@optimizer,rank=1,value=2")
+    assert report("diff", trace, "--ranks", "0,1")["verdict"] == "inconclusive"
+
+
+def test_a_failure_in_a_shard_of_one_of_the_two_ranks_is_reported(trace_of):
+    trace = trace_of("--cp 2 --inject inf@layers.0.attn.rope,rank=1,step=1")
+    result = report("diff", trace, "--ranks", "0,1")
+    cause = result["findings"][0]
+    assert (result["verdict"], cause["kind"], cause["ranks"]) == ("failed", "non-finite", [1])
+
+
 @pytest.mark.parametrize(
     ("settings", "layout"),
     [
@@ -259,3 +271,22 @@ def test_a_local_error_in_attentions_backward_pass_shows_in_bf16(trace_of):
     faulty = trace_of(f"--bf16 --tp 2 --inject {fault}")
     cause = cause_of(report("diff", trace_of("--bf16"), faulty))
     assert (cause["site"], cause["ranks"]) == ("layers.3.attn.core", [1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout", "fault"),
+    [
+        ("--steps 3", "--cp 2", "wipe-accumulation@layers.1.mlp.fc1,step=2"),
+        ("--steps 3", "--cp 2", "local-positions@layers.1.attn.rope,step=2"),
+        ("--steps 3", "--cp 2", "unwritten@layers.1.mlp.fc1,step=1,phase=backward"),
+        (
+            "--steps 1 --model tiny-moe",
+            "--tp 2 --sp --ep 2",
+            "wipe-accumulation@layers.1.moe.experts",
+        ),
+    ],
+)
+def test_neither_drift_nor_flips_excuse_a_gross_error(diff, settings, layout, fault):
+    result = diff(f"--bf16 {settings}", f"--bf16 {settings} {layout} --inject {fault}")
+    assert result["verdict"] != "ok"
+    assert result["findings"][0]["site"] == fault.split("@")[1].split(",")[0]

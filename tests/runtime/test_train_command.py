@@ -57,7 +57,6 @@ def earlier_run(tmp_path_factory):
         ("--tp 2 --data-path cut", "cut.idx"),
         ("--tp 2 --data-path missing", "missing"),
         ("--tp 2 --swiglu", "unknown flag --swiglu"),
-        
         ("--target sm_1", "--target sm_1 is unknown"),
         ("--trace-steps 3-1", "--trace-steps"),
         ("--tp 2 --inject nan@layers.9.mlp.act", "no site 'layers.9.mlp.act'"),

@@ -269,7 +269,7 @@ std::optional<Stragglers::Suspect> Stragglers::slow_site(const Rank& rank,
     const double seconds = expected + sum.lost_seconds / static_cast<double>(sum.calls);
     Finding finding = straggler_at(operation, steps.front(), sum.lost_seconds, facts, "slow-site");
     finding.message =
-        fmt::format("{} takes {} at {}, where its peers take {} for the same work", facts.name,
+        fmt::format("{} takes {} at {}, where comparable calls take {}", facts.name,
                     seconds_text(seconds), label_of(operation), seconds_text(expected));
     finding.details = {fmt::format("Every call was slow in {} ({}), which cost {} a step.",
                                    numbered("step", steps), counted(sum.calls, "call"),

@@ -216,6 +216,7 @@ class RunDiff {
                                             aligner_.projected() ? nullptr : noise, circumstances,
                                             {settings_.same_layout && aligned.same_cut, whole_});
     unplaced_.add(result);
+    if (!doubt_) doubt_ = std::move(result.doubt);
     agreement_.compared += result.compared;
     agreement_.unmatched += std::ssize(result.unmatched) + std::ssize(result.unplaced);
     for (const Place& place : result.unmatched) {
@@ -286,6 +287,7 @@ class RunDiff {
 
   [[nodiscard]] std::vector<Finding> find_lacks() const {
     std::vector<Finding> lacks;
+    if (doubt_) lacks.push_back(*doubt_);
     append(lacks, find_gaps(a_), "A: ");
     append(lacks, find_gaps(b_), "B: ");
     if (has_error(report_.findings) || !reference_errors_.empty()) return lacks;
@@ -326,7 +328,7 @@ class RunDiff {
     append(findings, aligner_.notes(diverged_));
     if (unplaced_.count > 0 && (unplaced_.bridged || diverged_))
       findings.push_back(unplaced_.finding(Severity::note));
-    if (flipped_tokens_ > 0) {
+    if (flipped_tokens_ > 0 && !doubt_) {
       findings.push_back(note(fmt::format("Routers chose other experts {} between scores that tie "
                                           "within the noise; that is harmless",
                                           counted(flipped_tokens_, "time")),
@@ -376,6 +378,8 @@ class RunDiff {
     } else if (failed) {
       report_.verdict = Verdict::diverged;
       report_.summary = runs + " diverge.";
+    } else if (doubt_) {
+      report_.summary = runs + " differ more than healthy runs do, but that proves no bug.";
     } else if (!lacks.empty()) {
       report_.summary =
           "No difference found, but the traces do not show enough to call the runs equivalent.";
@@ -405,6 +409,7 @@ class RunDiff {
   std::unique_ptr<StepView> last_a_;
   std::unique_ptr<StepView> last_b_;
   std::optional<Finding> parting_;
+  std::optional<Finding> doubt_;
   bool whole_ = false;
   bool stopped_ = false;
   bool diverged_ = false;

@@ -28,6 +28,10 @@ constexpr double resumed_drift = 0.1;
 // be this many times the usual limit, and a factor this many times what it leaves unexplained.
 constexpr double wild_gain = 32;
 constexpr double wild_purity = 6;
+// Short of that, an error is in doubt at these multiples of the usual limit and of the worst so
+// far.
+constexpr double sudden_gain = 3;
+constexpr double sudden_rise = 10;
 // Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
 constexpr double arithmetic_roundings = 64;
 // A rerun with nudged inputs comes within about 2.3 times of the true noise.
@@ -45,6 +49,12 @@ Sketch reference_sketch(const Comparison& comparison) {
   Sketch sum;
   for (const Part& part : comparison.parts) sum.add(part.a.sketch);
   return sum;
+}
+
+double rounding_of(const Comparison& comparison, const Judgement& inputs) {
+  const auto terms =
+      static_cast<double>(std::max(comparison.b->reduction_length, comparison.a->reduction_length));
+  return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
 }
 
 void take_worst(Judgement& worst, const Judgement& other) {
@@ -148,6 +158,20 @@ double Judge::stepped_weight_allowance(const Comparison& comparison) {
          comparison.norm;
 }
 
+double Judge::usual_error(const Comparison& comparison, const Judgement& inputs) const {
+  const double rounding = rounding_of(comparison, inputs);
+  const bool sparse = circumstances_.sparse || comparison.b->inputs_guessed;
+  return comparison.cancellation *
+         (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
+}
+
+bool Judge::is_sudden(const Comparison& comparison, const Judgement& inputs,
+                      const Hints& hints) const {
+  return is_wild(*comparison.b) && !hints.noise && !hints.limit &&
+         comparison.error > sudden_gain * usual_error(comparison, inputs) * hints.conditioning &&
+         comparison.error > sudden_rise * std::max(previous_worst_errors_[1], worst_errors_[1]);
+}
+
 double Judge::allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
   const WholeTensor& tensor = *comparison.b;
   const trace::TensorRole role = tensor.sample().role();
@@ -162,14 +186,9 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
     // was loaded wrongly is still much further off.
     return circumstances_.resumed ? resumed_drift : std::numeric_limits<double>::infinity();
   }
-  const auto terms =
-      static_cast<double>(std::max(tensor.reduction_length, comparison.a->reduction_length));
-  const double rounding = inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
+  const double rounding = rounding_of(comparison, inputs);
   if (role == trace::TENSOR_ROLE_UPDATE) return rounding + update_allowance(tensor, inputs.error);
-  const bool sparse = circumstances_.sparse || tensor.inputs_guessed;
-  const double usual =
-      comparison.cancellation *
-      (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
+  const double usual = usual_error(comparison, inputs);
   if (hints.noise) return std::max(usual, noise_margin * *hints.noise);
   // A few huge rows can dominate an input's norm, and hide the error that its other rows have
   // already shown upstream.
@@ -240,6 +259,8 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     result.tokens = hints.routing->unexplained_tokens(comparison);
     if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
+
+  result.sudden = result.symptom == Symptom::none && !state && is_sudden(comparison, inputs, hints);
 
   // Each step's activations start afresh.
   if (state) result.upstream_error = 0;

@@ -40,6 +40,8 @@ struct Judgement {
   double epsilon = 0;
   // The runs' weights no longer agree in every bit.
   bool drifted = false;
+  // It passes only because drift has a long tail, and stands far out from all that came before.
+  bool sudden = false;
 };
 
 struct Circumstances {
@@ -94,6 +96,9 @@ class Judge {
                                         const Hints& hints) const;
   [[nodiscard]] double update_allowance(const WholeTensor& tensor, double gradient_error);
   [[nodiscard]] double stepped_weight_allowance(const Comparison& comparison);
+  [[nodiscard]] double usual_error(const Comparison& comparison, const Judgement& inputs) const;
+  [[nodiscard]] bool is_sudden(const Comparison& comparison, const Judgement& inputs,
+                               const Hints& hints) const;
   [[nodiscard]] bool is_wild(const WholeTensor& tensor) const;
   [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
 

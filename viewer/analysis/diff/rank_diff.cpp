@@ -9,6 +9,7 @@
 #include "viewer/analysis/diff/diff.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/explain/examiner.h"
+#include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/explain/replicas.h"
 #include "viewer/analysis/words.h"
 
@@ -53,6 +54,14 @@ void add_earlier_cause(const StepView& view, std::vector<Clue>& clues) {
     clues.insert(clues.begin(), std::move(own.front()));
 }
 
+bool went_wrong_on(const Report& report, const Ranks& pair) {
+  if (report.verdict != Verdict::failed) return false;
+  const Finding& cause = report.findings.front();
+  return cause.ranks.empty() || std::ranges::any_of(pair, [&](int64_t rank) {
+           return has_rank(cause.ranks, rank) || has_rank(cause.victims, rank);
+         });
+}
+
 }  // namespace
 
 Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
@@ -75,12 +84,14 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
   bool finished = run.header_of(first) != nullptr && run.header_of(second) != nullptr;
   const bool same_stage = finished && share(run, first, second, "pp");
   int64_t actions_compared = 0;
+  bool has_tensors = false;
   std::unique_ptr<StepView> view;
   for (size_t i = 0; i < run.steps().size() && finished && report.findings.empty(); ++i) {
     view = std::make_unique<StepView>(run, run.steps()[i], view.get());
     const Timeline& a = *view->step.timeline_of(first);
     const Timeline& b = *view->step.timeline_of(second);
     finished = a.finished() && b.finished();
+    has_tensors = has_tensors || !view->assembly.in_execution_order().empty();
     std::vector<Clue> clues;
     if (auto clue = compare_replicas(*view, pair, agreement)) clues.push_back(std::move(*clue));
     if (same_stage && gaps.empty()) {
@@ -100,10 +111,19 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
   if (!report.findings.empty()) {
     report.verdict = Verdict::diverged;
     report.summary = both + " diverge.";
+  } else if (Report whole = explain(trace); went_wrong_on(whole, pair)) {
+    // Shards differ by design, so one that holds a NaN is no difference between the ranks.
+    report.verdict = Verdict::failed;
+    report.summary = both + " agree in what they should share, but the run went wrong.";
+    report.findings = std::move(whole.findings);
+    return report;
   } else if (!gaps.empty() || !finished || agreement.unmatched > 0) {
     report.summary = both + " agree as far as the trace goes, but it is not complete.";
   } else if (agreement.compared + actions_compared == 0) {
     report.summary = both + " have nothing in common to compare.";
+  } else if (!has_tensors) {
+    report.summary = fmt::format("{} agree in {}, but no tensor was recorded.", both,
+                                 counted(actions_compared, "action"));
   } else {
     report.verdict = Verdict::ok;
     report.summary = fmt::format("{} agree in {} and {}.", both,

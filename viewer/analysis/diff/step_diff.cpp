@@ -1,5 +1,7 @@
 #include "viewer/analysis/diff/step_diff.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -16,6 +18,10 @@ namespace {
 
 // Each finding costs a search, and a reader acts on the first.
 constexpr size_t most_divergences = 4;
+
+// Flips leave a site's gradients, taken together, within twice the error of its inputs.
+constexpr double flip_gain = 2.5;
+constexpr double least_doubted_error = 0.1;
 
 // The key with everything that a layout may add taken away.
 TensorKey plain(TensorKey key) {
@@ -88,6 +94,7 @@ class Pass {
       const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_absent(*tensor);
     }
+    doubt_excused_gradients();
     // Of one site's forward and backward findings, the one that names the rank goes first.
     auto& found = result_.divergences;
     const auto named = std::ranges::find_if(found, [&](const Clue& clue) {
@@ -207,6 +214,10 @@ class Pass {
     std::optional<Clue> bug;
     const Judgement& judgement = judge(*comparison, bug);
     note_agreement(tensor, judgement);
+    if (judgement.sudden && wrong_.empty()) {
+      doubt(place_of(tensor.key, b_.step.number), judgement.error, judgement.input_error, "drift",
+            "Calibrate with --noise, or train B with --weights-like A.");
+    }
     if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
     if (inherited) return;
@@ -261,6 +272,12 @@ class Pass {
     // A margin is a small difference of two scores, recorded only to judge the choices by.
     if (plain_difference && tensor.key.name == "margin") return judge_.excuse(tensor.key, 0);
     if (plain_difference && routing_.any_flip() && follows_from_flips(tensor)) {
+      if (!judge_.has_parted(tensor) && tensor.key.reduction != trace::REDUCTION_AFTER) {
+        Excused& site = excused_[tensor.key.site];
+        site.differences += std::pow(comparison.error * comparison.norm, 2);
+        site.squares += std::pow(comparison.norm, 2);
+        site.input_error = std::max(site.input_error, judge_.worst_input(tensor).error);
+      }
       return judge_.excuse(tensor.key, comparison.error);
     }
     const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
@@ -270,6 +287,32 @@ class Pass {
                          .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
                          .conditioning = conditioning_of(comparison, a_.assembly),
                          .routing = &routing_});
+  }
+
+  void doubt(Place place, double error, double input_error, const char* excuse,
+             const char* advice) {
+    if (result_.doubt) return;
+    result_.doubt = {
+        .kind = Kind::divergence,
+        .severity = Severity::warning,
+        .confidence = Confidence::unknown,
+        .place = place,
+        .message = fmt::format("The runs differ by {:.1e} in {} of {}, from inputs that differ by "
+                               "{:.1e}. That is hard to explain by {}",
+                               error, place.tensor, place.site, input_error, excuse),
+        .evidence = {{"error", error}, {"input_error", input_error}},
+        .advice = hooked_ ? "To settle it, compare both layouts in fp32." : advice};
+  }
+
+  void doubt_excused_gradients() {
+    for (const auto& [site, sums] : excused_) {
+      const double error = std::sqrt(sums.differences / sums.squares);
+      if (sums.squares == 0 || !wrong_.empty() ||
+          error <= std::max(least_doubted_error, flip_gain * sums.input_error))
+        continue;
+      doubt(place_of({Phase::backward, site, "the weights' gradients"}, b_.step.number), error,
+            sums.input_error, "the routers' flips", "To settle it, train B with --route-like A.");
+    }
   }
 
   // One flip can be most of the gradient of a router, or of an expert that got few tokens.
@@ -319,6 +362,13 @@ class Pass {
     return comparisons;
   }
 
+  // Sums over one site's gradients that flips excuse.
+  struct Excused {
+    double differences = 0;
+    double squares = 0;
+    double input_error = 0;
+  };
+
   const StepView& a_;
   const StepView& b_;
   const StepView* noise_;
@@ -331,6 +381,7 @@ class Pass {
   Routing routing_{!hooked_};
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
   bool skipped_ = a_.step.metric("skipped") == 1 || b_.step.metric("skipped") == 1;
+  std::map<std::string, Excused> excused_;
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
   std::vector<double> allowances_;

@@ -13,6 +13,8 @@ namespace rankscope::analysis {
 struct StepResult {
   // Tensors that went wrong by themselves, and not through an input that had; in execution order.
   std::vector<Clue> divergences;
+  // The first difference that is too large to call healthy, and too small to prove a bug.
+  std::optional<Finding> doubt;
   int64_t compared = 0;
   // One run has them and the other does not, or not all of their pieces.
   std::vector<Place> unmatched;

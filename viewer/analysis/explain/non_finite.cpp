@@ -67,6 +67,8 @@ bool may_be_handed_in(const Event& event, const std::vector<const Record*>& inpu
 bool made_locally(const Event& event) {
   const auto inputs = inputs_of(event);
   return !communicates(event) && !inputs.empty() && !may_be_handed_in(event, inputs) &&
+         !find_integer(event.timeline->operation_of(*event.record)->scope_begin().attributes(),
+                       "unrecorded_inputs") &&
          std::ranges::all_of(inputs, [](const Record* input) {
            return input->tensor().has_fingerprint() && !is_non_finite(*input) &&
                   !has_bad_padding(*input);
