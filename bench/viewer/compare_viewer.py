@@ -45,10 +45,10 @@ def measure(folder: Path, events: float, options: argparse.Namespace) -> dict[st
     command = ["time_viewer", trace, *options.size.split("x")]
     drop_from_cache(trace)
     cold, *warm = (run(*command, "opening") for _ in range(1 + OPENINGS))
-    full = run(*command)
+    full = run(*command, "unexamined") if options.unexamined else run(*command)
 
     planted = {"ranks": [made["rank"]], "step": made["step"], "site": made["site"]}
-    for cause in [full["confirmed_cause"], *(each["first_cause"] for each in [cold, *warm])]:
+    for cause in [full["last_cause"], *(each["first_cause"] for each in [cold, *warm])]:
         if cause != planted:
             sys.exit(f"the viewer blames {cause}, but the fault is at {planted}")
     rows = {"million events": made["events"] / 1e6}
@@ -56,7 +56,8 @@ def measure(folder: Path, events: float, options: argparse.Namespace) -> dict[st
         rows[f"{name}, s"] = statistics.median(each[f"{key}_seconds"] for each in warm)
         rows[f"{name}, cold disk, s"] = cold[f"{key}_seconds"]
     rows["every step drawn, s"] = full["read_seconds"]
-    rows["every step examined, s"] = full["confirmed_seconds"]
+    if not options.unexamined:
+        rows["every step examined, s"] = full["confirmed_seconds"]
     rows["slowest frame while loading, ms"] = full["loading_worst_ms"]
     for layout, zooms in full["frames"].items():
         rows[f"{layout}: slowest zoom's median, ms"] = max(zoom["median_ms"] for zoom in zooms)
@@ -71,6 +72,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=128)
     parser.add_argument("--size", default="1280x720")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the traces for next time")
+    parser.add_argument("--unexamined", action="store_true", help="cancel after the first guess")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)

@@ -124,7 +124,7 @@ class Driver {
   double slowest_ms = 0;
 };
 
-void measure(const char* trace, float width, float height, bool only_opening) {
+void measure(const char* trace, float width, float height, std::string_view extent) {
   Driver driver(width, height);
   const double start = seconds_on(CLOCK_MONOTONIC);
   const double cpu_start = seconds_on(CLOCK_PROCESS_CPUTIME_ID);
@@ -141,12 +141,15 @@ void measure(const char* trace, float width, float height, bool only_opening) {
   driver.run_until([&] { return driver.shows_root_cause(); });
   milestone("shown");
   fmt::print(R"("first_cause": {}, )", driver.cause());
-  if (!only_opening) {
+  if (extent != "opening") {
+    if (extent == "unexamined") driver.press("status.cancel");
     driver.run_until([&] { return driver.shown("timeline.note").empty(); });
     milestone("read");
-    driver.run_until([&] { return driver.app.session()->examined; });
-    milestone("confirmed");
-    fmt::print(R"("confirmed_cause": {}, "loading_worst_ms": {:.3f}, )", driver.cause(),
+    if (extent != "unexamined") {
+      driver.run_until([&] { return driver.app.session()->examined; });
+      milestone("confirmed");
+    }
+    fmt::print(R"("last_cause": {}, "loading_worst_ms": {:.3f}, )", driver.cause(),
                driver.slowest_ms);
     fmt::print(R"("frames": {{"all panes": {}, )", driver.time_frames());
     driver.maximise_timeline();
@@ -163,10 +166,10 @@ void measure(const char* trace, float width, float height, bool only_opening) {
 
 int main(int argc, char** argv) try {
   if (argc != 4 && argc != 5)
-    throw std::runtime_error("usage: time_viewer TRACE WIDTH HEIGHT [opening]");
+    throw std::runtime_error("usage: time_viewer TRACE WIDTH HEIGHT [opening|unexamined]");
   ImGui::CreateContext();
   ImPlot::CreateContext();
-  measure(argv[1], std::stof(argv[2]), std::stof(argv[3]), argc == 5);
+  measure(argv[1], std::stof(argv[2]), std::stof(argv[3]), argc == 5 ? argv[4] : "");
   // An examination that was given up may still be running, and must not see statics destroyed.
   std::fflush(nullptr);
   std::_Exit(0);

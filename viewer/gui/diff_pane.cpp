@@ -47,12 +47,9 @@ size_t choose(const std::vector<TensorError>& tensors, const Selection& selectio
 class DiffPane final : public Pane {
  public:
   void update(Frame& frame) override {
-    const State& state = frame.state;
-    if (!state.selection.finding || state.revision == opened_) return;
-    opened_ = state.revision;
-    if (*state.selection.finding >= frame.session->report.findings.size()) return;
-    const analysis::Finding& finding = frame.session->report.findings[*state.selection.finding];
-    if (finding.kind == analysis::Kind::config) {
+    const analysis::Finding* finding = newly_selected_finding(frame, opened_);
+    if (finding == nullptr) return;
+    if (finding->kind == analysis::Kind::config) {
       view_ = settings;
     } else if (view_ == settings) {
       view_ = along_model;

@@ -121,7 +121,7 @@ void draw_sections(const Theme& theme, Tensors tensors, const Mapping& across, s
 
 std::string describe(const TensorError& tensor) {
   if (tensor.non_finite) return "finite on one side only";
-  const std::string error =
+  std::string error =
       tensor.error == 0 ? "no difference" : fmt::format("error {:.2g}", tensor.error);
   if (!tensor.allowed || tensor.error == 0) return error;
   if (*tensor.allowed == 0) return error + ", where every bit must agree";

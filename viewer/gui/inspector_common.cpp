@@ -14,6 +14,14 @@ inspect::Effort effort_of(Job& job) {
   return {.cancelled = &job.cancelled, .progress = &job.progress};
 }
 
+const analysis::Finding* newly_selected_finding(const Frame& frame, uint64_t& seen) {
+  const std::optional<size_t> index = frame.state.selection.finding;
+  if (!index || frame.state.revision == seen) return nullptr;
+  seen = frame.state.revision;
+  const auto& findings = frame.session->report.findings;
+  return *index < findings.size() ? &findings[*index] : nullptr;
+}
+
 int64_t step_in_view(const Frame& frame) {
   const analysis::Place& place = frame.state.selection.place;
   const int64_t step = place.step.value_or(frame.state.cursor.step);

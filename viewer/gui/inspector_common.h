@@ -13,6 +13,9 @@ namespace rankscope::gui {
 inspect::Source source_of(const OpenRun& run);
 inspect::Effort effort_of(Job& job);
 
+// Null unless a finding was selected after the revision `seen`, which this then advances.
+const analysis::Finding* newly_selected_finding(const Frame& frame, uint64_t& seen);
+
 // That of the selection, or else of the cursor, or else the run's last.
 int64_t step_in_view(const Frame& frame);
 

@@ -19,16 +19,13 @@ constexpr const char* view_names[] = {"Statistics", "Pieces", "Token profile", "
 class InspectorPane final : public Pane {
  public:
   void update(Frame& frame) override {
-    const State& state = frame.state;
-    if (!state.selection.finding || state.revision == opened_) return;
-    opened_ = state.revision;
-    if (*state.selection.finding >= frame.session->report.findings.size()) return;
-    const analysis::Finding& finding = frame.session->report.findings[*state.selection.finding];
-    const bool of_batch = inspect::describes_batch(finding.place.tensor) ||
-                          finding.kind == analysis::Kind::index_out_of_range;
-    view_ = of_batch                                           ? batch
-            : finding.kind == analysis::Kind::replica_mismatch ? pieces
-                                                               : statistics;
+    const analysis::Finding* finding = newly_selected_finding(frame, opened_);
+    if (finding == nullptr) return;
+    const bool of_batch = inspect::describes_batch(finding->place.tensor) ||
+                          finding->kind == analysis::Kind::index_out_of_range;
+    view_ = of_batch                                            ? batch
+            : finding->kind == analysis::Kind::replica_mismatch ? pieces
+                                                                : statistics;
   }
 
   void draw(Frame& frame) override {

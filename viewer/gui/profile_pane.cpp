@@ -81,7 +81,8 @@ void draw_findings(Frame& frame, const analysis::Report& report) {
     }
     std::string more;
     for (const std::string& line : finding.details) more += line + "\n";
-    if (!(more += finding.advice).empty()) hint(more);
+    more += finding.advice;
+    if (!more.empty()) hint(more);
     if (++shown == most_findings) return;
   }
 }

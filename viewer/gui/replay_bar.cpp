@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <ranges>
 
 #include "viewer/analysis/words.h"
 #include "viewer/gui/rerun.h"
@@ -175,13 +176,12 @@ class ReplayBar : public Pane {
                 fmt::format("step {}", steps[i]));
     }
     // Backwards, so that errors end up on top.
-    const auto& findings = frame.session->report.findings;
-    for (auto finding = findings.rbegin(); finding != findings.rend(); ++finding) {
-      if (!finding->place.step) continue;
-      const float from = x_of(*finding->place.step, 0);
+    for (const auto& finding : std::views::reverse(frame.session->report.findings)) {
+      if (!finding.place.step) continue;
+      const float from = x_of(*finding.place.step, 0);
       list.AddRectFilled({from, bottom - em(0.2F)},
-                         {std::max(x_of(*finding->place.step, 1), from + em(0.2F)), bottom},
-                         theme.of(finding->severity));
+                         {std::max(x_of(*finding.place.step, 1), from + em(0.2F)), bottom},
+                         theme.of(finding.severity));
     }
     list.AddRectFilled({x - em(0.1F), min.y - em(0.1F)}, {x + em(0.1F), bottom + em(0.1F)},
                        theme.cursor, em(0.1F));

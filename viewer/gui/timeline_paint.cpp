@@ -115,9 +115,8 @@ float TimelinePainter::x_of(Time time) const {
 }
 
 float TimelinePainter::x_of_column(int column) const {
-  return left_ +
-         static_cast<float>(column * static_cast<int>(width_) /
-                            view_.columns);  // NOLINT(bugprone-integer-division): whole pixels
+  const int pixels = column * static_cast<int>(width_) / view_.columns;
+  return left_ + static_cast<float>(pixels);
 }
 
 void TimelinePainter::ruler(const std::vector<StepTime>& steps, float top, float bottom,

@@ -14,6 +14,9 @@ namespace {
 // No screen shows more, and laying out a megabyte would stall every frame.
 constexpr size_t most_bytes = 4096;
 
+// ImGui takes a text as two pointers.
+const char* start_of(std::string_view text) { return text.data(); }
+
 const char* end_of(std::string_view text) {
   return text.data() + std::min(text.size(), most_bytes);
 }
@@ -21,7 +24,7 @@ const char* end_of(std::string_view text) {
 ImU32 or_text(ImU32 colour) { return colour != 0 ? colour : ImGui::GetColorU32(ImGuiCol_Text); }
 
 float width_of(std::string_view text) {
-  return text.empty() ? 0 : ImGui::CalcTextSize(text.data(), end_of(text)).x;
+  return text.empty() ? 0 : ImGui::CalcTextSize(start_of(text), end_of(text)).x;
 }
 
 // Takes the first line off `rest`. ImGui's own wrapping would break 1.05 and layers.3 at the dot.
@@ -29,7 +32,7 @@ std::string_view take_line(std::string_view& rest, float wrap) {
   std::string_view line = rest.substr(0, rest.find('\n'));
   const char* cut = nullptr;
   if (!line.empty())
-    ImGui::GetFont()->CalcTextSizeA(em(), std::max(wrap, em(2)), 0, line.data(), end_of(line),
+    ImGui::GetFont()->CalcTextSizeA(em(), std::max(wrap, em(2)), 0, start_of(line), end_of(line),
                                     &cut);
   size_t gap = 1;
   if (const size_t fits = line.empty() ? 0 : cut - line.data(); fits < line.size()) {
@@ -71,7 +74,7 @@ ImGuiKeyChord modifiers_at(ImGuiKey key) {
 
 ImVec2 text_size(std::string_view text, float wrap) {
   if (text.empty()) return {0, em()};
-  if (wrap <= 0) return ImGui::CalcTextSize(text.data(), end_of(text));
+  if (wrap <= 0) return ImGui::CalcTextSize(start_of(text), end_of(text));
   ImVec2 size{0, em() - line_pitch()};
   for (text = text.substr(0, most_bytes); !text.empty(); size.y += line_pitch())
     size.x = std::max(size.x, width_of(take_line(text, wrap)));
@@ -82,14 +85,14 @@ void draw_text(ImVec2 at, ImU32 colour, std::string_view text, float wrap) {
   for (text = text.substr(0, most_bytes); !text.empty(); at.y += line_pitch()) {
     const std::string_view line = wrap > 0 ? take_line(text, wrap) : std::exchange(text, {});
     ImGui::GetWindowDrawList()->AddText({std::floor(at.x), std::floor(at.y)}, or_text(colour),
-                                        line.data(), end_of(line));
+                                        start_of(line), end_of(line));
   }
 }
 
 void label(std::string_view text, ImU32 colour) {
   if (text.empty()) text = "";
   ImGui::PushStyleColor(ImGuiCol_Text, or_text(colour));
-  ImGui::TextUnformatted(text.data(), end_of(text));
+  ImGui::TextUnformatted(start_of(text), end_of(text));
   ImGui::PopStyleColor();
 }
 
@@ -113,7 +116,7 @@ void draw_fitted(ImVec2 at, float width, ImU32 colour, std::string_view text) {
   if (room <= 0 || line.empty()) return;
   const char* cut = nullptr;
   const float used =
-      ImGui::GetFont()->CalcTextSizeA(em(), room, 0, line.data(), end_of(line), &cut).x;
+      ImGui::GetFont()->CalcTextSizeA(em(), room, 0, start_of(line), end_of(line), &cut).x;
   draw_text(at, colour, line.substr(0, cut - line.data()));
   draw_text({at.x + used, at.y}, colour, "…");
 }

@@ -13,6 +13,7 @@ namespace {
 constexpr double most_cache_share = 1.0 / 3;
 // A box needs this many columns to stand alone.
 constexpr double narrowest_box = 3;
+constexpr int64_t most_sampled_ranks = 256;
 
 // Sums the activity of bands of ranks by column.
 class Canvas {
@@ -71,9 +72,27 @@ class Canvas {
     }
   }
 
-  void add_slice(const Slice& slice, int64_t index) {
-    if (!slice.time || !slice.time->meets(view_.time)) return;
-    const int64_t band = index / ranks_a_band_;
+  // A band's colour is a mean, which some of its ranks give well enough. Marks come from all.
+  void add_slices(const std::vector<SlicePointer>& slices) {
+    const auto most = static_cast<size_t>(std::max<int64_t>(most_sampled_ranks / bands_, 2));
+    std::vector<const Slice*> in_view;
+    for (int64_t band = 0; band < bands_; ++band) {
+      in_view.clear();
+      for (int64_t i = band * ranks_a_band_; i < end_of(band); ++i) {
+        const Slice* slice = slices[i].get();
+        if (slice == nullptr || !slice->time || !slice->time->meets(view_.time)) continue;
+        in_view.push_back(slice);
+        for (const Marked& marked : slice->marked) add_mark({first_rank_ + i, marked});
+      }
+      const size_t count = std::min(in_view.size(), most);
+      for (size_t i = 0; i < count; ++i) {
+        add_activity(*in_view[(2 * i + 1) * in_view.size() / (2 * count)], band,
+                     static_cast<float>(in_view.size()) / static_cast<float>(count));
+      }
+    }
+  }
+
+  void add_activity(const Slice& slice, int64_t band, float weight) {
     const auto first = std::ranges::partition_point(
         slice.segments, [&](const Segment& one) { return one.time.end <= view_.time.begin; });
     const auto end = std::partition_point(first, slice.segments.end(), [&](const Segment& one) {
@@ -83,17 +102,17 @@ class Canvas {
       // Marks are kept apart, so a sample loses nothing that matters.
       for (int column = 0; column < view_.columns; ++column) {
         if (const Segment* segment = slice.segment_at(view_.time_of(column + 0.5)))
-          sums_[band * view_.columns + column].shares[static_cast<size_t>(segment->activity)] += 1;
+          sums_[band * view_.columns + column].shares[static_cast<size_t>(segment->activity)] +=
+              weight;
       }
     } else {
       for (const Segment& segment : std::span(first, end)) {
         spread(band, place_of(segment.time.begin), place_of(segment.time.end),
-               [kind = static_cast<size_t>(segment.activity)](Sum& sum, float part) {
-                 sum.shares[kind] += part;
+               [weight, kind = static_cast<size_t>(segment.activity)](Sum& sum, float part) {
+                 sum.shares[kind] += weight * part;
                });
       }
     }
-    for (const Marked& marked : slice.marked) add_mark({first_rank_ + index, marked});
   }
 
   [[nodiscard]] std::vector<Band> finish(const Outline& outline, const Snapshot& snapshot) const {
@@ -165,9 +184,8 @@ class Canvas {
     int given = 0;
     for (size_t kind = 0; kind < 3; ++kind) {
       total += sum.shares[kind];
-      const int reached =
-          std::min(static_cast<int>(total * (whole_share / ranks) + 0.5F),
-                   whole_share);  // NOLINT(bugprone-incorrect-roundings): never negative
+      const float rounded_up = total * (whole_share / ranks) + 0.5F;
+      const int reached = std::min(static_cast<int>(rounded_up), whole_share);
       patch.shares[kind] = reached - std::exchange(given, reached);
     }
     patch.unread = given == 0 && unread_[column];
@@ -284,9 +302,7 @@ std::vector<Band> picture_bands(const Model& model, const View& view, int64_t fi
       cache_share += store.cache_share(number, ranks);
       slices = store.peek(number, first_rank, ranks);
     }
-    for (size_t i = 0; i < slices.size(); ++i) {
-      if (slices[i]) canvas.add_slice(*slices[i], static_cast<int64_t>(i));
-    }
+    if (!slices.empty()) canvas.add_slices(slices);
     if (slices.empty() || std::ranges::count(slices, nullptr) > 0)
       canvas.add_survey(*page.survey, slices);
   }
