@@ -17,9 +17,10 @@ namespace rankscope {
 
 // Calls `work(i)` for each i below `count`, and returns when all are done. Of several exceptions,
 // that of the lowest i is thrown, as a plain loop would. Pass `worth_threads = false` for work that
-// takes less than a millisecond in all.
+// takes less than a millisecond in all, and `least_threads` for work that mostly waits.
 template <typename Work>
-void parallel_for(size_t count, const Work& work, bool worth_threads = true) {
+void parallel_for(size_t count, const Work& work, bool worth_threads = true,
+                  size_t least_threads = 1) {
   // More would only contend for the disk and the allocator, and crowd a shared login node.
   constexpr size_t most_threads = 32;
   static const size_t cores = std::min<size_t>(std::thread::hardware_concurrency(), most_threads);
@@ -41,7 +42,7 @@ void parallel_for(size_t count, const Work& work, bool worth_threads = true) {
   };
   {
     std::vector<std::jthread> helpers;
-    while (worth_threads && helpers.size() + 1 < std::min(cores, count)) {
+    while (worth_threads && helpers.size() + 1 < std::min(std::max(cores, least_threads), count)) {
       try {
         helpers.emplace_back(run);
       } catch (const std::system_error&) {

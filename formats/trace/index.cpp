@@ -112,7 +112,10 @@ class IndexBuilder {
     }
     const std::vector<fs::path> segments = list_trace_files(folder_).segments;
     std::vector<Scan> scans(segments.size());
-    parallel_for(scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); });
+    // Outside the page cache, a scan is bound by the latency of many small reads.
+    constexpr size_t scanners = 16;
+    parallel_for(
+        scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); }, true, scanners);
     for (size_t i = 0; i < scans.size(); ++i) add_segment(segments[i], std::exchange(scans[i], {}));
     for (auto& [id, draft] : drafts_) {
       for (auto& [number, stream] : draft.streams) sort_and_drop_repeats(stream);
