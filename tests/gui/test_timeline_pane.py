@@ -56,13 +56,13 @@ def test_a_search_finds_a_collective_and_links_its_members(viewer, trace_of):
     assert view.key("F3").selection != first
     assert view.key("shift+F3").selection == first
 
-    view.key("ctrl+f", "ctrl+a")
+    view.key("ctrl+f")
     view.type("all-reduce")
     shown = view.key("Return").shown
     assert "collective on rank 1" in shown["timeline.selected"]
     assert shown["timeline.members"] == "2"
 
-    view.key("ctrl+f", "ctrl+a")
+    view.key("ctrl+f")
     view.type("no such thing")
     assert view.key("Return").shown["timeline.note"] == "No match"
 

@@ -220,8 +220,8 @@ bool link(Frame& frame, std::string_view name, std::string_view text) {
 bool text_field(Frame& frame, std::string_view name, const char* placeholder, std::string& text,
                 float width) {
   ImGui::SetNextItemWidth(width);
-  const bool edited =
-      ImGui::InputTextWithHint(("##" + std::string(name)).c_str(), placeholder, &text);
+  const bool edited = ImGui::InputTextWithHint(("##" + std::string(name)).c_str(), placeholder,
+                                               &text, ImGuiInputTextFlags_AutoSelectAll);
   frame.probe.item(name);
   return edited;
 }

@@ -175,7 +175,9 @@ void Slice::finish(Time shift) {
 const Segment* Slice::segment_at(Time moment) const {
   auto at = std::ranges::upper_bound(segments, moment, {},
                                      [](const Segment& segment) { return segment.time.begin; });
-  return at != segments.begin() && (--at)->time.holds(moment) ? &*at : nullptr;
+  if (at == segments.begin()) return nullptr;
+  --at;
+  return at->time.holds(moment) ? &*at : nullptr;
 }
 
 size_t Slice::bytes() const {
