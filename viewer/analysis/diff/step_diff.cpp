@@ -272,12 +272,7 @@ class Pass {
     // A margin is a small difference of two scores, recorded only to judge the choices by.
     if (plain_difference && tensor.key.name == "margin") return judge_.excuse(tensor.key, 0);
     if (plain_difference && routing_.any_flip() && follows_from_flips(tensor)) {
-      if (!judge_.has_parted(tensor) && tensor.key.reduction != trace::REDUCTION_AFTER) {
-        Excused& site = excused_[tensor.key.site];
-        site.differences += std::pow(comparison.error * comparison.norm, 2);
-        site.squares += std::pow(comparison.norm, 2);
-        site.input_error = std::max(site.input_error, judge_.worst_input(tensor).error);
-      }
+      note_excused(comparison);
       return judge_.excuse(tensor.key, comparison.error);
     }
     const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
@@ -302,6 +297,24 @@ class Pass {
                                error, place.tensor, place.site, input_error, excuse),
         .evidence = {{"error", error}, {"input_error", input_error}},
         .advice = hooked_ ? "To settle it, compare both layouts in fp32." : advice};
+  }
+
+  void note_excused(const Comparison& comparison) {
+    const WholeTensor& tensor = *comparison.b;
+    if (judge_.has_parted(tensor) || tensor.key.reduction == trace::REDUCTION_AFTER) return;
+    std::string site = tensor.key.site;
+    double input_error = judge_.worst_input(tensor).error;
+    // Among modules, each expert is a site of its own, beside its router.
+    for (const auto& [router, error] : flipped_sites_) {
+      const std::string layer(prefix_of_siblings(router.first));
+      if (!hooked_ || !tensor.key.site.starts_with(layer)) continue;
+      site = layer.empty() ? router.first : layer.substr(0, layer.size() - 1);
+      input_error = std::max(input_error, error);
+    }
+    Excused& sums = excused_[site];
+    sums.differences += std::pow(comparison.error * comparison.norm, 2);
+    sums.squares += std::pow(comparison.norm, 2);
+    sums.input_error = std::max(sums.input_error, input_error);
   }
 
   void doubt_excused_gradients() {
