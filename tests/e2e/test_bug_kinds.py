@@ -151,6 +151,17 @@ def test_a_gradient_from_a_site_that_is_not_recorded_blames_no_victim(trace_of):
     assert (cause["kind"], cause["ranks"], cause["confidence"]) == ("non-finite", [], "unknown")
 
 
+def test_garbage_from_a_mispaired_collective_does_not_blame_its_receiver(trace_of):
+    flags = "--seed 42 --fp16 --initial-loss-scale 1024 --tp 4 --cp 2 --sp --timeout 5"
+    trace = trace_of(f"{flags} --inject skip-collective@embedding,rank=1,step=1")
+    cause = report("explain", trace)["findings"][0]
+    assert (cause["kind"], cause["site"], cause["ranks"]) == (
+        "collective-mismatch",
+        "embedding",
+        [1],
+    )
+
+
 def test_a_running_job_is_inconclusive_and_a_frozen_ranks_peer_is_not_blamed(tmp_path):
     flags = "--tp 2 --steps 100000 --seq-length 16 --global-batch-size 1 --quiet --timeout 8"
     trace, metrics = tmp_path / "trace", tmp_path / "metrics"

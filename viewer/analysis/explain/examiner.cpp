@@ -86,6 +86,10 @@ void drop_echoes(std::vector<Clue>& clues) {
     });
     if (same == kept.end()) {
       kept.push_back(std::move(clue));
+    } else if (same->finding.kind == Kind::non_finite &&
+               clue.finding.kind == Kind::collective_mismatch && clue.time <= same->time) {
+      // Calls that are paired wrongly deliver garbage, to ranks that did nothing wrong.
+      *same = std::move(clue);
     } else {
       same->time = std::min(same->time, clue.time);
     }
