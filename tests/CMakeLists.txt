@@ -9,8 +9,6 @@ target_compile_options(rankscope_test_support INTERFACE $<$<CONFIG:Release>:-O1>
 function(rankscope_compile_as_test target)
   rankscope_share_headers(${target} rankscope_precompiled_tests
     HEADERS <gmock/gmock.h> <gtest/gtest.h> <fstream> <random> LIBRARIES rankscope_test_support)
-  # Test code compiles in half the time at -O1, and the code under test is optimised in its own target.
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
 endfunction()
 
 # rankscope_add_test(NAME [SOURCES files...] LIBRARIES targets... [PREFIX text] [FILTER pattern])
@@ -43,5 +41,4 @@ if(RANKSCOPE_BUILD_RUNTIME)
   if(RANKSCOPE_HAS_CUDA)
     add_subdirectory(cuda)
   endif()
-
 endif()
