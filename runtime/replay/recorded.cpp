@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "formats/input_error.h"
+#include "formats/trace/axis.h"
 #include "formats/trace/reader.h"
 #include "formats/trace/values.h"
 
@@ -17,8 +18,6 @@ using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
 using Visit = std::function<bool(RecordedOperation&)>;
 
 constexpr std::string_view capture_prefix = "captured.";
-// Far above any real axis, and a bound on what a damaged record can make us allocate.
-constexpr uint64_t max_axis_size = uint64_t{1} << 28;
 
 const char* name_of(trace::Phase phase) {
   constexpr std::array names = {"none", "data", "forward", "backward", "optimizer"};
@@ -34,14 +33,10 @@ void add_numbers(std::map<std::string, double>& numbers, const Attributes& attri
   }
 }
 
+// As long as the axis says it is, even if its ranges fall short.
 std::vector<int64_t> global_indices(const trace::Axis& axis) {
-  const size_t size = std::min(axis.size(), max_axis_size);
-  std::vector<int64_t> indices(axis.indices().begin(), axis.indices().end());
-  for (int i = 0; i + 1 < axis.ranges_size(); i += 2) {
-    for (int64_t j = 0; j < axis.ranges(i + 1) && indices.size() < size; ++j) {
-      indices.push_back(axis.ranges(i) < 0 ? -1 : axis.ranges(i) + j);
-    }
-  }
+  const size_t size = std::min(axis.size(), trace::max_axis_size);
+  std::vector<int64_t> indices = indices_of(axis);
   while (indices.size() < size) indices.push_back(std::ssize(indices));
   return indices;
 }

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "formats/input_error.h"
+#include "formats/trace/axis.h"
 #include "formats/trace/reader.h"
 #include "formats/trace/values.h"
 #include "runtime/train/run_header.h"
@@ -22,21 +23,10 @@ struct Piece {
   std::vector<float> values;
 };
 
-std::vector<int64_t> global_indices(const trace::Axis& recorded) {
-  Axis axis{.indices = {recorded.indices().begin(), recorded.indices().end()}};
-  for (int i = 0; i + 1 < recorded.ranges_size(); i += 2) {
-    axis.ranges.push_back({recorded.ranges(i), recorded.ranges(i + 1)});
-  }
-  if (axis.indices.empty() && axis.ranges.empty()) {
-    axis.ranges.push_back({0, static_cast<int64_t>(recorded.size())});
-  }
-  return axis.global_indices();
-}
-
 std::optional<Piece> make_piece(const trace::Tensor& tensor, const trace::TensorValues& values) {
   Piece piece;
   for (const trace::Axis& axis : tensor.placement().axes()) {
-    (axis.role() == trace::AXIS_ROLE_COLUMN ? piece.columns : piece.rows) = global_indices(axis);
+    (axis.role() == trace::AXIS_ROLE_COLUMN ? piece.columns : piece.rows) = indices_of(axis);
   }
   if (piece.rows.size() * piece.columns.size() != values.size()) return std::nullopt;
   const std::vector<double> numbers = values.as_doubles();

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "formats/trace/origin.h"
+#include "formats/trace/wall_clock.h"
 #include "viewer/inspect/batch.h"
 #include "viewer/inspect/slices.h"
 
@@ -105,7 +106,7 @@ Catalog list_tensors(const Source& source, int64_t step, std::optional<int64_t> 
     if (slice.timelines.empty()) continue;
     for (const trace::Record& record : slice.timelines.front().records()) {
       if (!record.has_tensor()) continue;
-      const uint64_t time = header.start_unix_ns() + (record.time_ns() - header.start_time_ns());
+      const uint64_t time = trace::unix_ns_of(header, record.time_ns());
       auto& [first, entry] =
           found.try_emplace(analysis::TensorKey::of(record), time, Entry()).first->second;
       const bool wrong = analysis::count_non_finite(record.tensor()) > 0;

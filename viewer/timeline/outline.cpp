@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "formats/trace/origin.h"
+#include "formats/trace/wall_clock.h"
 #include "viewer/analysis/run.h"
 
 namespace rankscope::timeline {
@@ -37,7 +38,7 @@ uint64_t find_origin(const Run& run) {
     if (!process.has_header || !first) continue;
     const trace::Header& header = process.header;
     origin = std::min(origin.value_or(UINT64_MAX),
-                      header.start_unix_ns() + (*first - header.start_time_ns()));
+                      trace::unix_ns_of(header, *first));
   }
   return origin.value_or(run.header().start_unix_ns());
 }
