@@ -2,29 +2,35 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <chrono>
 #include <cstring>
+#include <ctime>
+#include <memory>
 #include <random>
 #include <vector>
 
-#include "kernels/fingerprint/fingerprint.h"
+#include "kernels/fingerprint/row_kernels.h"
 
 namespace {
 
 using namespace rankscope::kernels;
 
 constexpr size_t bytes = size_t{256} << 20;
+constexpr int rounds = 7;
 
+// Processor time, which other work on the machine does not add to.
 template <typename Work>
 double seconds(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
+  const std::clock_t start = std::clock();
   work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
 }
 
-std::vector<std::byte> ordinary_values(DType dtype) {
-  std::vector<std::byte> data(bytes);
+// Aligned as PyTorch's tensors and the trainer's are.
+struct alignas(64) Buffer : std::array<std::byte, bytes> {};
+
+void fill_with_ordinary_values(DType dtype, Buffer& data) {
   std::minstd_rand engine(1);
   for (size_t at = 0; at < bytes; at += size_of(dtype)) {
     const auto real = std::bit_cast<uint32_t>(std::uniform_real_distribution(-1.0F, 1.0F)(engine));
@@ -33,32 +39,42 @@ std::vector<std::byte> ordinary_values(DType dtype) {
                                                  : real & 0xbfff;
     std::memcpy(&data[at], &bits, size_of(dtype));
   }
-  return data;
+}
+
+// One line: each instruction set's speed, and its share of memcpy's.
+void race(DType dtype, int64_t columns, const Buffer& data, Buffer& copy) {
+  const auto rows = static_cast<int64_t>(bytes / size_of(dtype)) / columns;
+  const PlacedAxis axes[] = {{AxisRole::row, rows, columns}, {AxisRole::column, columns, 1}};
+  const auto sets = supported_row_kernels();
+  std::vector<double> print_times(sets.size(), 1e9);
+  double copy_time = 1e9;
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t i = 0; i < sets.size(); ++i) {
+      print_times[i] = std::min(
+          print_times[i], seconds([&] { fingerprint({data.data(), dtype, axes}, {}, &sets[i]); }));
+    }
+    copy_time = std::min(copy_time, seconds([&] {
+                           std::memcpy(copy.data(), data.data(), bytes);
+                           asm volatile("" : : "r"(copy.data()) : "memory");
+                         }));
+  }
+  fmt::print("  {:5} {:4} columns  memcpy {:4.1f}", name_of(dtype), columns,
+             bytes / copy_time / 1e9);
+  for (size_t i = 0; i < sets.size(); ++i) {
+    fmt::print("  {} {:4.1f} ({:.2f})", sets[i].name, bytes / print_times[i] / 1e9,
+               copy_time / print_times[i]);
+  }
+  fmt::print("\n");
 }
 
 }  // namespace
 
 int main() {
-  std::vector<std::byte> copy(bytes);
-  fmt::print("fingerprint against memcpy, 256 MiB, best of 7\n");
+  const auto data = std::make_unique<Buffer>();
+  const auto copy = std::make_unique<Buffer>();
+  fmt::print("fingerprint of 256 MiB in GB/s (and against memcpy), best of {}\n", rounds);
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16, DType::i32}) {
-    const std::vector<std::byte> data = ordinary_values(dtype);
-    for (const int64_t columns : {512, 4096}) {
-      const auto rows = static_cast<int64_t>(bytes / size_of(dtype)) / columns;
-      const PlacedAxis axes[] = {{AxisRole::row, rows, columns}, {AxisRole::column, columns, 1}};
-      double print_time = 1e9;
-      double copy_time = 1e9;
-      for (int round = 0; round < 7; ++round) {
-        print_time =
-            std::min(print_time, seconds([&] { fingerprint({data.data(), dtype, axes}); }));
-        copy_time = std::min(copy_time, seconds([&] {
-                               std::memcpy(copy.data(), data.data(), bytes);
-                               asm volatile("" : : "r"(copy.data()) : "memory");
-                             }));
-      }
-      fmt::print("  {:5} {:4} columns  {:5.1f} GB/s  memcpy {:5.1f} GB/s  ratio {:.2f}\n",
-                 name_of(dtype), columns, bytes / print_time / 1e9, bytes / copy_time / 1e9,
-                 copy_time / print_time);
-    }
+    fill_with_ordinary_values(dtype, *data);
+    for (const int64_t columns : {512, 4096}) race(dtype, columns, *data, *copy);
   }
 }

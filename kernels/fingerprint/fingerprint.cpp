@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-
+#include <numeric>
 #include <utility>
 
 #include "kernels/fingerprint/element.h"
@@ -17,14 +17,14 @@ namespace {
 
 using keys::block_columns;
 
-// A float bucket takes about 16 terms, and a float column sum 64, before it is folded into a
+// A float bucket takes about 16 terms, and a float column sum up to 64, before it is folded into a
 // double. That keeps the sketch's own rounding near 1e-7, below the noise between fp32 layouts.
-constexpr size_t blocks_per_fold = 16 * keys::buckets;
-constexpr size_t rows_per_fold = 64;
+constexpr size_t tile_blocks = 16 * keys::buckets;
+constexpr size_t column_terms = 64;
+constexpr size_t most_tile_rows = 2 * column_terms;
 
 struct Row {
   const std::byte* data;
-  const std::byte* next;
   int64_t local;
   uint64_t key;
   bool padding;
@@ -54,7 +54,6 @@ class Accumulator {
     wanted_rows_ = rows;
     if (!projections_.empty()) std::fill_n(projections_.begin() + rows.start, rows.length, 0.0F);
     columns_.for_each_joined_run([&](const Run& run) { add_columns(run); });
-    if (unfolded_blocks_ > 0) kernels_->fold_buckets(sums_, result_.sketch.data());
     return result_;
   }
 
@@ -71,8 +70,8 @@ class Accumulator {
       const int64_t end = std::min(first + wanted_rows_.length, run.length);
       for (int64_t i = std::max<int64_t>(first, 0); i < end; ++i) {
         const std::byte* data = data_ + (run.offset + columns.offset) * element_bytes_ + i * step;
-        visit(Row{data, i + 1 < run.length ? data + step : data, run.local + i,
-                  run.global + i * run.global_step, run.padding || columns.padding});
+        visit(Row{data, run.local + i, run.global + i * run.global_step,
+                  run.padding || columns.padding});
       }
     });
   }
@@ -102,39 +101,74 @@ class Accumulator {
   }
 
   void add_panel(const Run& columns) {
-    if (!std::exchange(sums_cleared_, true)) std::memset(sums_.buckets, 0, sizeof sums_.buckets);
     panel_.first_column = columns.global;
     panel_.columns = static_cast<size_t>(columns.length);
     kernels_->fill_panel(panel_);
-    clear_row_sums();
-    const DType dtype = is_integer(dtype_) ? DType::f32 : dtype_;
+    clear_sums();
+    const size_t group = is_dense(columns) ? kernels_->group_rows : 1;
+    const size_t tile_rows =
+        std::min({most_tile_rows, column_terms * group,
+                  tile_blocks * block_columns / panel_.columns / group * group});
+    size_t count = 0;
     for_each_row(columns, [&](const Row& row) {
-      const void* values = as_dense_floats(row, columns);
-      if (row.padding) {
-        if (kernels_->is_finite(dtype, values, panel_.columns)) {
-          result_.padding_count += panel_.columns;
-        } else {
-          add_scalar_padding(row, columns);
-        }
-        return;
-      }
-      const keys::RowKeys row_keys = keys::row_keys(row.key);
-      RowSums row_sums{};
-      const void* next = values == row.data ? row.next : values;
-      if (!kernels_->add_row(dtype, values, next, panel_, row_keys, sums_, row_sums)) {
-        add_scalar_row(row, columns);
-        return;
-      }
-      finish_row(row, row_keys, columns, row_sums.projection, row_sums.hash);
-      if (++unfolded_rows_ == rows_per_fold) fold_row_sums();
-      unfolded_blocks_ += panel_.columns / block_columns;
-      if (unfolded_blocks_ >= blocks_per_fold) {
-        kernels_->fold_buckets(sums_, result_.sketch.data());
-        unfolded_blocks_ = 0;
+      if (!row.padding) {
+        tile_[count++] = row;
+        if (count == tile_rows) add_tile({tile_, std::exchange(count, 0)}, columns);
+      } else if (fits_floats(row, columns)) {
+        result_.padding_count += panel_.columns;
+      } else {
+        add_scalar_padding(row, columns);
       }
     });
-    if (unfolded_rows_ > 0) fold_row_sums();
+    add_tile({tile_, count}, columns);
+    fold_columns();
   }
+
+  // Rows that floats cannot sum are rare, so they are looked for only once they have spoilt a tile.
+  void add_tile(std::span<Row> rows, const Run& columns) {
+    if (rows.empty()) return;
+    sum_in_floats(rows, columns);
+    if (!kernels_->is_sound(sums_)) {
+      size_t kept = 0;
+      for (const Row& row : rows) {
+        if (fits_floats(row, columns)) {
+          rows[kept++] = row;
+        } else {
+          add_scalar_row(row, columns);
+        }
+      }
+      rows = rows.first(kept);
+      clear_sums();
+      sum_in_floats(rows, columns);
+    }
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const TileRow& found = found_[i];
+      finish_row(rows[i], columns, found.projection, found.profile_weight, found.hash);
+    }
+    kernels_->fold(sums_, panel_, result_.sketch.data());
+    fold_statistics();
+  }
+
+  void sum_in_floats(std::span<const Row> rows, const Run& columns) {
+    // A row that has to be copied first is read alone.
+    const bool in_place = is_dense(columns);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      found_[i].values = in_place ? rows[i].data : as_dense_floats(rows[i], columns);
+      found_[i].key = rows[i].key;
+      if (!in_place) kernels_->add_rows(dense_dtype(), {&found_[i], 1}, panel_, sums_);
+    }
+    if (in_place) kernels_->add_rows(dtype_, {found_, rows.size()}, panel_, sums_);
+  }
+
+  bool fits_floats(const Row& row, const Run& columns) {
+    return kernels_->fits_floats(dense_dtype(), as_dense_floats(row, columns), panel_.columns);
+  }
+
+  [[nodiscard]] bool is_dense(const Run& columns) const {
+    return columns.stride == 1 && !is_integer(dtype_);
+  }
+
+  [[nodiscard]] DType dense_dtype() const { return is_integer(dtype_) ? DType::f32 : dtype_; }
 
   const void* as_dense_floats(const Row& row, const Run& columns) {
     const void* values = row.data;
@@ -151,17 +185,21 @@ class Accumulator {
     return converted_;
   }
 
-  void clear_row_sums() {
+  void clear_sums() {
+    std::memset(sums_.buckets, 0, sizeof sums_.buckets);
     std::fill_n(sums_.columns, panel_.columns, 0.0F);
+    clear_statistics();
+  }
+
+  void clear_statistics() {
     std::ranges::fill(sums_.min, std::numeric_limits<float>::infinity());
     std::ranges::fill(sums_.max, -std::numeric_limits<float>::infinity());
     std::ranges::fill(sums_.sum, 0.0F);
     std::ranges::fill(sums_.sum_of_squares, 0.0F);
     std::ranges::fill(sums_.zeros, 0U);
-    unfolded_rows_ = 0;
   }
 
-  void fold_row_sums() {
+  void fold_statistics() {
     for (size_t lane = 0; lane < block_columns; ++lane) {
       result_.min = std::min<double>(result_.min, sums_.min[lane]);
       result_.max = std::max<double>(result_.max, sums_.max[lane]);
@@ -169,15 +207,17 @@ class Accumulator {
       result_.sum_of_squares += sums_.sum_of_squares[lane];
       result_.zero_count += sums_.zeros[lane];
     }
+    clear_statistics();
+  }
+
+  void fold_columns() {
     for (size_t c = 0; c < panel_.columns;) {
       const size_t band = columns_.column_band(panel_.first_column + c);
       const size_t end =
           std::min<uint64_t>(columns_.column_band_end(band) - panel_.first_column, panel_.columns);
-      double sum = 0;
-      for (; c < end; ++c) sum += sums_.columns[c];
-      result_.column_profile[band] += sum;
+      result_.column_profile[band] += std::reduce(panel_.column_sums + c, panel_.column_sums + end);
+      c = end;
     }
-    clear_row_sums();
   }
 
   [[nodiscard]] Element element_at(const Row& row, const Run& columns, int64_t i) const {
@@ -212,7 +252,7 @@ class Accumulator {
       result_.sketch[keys::sketch_lane(block_hash % keys::buckets, column)] += term;
       result_.column_profile[columns_.column_band(column)] += term;
     }
-    finish_row(row, row_keys, columns, projection, hash);
+    finish_row(row, columns, projection, row_keys.profile_weight, hash * row_keys.hash_factor);
   }
 
   void add_scalar_padding(const Row& row, const Run& columns) {
@@ -226,17 +266,19 @@ class Accumulator {
     }
   }
 
-  void finish_row(const Row& row, const keys::RowKeys& row_keys, const Run& columns,
-                  double projection, uint64_t hash) {
+  void finish_row(const Row& row, const Run& columns, double projection, float profile_weight,
+                  uint64_t hash) {
     result_.count += columns.length;
-    result_.hash += hash * row_keys.hash_factor;
-    result_.row_profile[rows_.row_band(row.key)] += projection * row_keys.profile_weight;
+    result_.hash += hash;
+    result_.row_profile[rows_.row_band(row.key)] += projection * profile_weight;
     if (!projections_.empty()) projections_[row.local] += static_cast<float>(projection);
   }
 
   // Left uninitialised until a panel needs them: clearing them would dominate a small tensor.
-  PanelSums sums_;
+  TileSums sums_;
   Panel panel_;
+  Row tile_[most_tile_rows];
+  TileRow found_[most_tile_rows];
   alignas(64) std::byte gathered_[panel_columns * sizeof(int64_t)];
   alignas(64) float converted_[panel_columns];
 
@@ -249,9 +291,6 @@ class Accumulator {
   std::span<float> projections_;
   const RowKernels* kernels_;
   Fingerprint result_;
-  bool sums_cleared_ = false;
-  size_t unfolded_rows_ = 0;
-  size_t unfolded_blocks_ = 0;
 };
 
 const RowKernels* fastest_kernels() {

@@ -81,7 +81,7 @@ const char* find_placement_error(const PlacedTensor& tensor);
 int64_t count_rows(const PlacedTensor& tensor);
 
 // Needs a tensor without a placement error. `row_projections` is empty or count_rows() long.
-// Allocates nothing, takes no lock, and uses about 48 KiB of stack.
+// Allocates nothing, takes no lock, and uses about 72 KiB of stack.
 Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections = {});
 
 }  // namespace rankscope::kernels

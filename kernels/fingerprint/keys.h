@@ -39,7 +39,8 @@ constexpr uint64_t mix64(uint64_t x) {
 // Leaves the low 8 bits to the bucket.
 constexpr float weight(uint32_t hash) {
   const float size = weight_base + static_cast<float>((hash >> 8) & weight_mask) * weight_unit;
-  return (hash & sign_bit) != 0 ? -size : size;
+  // Without a branch, which no processor could predict.
+  return size * static_cast<float>(1 - 2 * static_cast<int32_t>(hash >> 31));
 }
 
 struct RowKeys {

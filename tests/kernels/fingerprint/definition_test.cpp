@@ -115,6 +115,28 @@ TEST(Fingerprint, EveryVectorPathMatchesTheScalarDefinition) {
   }
 }
 
+// The vector path sums many rows before it looks whether floats could hold them.
+TEST(Fingerprint, ARowThatFloatsCannotSumSpoilsNoOther) {
+  std::mt19937_64 engine(6);
+  for (const float odd : {std::numeric_limits<float>::quiet_NaN(), -infinity, FLT_MAX}) {
+    for (const int64_t row : {0, 63, 64, 130, 298}) {
+      Matrix matrix = Matrix::random(299, 80, engine);
+      matrix.at(row, row % 80) = odd;
+      const auto axes = matrix.axes();
+      const PlacedTensor tensor{matrix.values.data(), DType::f32, axes};
+      std::vector<float> expected_rows(matrix.rows);
+      const Fingerprint expected = fingerprint(tensor, expected_rows, nullptr);
+      for (const RowKernels& kernels : supported_row_kernels()) {
+        SCOPED_TRACE(testing::Message() << kernels.name << ' ' << odd << ' ' << row);
+        std::vector<float> rows(matrix.rows);
+        expect_same(expected, fingerprint(tensor, rows, &kernels));
+        // Each is a sum of 80 terms of about 1, and the odd row's is exact.
+        EXPECT_THAT(rows, testing::Pointwise(testing::FloatNear(1e-5F), expected_rows));
+      }
+    }
+  }
+}
+
 TEST(Fingerprint, MatchesTheTestVectorsOfSketchVersionOne) {
   check_test_vectors(VECTORS, [](std::span<const float> values, std::span<const PlacedAxis> axes) {
     return fingerprint({values.data(), DType::f32, axes});
@@ -123,11 +145,17 @@ TEST(Fingerprint, MatchesTheTestVectorsOfSketchVersionOne) {
 
 TEST(Fingerprint, ItsOwnRoundingStaysBelowTheNoiseBetweenLayouts) {
   std::mt19937_64 engine(2);
-  const Matrix matrix = Matrix::random(2048, 1024, engine);
-  const Fingerprint exact =
-      fingerprint({matrix.values.data(), DType::f32, matrix.axes()}, {}, nullptr);
-  EXPECT_LT(distance(exact.sketch, matrix.print().sketch),
-            1.5e-7 * std::sqrt(exact.sum_of_squares));
+  for (const int64_t columns : {512, 1024}) {
+    const Matrix matrix = Matrix::random(2048, columns, engine);
+    const auto axes = matrix.axes();
+    const PlacedTensor tensor{matrix.values.data(), DType::f32, axes};
+    const Fingerprint exact = fingerprint(tensor, {}, nullptr);
+    for (const RowKernels& kernels : supported_row_kernels()) {
+      EXPECT_LT(distance(exact.sketch, fingerprint(tensor, {}, &kernels).sketch),
+                1.5e-7 * std::sqrt(exact.sum_of_squares))
+          << kernels.name;
+    }
+  }
 }
 
 TEST(Fingerprint, HugeAndTinyValuesNeitherOverflowNorVanish) {
