@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <atomic>
 #include <mutex>
 #include <set>
 #include <system_error>
@@ -80,6 +81,7 @@ struct Reader::State {
   explicit State(std::filesystem::path path) : folder(std::move(path)), index(build_index(folder)) {
     for (Damage& found : index.damage) note(std::move(found));
     index.damage.clear();
+    for (const Process& process : index.processes) was_read.emplace_back(process.chunks.size());
   }
 
   // A chunk may be read many times, and is reported once.
@@ -91,6 +93,8 @@ struct Reader::State {
 
   std::filesystem::path folder;
   Index index;
+  // By process and chunk. Reading verifies, so these need not come from the disk again.
+  std::vector<std::vector<std::atomic<bool>>> was_read;
   std::mutex mutex;
   std::vector<Damage> damage;
   std::set<std::string> reported;
@@ -112,6 +116,7 @@ void Reader::read(size_t process, const ChunkFilter& filter, const RecordVisitor
   for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
     if (filter && !filter(chunks[chunk])) continue;
     state_->note(loader.visit(chunks[chunk], index.sources[process][chunk], visit));
+    state_->was_read[process][chunk] = true;
   }
 }
 
@@ -122,6 +127,7 @@ void Reader::read_encoded(size_t process, std::span<const size_t> chunks,
   for (const size_t chunk : chunks) {
     const ChunkSummary& summary = index.processes.at(process).chunks.at(chunk);
     state_->note(loader.visit_encoded(summary, index.sources[process][chunk], visit));
+    state_->was_read[process][chunk] = true;
   }
 }
 
@@ -143,6 +149,7 @@ void Reader::verify(const std::function<bool()>& go_on) const {
     ChunkLoader loader(index.files);
     const std::vector<ChunkSummary>& chunks = index.processes[process].chunks;
     for (size_t chunk = 0; chunk < chunks.size() && (!go_on || go_on()); ++chunk) {
+      if (state_->was_read[process][chunk].exchange(true)) continue;
       if (auto damage = loader.verify(chunks[chunk], index.sources[process][chunk])) {
         found[process].push_back(std::move(*damage));
       }

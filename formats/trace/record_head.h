@@ -47,6 +47,9 @@ struct RecordHead {
         case f::recompute_pass:
           recompute_pass = static_cast<uint32_t>(found->value);
           break;
+        case f::virtual_stage:
+          virtual_stage = static_cast<uint32_t>(found->value);
+          break;
         case f::anomalies:
           anomalies = static_cast<uint32_t>(found->value);
           break;
@@ -67,6 +70,7 @@ struct RecordHead {
   uint32_t phase = 0;
   uint32_t call = 0;
   uint32_t recompute_pass = 0;
+  uint32_t virtual_stage = 0;
   uint32_t anomalies = 0;
   uint32_t kind = 0;  // the body's field number; 0 if it has none that this reader knows
   std::string_view site;

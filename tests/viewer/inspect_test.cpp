@@ -85,7 +85,7 @@ class Inspect : public testing::Test {
                               const analysis::ValueOptions& options = {}) {
     const Source source = record(cuts);
     const analysis::Step step = analysis::load_step(analysis::Run(*source.reader, 0), 0);
-    const analysis::Assembly assembly(step, nullptr);
+    const analysis::Assembly assembly(step);
     return analysis::whole_values(assembly.tensors().begin()->second, options);
   }
 

@@ -1,25 +1,28 @@
 #include "viewer/analysis/assembly.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
+#include <tuple>
 #include <unordered_map>
 
 namespace rankscope::analysis {
+namespace {
 
 // Most tensors of a step share a few placements, and expanding one costs a pass over its rows.
 class CoverageCache {
  public:
   const Coverage& of(const trace::Placement& placement) {
-    const auto [entry, added] = cache_.try_emplace(placement.SerializeAsString());
+    std::ignore = placement.SerializeToString(&key_);
+    const auto [entry, added] = cache_.try_emplace(key_);
     if (added) entry->second = coverage_of(placement);
     return entry->second;
   }
 
  private:
   std::unordered_map<std::string, Coverage> cache_;
+  std::string key_;
 };
-
-namespace {
 
 bool is_local(const trace::Tensor& tensor) {
   return tensor.role() == trace::TENSOR_ROLE_LOCAL || !is_placed(tensor.placement());
@@ -60,6 +63,97 @@ bool is_source(const trace::Tensor& tensor) {
          tensor.role() == trace::TENSOR_ROLE_PARAMETER;
 }
 
+// Collects the pieces of a step. Each record's key is looked up once, and from then on a number
+// stands for it.
+class Collector {
+ public:
+  void add(const Timeline& timeline) {
+    numbers_.assign(timeline.records().size(), 0);
+    for (const Record& record : timeline.tensors())
+      numbers_[timeline.index_of(record)] = number_of(record);
+    const Record* last = nullptr;
+    for (const Record& record : timeline.tensors()) {
+      if (is_capture(record)) continue;
+      add_piece({&timeline, &record}, last);
+      last = &record;
+    }
+  }
+
+  std::map<TensorKey, WholeTensor> finish() && {
+    std::map<TensorKey, WholeTensor> tensors;
+    for (Entry& entry : entries_) {
+      if (entry.shards.empty()) continue;
+      WholeTensor& tensor = tensors[entry.tensor.key] = entry.tensor;
+      for (const uint32_t input : entry.inputs) tensor.inputs.insert(entries_[input].tensor.key);
+      tensor.inputs.erase(tensor.key);
+      for (auto& [region, shard] : entry.shards) tensor.shards.push_back(std::move(shard));
+      std::ranges::sort(tensor.shards, {}, [](const Shard& shard) {
+        return std::pair(shard.first().record->microbatch(), shard.first().rank());
+      });
+    }
+    return tensors;
+  }
+
+ private:
+  struct Entry {
+    WholeTensor tensor;
+    bool moved = false;
+    std::map<Region, Shard> shards;
+    std::set<uint32_t> inputs;
+  };
+
+  uint32_t number_of(const Record& record) {
+    const std::array<uint32_t, 5> fields = {
+        static_cast<uint32_t>(phase_of(record)), record.call(), record.recompute_pass(),
+        static_cast<uint32_t>(record.tensor().reduction()),
+        static_cast<uint32_t>(record.site().size())};
+    text_.assign(reinterpret_cast<const char*>(fields.data()), sizeof fields)
+        .append(record.site())
+        .append(record.tensor().name());
+    const auto [known, added] = known_.try_emplace(text_, entries_.size());
+    if (added) {
+      const std::string& name = record.tensor().name();
+      entries_.push_back({{TensorKey::of(record)}, source_name(name) != name});
+    }
+    return known->second;
+  }
+
+  void add_piece(const Event& piece, const Record* last) {
+    const Timeline& timeline = *piece.timeline;
+    Entry& entry = entries_[numbers_[piece.index()]];
+    WholeTensor& tensor = entry.tensor;
+    tensor.pending = tensor.pending || !piece.tensor().has_fingerprint();
+    Shard shard = shard_of(piece, coverages_);
+    auto same = entry.shards.find(shard.region);
+    if (same == entry.shards.end()) same = entry.shards.emplace(Region(shard.region), std::move(shard)).first;
+    same->second.copies.push_back(piece);
+
+    const Record* operation = timeline.operation_of(*piece.record);
+    if (operation != nullptr) {
+      tensor.reduction_length =
+          std::max<uint64_t>(tensor.reduction_length, operation->scope_begin().reduction_length());
+      for (const uint64_t id : inputs_of(*operation)) {
+        if (const Record* input = timeline.find(id); input != nullptr && input->has_tensor()) {
+          entry.inputs.insert(numbers_[timeline.index_of(*input)]);
+        } else if (const Record* earlier = timeline.find_earlier(id)) {
+          tensor.earlier_inputs.insert(TensorKey::of(*earlier));
+        }
+      }
+    }
+    if ((operation == nullptr || inputs_of(*operation).empty()) && !is_source(piece.tensor()) &&
+        !entry.moved) {
+      tensor.inputs_guessed = true;
+      if (last != nullptr) entry.inputs.insert(numbers_[timeline.index_of(*last)]);
+    }
+  }
+
+  CoverageCache coverages_;
+  std::vector<Entry> entries_;
+  std::unordered_map<std::string, uint32_t> known_;
+  std::string text_;
+  std::vector<uint32_t> numbers_;  // of the current timeline's records
+};
+
 }  // namespace
 
 TensorKey TensorKey::of(const Record& record) {
@@ -84,19 +178,10 @@ Ranks WholeTensor::holders() const {
   return ranks;
 }
 
-Assembly::Assembly(const Step& step, const Step* previous) {
-  std::map<TensorKey, std::map<Region, Shard>> shards;
-  CoverageCache coverages;
-  for (size_t i = 0; i < step.timelines.size(); ++i) {
-    add_timeline(step.timelines[i], previous == nullptr ? nullptr : &previous->timelines[i],
-                 coverages, shards);
-  }
-  for (auto& [key, tensor] : tensors_) {
-    for (auto& [region, shard] : shards[key]) tensor.shards.push_back(std::move(shard));
-    std::ranges::sort(tensor.shards, {}, [](const Shard& shard) {
-      return std::pair(shard.first().record->microbatch(), shard.first().rank());
-    });
-  }
+Assembly::Assembly(const Step& step) {
+  Collector collector;
+  for (const Timeline& timeline : step.timelines) collector.add(timeline);
+  tensors_ = std::move(collector).finish();
   link_moved_tensors();
   const bool has_stages = std::ranges::any_of(step.timelines, [](const Timeline& timeline) {
     return std::ranges::any_of(timeline.records(), [](const Record& record) {
@@ -105,45 +190,6 @@ Assembly::Assembly(const Step& step, const Step* previous) {
   });
   if (has_stages) link_pipeline_stages();
   measure_depths();
-}
-
-void Assembly::add_timeline(const Timeline& timeline, const Timeline* previous,
-                            CoverageCache& coverages,
-                            std::map<TensorKey, std::map<Region, Shard>>& shards) {
-  const Record* last = nullptr;
-  for (const Record& record : timeline.records()) {
-    if (!record.has_tensor() || is_capture(record)) continue;
-    const TensorKey key = TensorKey::of(record);
-    WholeTensor& tensor = tensors_[key];
-    tensor.key = key;
-    tensor.pending = tensor.pending || !record.tensor().has_fingerprint();
-    Shard shard = shard_of({&timeline, &record}, coverages);
-    const Region region = shard.region;
-    shards[key]
-        .try_emplace(region, std::move(shard))
-        .first->second.copies.push_back({&timeline, &record});
-
-    const Record* operation = timeline.operation_of(record);
-    if (operation != nullptr) {
-      tensor.reduction_length =
-          std::max<uint64_t>(tensor.reduction_length, operation->scope_begin().reduction_length());
-      for (const uint64_t id : inputs_of(*operation)) {
-        if (const Record* input = timeline.find(id); input != nullptr && input->has_tensor()) {
-          tensor.inputs.insert(TensorKey::of(*input));
-        } else if (const Record* earlier = previous == nullptr ? nullptr : previous->find(id)) {
-          tensor.earlier_inputs.insert(TensorKey::of(*earlier));
-        }
-      }
-    }
-    const bool moved = source_name(key.name) != key.name;
-    if ((operation == nullptr || inputs_of(*operation).empty()) && !is_source(record.tensor()) &&
-        !moved) {
-      tensor.inputs_guessed = true;
-      if (last != nullptr) tensor.inputs.insert(TensorKey::of(*last));
-    }
-    tensor.inputs.erase(key);
-    last = &record;
-  }
 }
 
 // A receive names no input, since the tensor that was sent lives on another rank.
@@ -170,6 +216,7 @@ void Assembly::link_pipeline_stages() {
   };
   if (std::ranges::none_of(tensors_, [&](const auto& entry) { return is_received(entry.first); }))
     return;
+  rests_on_values_ = true;
   std::map<std::pair<Phase, uint64_t>, std::vector<const WholeTensor*>> sent;
   for (const auto& [key, tensor] : tensors_) {
     if (!is_sent(key) || key.recompute_pass != 0) continue;

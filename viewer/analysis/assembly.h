@@ -67,12 +67,13 @@ struct WholeTensor {
   [[nodiscard]] Ranks holders() const;
 };
 
-class CoverageCache;
-
 class Assembly {
  public:
-  // `previous` resolves inputs from the step before, and may be null. Both must outlive this.
-  Assembly(const Step& step, const Step* previous);
+  // The step must outlive this.
+  explicit Assembly(const Step& step);
+
+  // Some of the dataflow was inferred from hashes, and not from the records' shapes alone.
+  [[nodiscard]] bool rests_on_values() const { return rests_on_values_; }
 
   [[nodiscard]] const std::map<TensorKey, WholeTensor>& tensors() const { return tensors_; }
   [[nodiscard]] const WholeTensor* find(const TensorKey& key) const;
@@ -81,13 +82,12 @@ class Assembly {
   [[nodiscard]] std::vector<const WholeTensor*> in_execution_order() const;
 
  private:
-  void add_timeline(const Timeline& timeline, const Timeline* previous, CoverageCache& coverages,
-                    std::map<TensorKey, std::map<Region, Shard>>& shards);
   void link_moved_tensors();
   void link_pipeline_stages();
   void measure_depths();
 
   std::map<TensorKey, WholeTensor> tensors_;
+  bool rests_on_values_ = false;
 };
 
 // `output` for `output:gathered`: a tensor that only moved is named after its source.

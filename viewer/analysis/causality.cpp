@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
+#include <map>
+#include <utility>
 
 namespace rankscope::analysis {
 namespace {
@@ -11,6 +12,28 @@ bool is_send(const Record& call) { return call.collective().kind() == trace::COL
 
 bool is_receive(const Record& call) {
   return call.collective().kind() == trace::COLLECTIVE_KIND_RECEIVE;
+}
+
+// Equal for the calls of one exchange.
+struct CallKey {
+  // The group's first member and -1, or sender and receiver.
+  int64_t first = 0;
+  int64_t second = 0;
+  uint64_t sequence = 0;
+  std::string_view group;
+  auto operator<=>(const CallKey&) const = default;
+};
+
+// Empty for a call on a group that its process did not declare.
+std::optional<CallKey> key_of(const Event& event) {
+  const trace::Collective& call = event.record->collective();
+  if (is_send(*event.record))
+    return CallKey{event.rank(), call.peer(), call.sequence(), call.group()};
+  if (is_receive(*event.record))
+    return CallKey{call.peer(), event.rank(), call.sequence(), call.group()};
+  const trace::Group* group = find_group(event.timeline->header(), call.group());
+  if (group == nullptr || group->ranks().empty()) return std::nullopt;
+  return CallKey{group->ranks(0), -1, call.sequence(), call.group()};
 }
 
 // The call that a record ends, if it ends one that delivered something.
@@ -26,48 +49,62 @@ const Record* delivery_ended_by(const Timeline& timeline, const Record& record) 
 
 Causality::Causality(const Step& step) : step_(&step) {
   match_calls();
+  number_exchanges();
   run_clocks();
-  const auto latest_call = [&](const Exchange& exchange) {
+  std::vector<std::pair<uint64_t, size_t>> latest_calls;
+  for (const Exchange& exchange : exchanges_) {
     uint64_t latest = 0;
     for (const Event& call : exchange.calls) latest = std::max(latest, time_of(call));
-    return latest;
-  };
-  std::ranges::stable_sort(exchanges_, {}, latest_call);
-  for (size_t i = 0; i < exchanges_.size(); ++i) {
-    for (const Event& call : exchanges_[i].calls) exchange_index_[call.record] = i;
+    latest_calls.emplace_back(latest, latest_calls.size());
   }
+  std::ranges::sort(latest_calls);
+  std::vector<Exchange> unsorted = std::exchange(exchanges_, {});
+  for (const auto& [time, index] : latest_calls) exchanges_.push_back(std::move(unsorted[index]));
+  number_exchanges();
 }
 
 void Causality::match_calls() {
-  // Group name; then its first member and -1, or sender and receiver; then the sequence number.
-  std::map<std::tuple<std::string, int64_t, int64_t, uint64_t>, size_t> known;
+  std::map<CallKey, size_t> known;
   for (const Timeline& timeline : step_->timelines) {
     for (const Record& record : timeline.records()) {
-      if (!record.has_collective()) continue;
-      const trace::Collective& call = record.collective();
-      const trace::Group* group = find_group(timeline.header(), call.group());
-      std::pair<int64_t, int64_t> ends{timeline.rank(), call.peer()};
-      if (is_receive(record)) {
-        std::swap(ends.first, ends.second);
-      } else if (!is_send(record)) {
-        if (group == nullptr || group->ranks().empty()) continue;
-        ends = {group->ranks(0), -1};
-      }
-      const auto [entry, added] = known.try_emplace(
-          {call.group(), ends.first, ends.second, call.sequence()}, exchanges_.size());
+      const auto key = record.has_collective() ? key_of({&timeline, &record}) : std::nullopt;
+      if (!key) continue;
+      const auto [entry, added] = known.try_emplace(*key, exchanges_.size());
       if (added) {
-        Ranks members{ends.first, ends.second};
-        if (ends.second < 0 && group != nullptr) {
+        Ranks members{key->first, key->second};
+        const trace::Group* group = find_group(timeline.header(), key->group);
+        if (key->second < 0 && group != nullptr)
           members.assign(group->ranks().begin(), group->ranks().end());
-        }
         std::ranges::sort(members);
         std::erase_if(members, [&](int64_t rank) { return step_->timeline_of(rank) == nullptr; });
         exchanges_.push_back({std::move(members)});
       }
       exchanges_[entry->second].calls.push_back({&timeline, &record});
-      exchange_index_[&record] = entry->second;
     }
   }
+}
+
+void Causality::number_exchanges() {
+  exchange_numbers_.resize(step_->timelines.size());
+  for (size_t t = 0; t < exchange_numbers_.size(); ++t)
+    exchange_numbers_[t].resize(step_->timelines[t].records().size());
+  for (size_t i = 0; i < exchanges_.size(); ++i) {
+    for (const Event& call : exchanges_[i].calls)
+      exchange_numbers_[step_->index_of(*call.timeline)][call.index()] = i + 1;
+  }
+}
+
+bool Causality::still_pairs_alike() const {
+  std::vector<CallKey> keys;
+  for (const Exchange& exchange : exchanges_) {
+    const auto strays = [sequence = exchange.collective().sequence()](const Event& call) {
+      return call.record->collective().sequence() != sequence;
+    };
+    if (std::ranges::any_of(exchange.calls, strays)) return false;
+    keys.push_back(*key_of(exchange.calls.front()));
+  }
+  std::ranges::sort(keys);
+  return std::ranges::adjacent_find(keys) == keys.end();
 }
 
 // Lamport's clock. A rank passes the end of a collective only once the others have begun it.
@@ -82,7 +119,7 @@ void Causality::run_clocks() {
     while (times.size() < timelines[t].records().size()) {
       uint64_t time = times.empty() ? 0 : times.back();
       const Record* own = delivery_ended_by(timelines[t], timelines[t].records()[times.size()]);
-      if (const Exchange* exchange = own == nullptr ? nullptr : exchange_of(*own)) {
+      if (const Exchange* exchange = own == nullptr ? nullptr : exchange_of({&timelines[t], own})) {
         for (const Event& call : exchange->calls) {
           const std::vector<uint64_t>& theirs = times_[step_->index_of(*call.timeline)];
           if (call.index() < theirs.size()) {
@@ -103,9 +140,9 @@ void Causality::run_clocks() {
   }
 }
 
-const Exchange* Causality::exchange_of(const Record& call) const {
-  const auto at = exchange_index_.find(&call);
-  return at == exchange_index_.end() ? nullptr : &exchanges_[at->second];
+const Exchange* Causality::exchange_of(const Event& call) const {
+  const uint32_t number = exchange_numbers_[step_->index_of(*call.timeline)][call.index()];
+  return number == 0 ? nullptr : &exchanges_[number - 1];
 }
 
 uint64_t Causality::time_of(const Event& event) const {
@@ -115,6 +152,7 @@ uint64_t Causality::time_of(const Event& event) const {
 std::vector<std::optional<Causality::Contact>> Causality::spread_from(
     const std::vector<Event>& sources) const {
   std::vector<std::optional<Contact>> contacts(step_->timelines.size());
+  if (sources.empty()) return contacts;
   std::vector<size_t> affected_from(contacts.size(), std::numeric_limits<size_t>::max());
   for (const Event& source : sources) {
     size_t& from = affected_from[step_->index_of(*source.timeline)];
@@ -129,13 +167,12 @@ std::vector<std::optional<Causality::Contact>> Causality::spread_from(
       }
     }
     for (const Event& call : exchange.calls) {
-      const auto other = std::ranges::find_if(
-          carriers, [&](const Event& carrier) { return carrier.timeline != call.timeline; });
-      if (other == carriers.end() || is_send(*call.record)) continue;
+      const auto is_other = [&](const Event& carrier) { return carrier.timeline != call.timeline; };
+      if (std::ranges::none_of(carriers, is_other) || is_send(*call.record)) continue;
       // From the call's beginning, because its result is recorded before its end.
       const size_t t = step_->index_of(*call.timeline);
       if (!contacts[t] || call.index() < contacts[t]->index) {
-        contacts[t] = Contact{call, other->rank(), call.index()};
+        contacts[t] = Contact{call, call.index()};
       }
       affected_from[t] = std::min(affected_from[t], call.index());
     }

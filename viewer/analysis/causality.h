@@ -1,7 +1,6 @@
 // Orders a step's records across ranks by their collectives. Clocks play no part.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <vector>
 
@@ -27,7 +26,10 @@ class Causality {
 
   // In an order that every rank's own agrees with, where there is one.
   [[nodiscard]] const std::vector<Exchange>& exchanges() const { return exchanges_; }
-  [[nodiscard]] const Exchange* exchange_of(const Record& call) const;
+  [[nodiscard]] const Exchange* exchange_of(const Event& call) const;
+
+  // After the step's records took other sequence numbers: whether these pair the calls as before.
+  [[nodiscard]] bool still_pairs_alike() const;
 
   // A logical clock: lower for a cause than for anything that it affected.
   [[nodiscard]] uint64_t time_of(const Event& event) const;
@@ -35,7 +37,6 @@ class Causality {
   // How a rank first came to depend on one of the sources.
   struct Contact {
     Event call;        // its own collective or receive
-    int64_t from = 0;  // a member that was already affected
     size_t index = 0;  // in its timeline; what follows is affected
   };
   // For each timeline, the first contact with another rank that some source had affected.
@@ -44,11 +45,13 @@ class Causality {
 
  private:
   void match_calls();
+  void number_exchanges();
   void run_clocks();
 
   const Step* step_;
   std::vector<Exchange> exchanges_;
-  std::map<const Record*, size_t> exchange_index_;
+  // By timeline and record. An index into `exchanges_` plus 1, or 0 for none.
+  std::vector<std::vector<uint32_t>> exchange_numbers_;
   std::vector<std::vector<uint64_t>> times_;
 };
 

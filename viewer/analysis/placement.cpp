@@ -3,7 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
+
+#include "formats/trace/axis.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -17,22 +18,8 @@ bool is_token_axis(const trace::Axis& axis) {
          axis.role() == trace::AXIS_ROLE_TOKEN;
 }
 
-bool is_column_axis(const trace::Axis& axis) { return axis.role() == trace::AXIS_ROLE_COLUMN; }
-
 uint64_t extent_of(const trace::Axis& axis) {
   return std::max<uint64_t>(axis.extent() != 0 ? axis.extent() : axis.size(), 1);
-}
-
-std::vector<int64_t> global_indices(const trace::Axis& axis) {
-  std::vector<int64_t> indices(axis.indices().begin(), axis.indices().end());
-  const auto append = [&](int64_t start, uint64_t length) {
-    for (uint64_t i = 0; i < length && indices.size() < axis.size(); ++i) {
-      indices.push_back(start < 0 ? -1 : static_cast<int64_t>(start + i));
-    }
-  };
-  for (int i = 0; i + 1 < axis.ranges_size(); i += 2) append(axis.ranges(i), axis.ranges(i + 1));
-  if (axis.ranges().empty() && axis.indices().empty()) append(0, axis.size());
-  return indices;
 }
 
 // Flattens the row axes or the column axes, as the fingerprint does.
@@ -49,7 +36,7 @@ std::vector<int64_t> flatten(const trace::Placement& placement, bool columns) {
       factor = extent << plain_shift;
       extent *= extent_of(*axis);
     }
-    const std::vector<int64_t> indices = global_indices(*axis);
+    const std::vector<int64_t> indices = trace::indices_of(*axis);
     if (indices.size() != axis->size()) return {};
     std::vector<int64_t> outer;
     outer.reserve(indices.size() * inner.size());
@@ -85,6 +72,8 @@ Token Token::from_key(uint64_t key) {
 int64_t Token::key() const {
   return (((copy << sample_bits) | sample) << position_bits) | position;
 }
+
+bool is_column_axis(const trace::Axis& axis) { return axis.role() == trace::AXIS_ROLE_COLUMN; }
 
 bool has_tokens(const trace::Placement& placement) {
   return std::ranges::any_of(placement.axes(), is_token_axis);
@@ -155,11 +144,13 @@ Coverage coverage_of(const trace::Placement& placement) {
   const std::vector<int64_t> rows = row_keys(placement);
   Coverage coverage{sum_of_hashes(rows, 1) * sum_of_hashes(column_numbers(placement), 1ULL << 62)};
   if (!has_tokens(placement)) return coverage;
-  std::set<int64_t> samples;
+  std::vector<int64_t>& samples = coverage.samples;
   for (const int64_t key : rows) {
-    if (key >= 0) samples.insert(samples.end(), Token::from_key(key).sample);
+    const int64_t sample = Token::from_key(key).sample;
+    if (key >= 0 && (samples.empty() || samples.back() != sample)) samples.push_back(sample);
   }
-  coverage.samples.assign(samples.begin(), samples.end());
+  std::ranges::sort(samples);
+  samples.erase(std::ranges::unique(samples).begin(), samples.end());
   return coverage;
 }
 

@@ -19,6 +19,8 @@ struct Token {
   [[nodiscard]] int64_t key() const;
 };
 
+bool is_column_axis(const trace::Axis& axis);
+
 // Its rows are tokens with known keys.
 bool has_tokens(const trace::Placement& placement);
 

@@ -4,9 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "formats/parallel.h"
-#include "formats/trace/record_head.h"
-
 namespace rankscope::analysis {
 
 int64_t last_step_of(const trace::Process& process) {
@@ -26,84 +23,10 @@ uint64_t estimate_records(const trace::Process& process, int64_t step) {
   return records;
 }
 
-namespace {
-
-trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process, int64_t number) {
-  if (number >= 0) {
-    return [number](const trace::ChunkSummary& chunk) {
-      return chunk.first_step() <= number && number <= chunk.last_step();
-    };
-  }
-  const int64_t first = run.steps().empty() ? -1 : run.steps().front();
-  return [first, last = last_step_of(process)](const trace::ChunkSummary& chunk) {
-    return chunk.first_step() <= first || chunk.last_step() == last ||
-           (chunk.anomalies() & (trace::ANOMALY_DEATH | trace::ANOMALY_FAILURE)) != 0;
-  };
-}
-
-// Makes the record from its head, if it is a launch that was accepted.
-bool read_bare_launch(const trace::RecordHead& head, Record& record) {
-  if (head.kind != Record::kLaunch ||
-      !trace::find_field(head.body, trace::field::launch::error).bytes.empty())
-    return false;
-  record.set_time_ns(head.time_ns);
-  record.set_id(head.id);
-  record.set_scope(head.scope);
-  record.set_step(head.step);
-  record.set_microbatch(head.microbatch);
-  record.set_phase(static_cast<trace::Phase>(head.phase));
-  record.set_site(head.site.data(), head.site.size());
-  record.set_call(head.call);
-  record.set_recompute_pass(head.recompute_pass);
-  record.mutable_launch();
-  return true;
-}
-
-// Clearing them would keep their memory.
-void drop_profiles(Record& record) {
-  trace::Fingerprint* print = nullptr;
-  if (record.tensor().has_fingerprint()) print = record.mutable_tensor()->mutable_fingerprint();
-  if (record.tensor_result().has_fingerprint())
-    print = record.mutable_tensor_result()->mutable_fingerprint();
-  if (print == nullptr) return;
-  google::protobuf::RepeatedField<float>().Swap(print->mutable_row_profile());
-  google::protobuf::RepeatedField<float>().Swap(print->mutable_column_profile());
-}
-
-std::vector<Record> read_step(const Run& run, size_t index, int64_t number) {
-  const trace::Process& process = run.process(index);
-  const trace::ChunkFilter wanted = chunks_of_step(run, process, number);
-  std::vector<size_t> chunks;
-  for (size_t i = 0; i < process.chunks.size(); ++i) {
-    if (process.chunks[i].stream() != 0 && wanted(process.chunks[i])) chunks.push_back(i);
-  }
-  // A kernel that fails on the device was accepted at first.
-  const bool bare_launches = run.is_lean() && std::ranges::none_of(chunks, [&](size_t i) {
-                               return (process.chunks[i].anomalies() & trace::ANOMALY_FAILURE) != 0;
-                             });
-  std::vector<Record> records;
-  records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
-  run.reader().read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
-    // Chunks of short steps hold many others, which are not worth parsing.
-    const trace::RecordHead head(bytes);
-    if (head.malformed || std::max<int64_t>(head.step, -1) != number) return !head.malformed;
-    Record& record = records.emplace_back();
-    if (bare_launches && read_bare_launch(head, record)) return true;
-    if (!record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-      records.pop_back();
-      return false;
-    }
-    if (run.is_lean()) drop_profiles(record);
-    return true;
-  });
-  if (records.capacity() > records.size() * 5 / 4) records.shrink_to_fit();
-  return records;
-}
-
-}  // namespace
-
-Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Record> records)
-    : process_(&process), records_(std::move(records)) {
+Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Record> records,
+                   std::vector<Record> values, std::vector<Record> earlier)
+    : process_(&process), records_(std::move(records)), earlier_(std::move(earlier)) {
+  for (Record& record : values) values_[record.id()].push_back(std::move(*record.mutable_values()));
   for (Record& record : records_) {
     if (record.has_values()) values_[record.id()].push_back(std::move(*record.mutable_values()));
   }
@@ -121,6 +44,8 @@ Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Reco
   ends_.resize(begins_.size());
   for (size_t i = 0; i < records_.size(); ++i) {
     const Record& record = records_[i];
+    if (record.has_tensor()) tensors_.push_back(i);
+    if (record.has_metric()) metrics_.push_back(i);
     if (record.has_scope_begin() || record.has_collective() || record.has_tensor() ||
         record.has_launch()) {
       begins_[slot_of(begins_, record.id())] = i + 1;
@@ -171,6 +96,11 @@ const Record* Timeline::find(uint64_t id) const {
   return at == 0 ? nullptr : &records_[at - 1];
 }
 
+const Record* Timeline::find_earlier(uint64_t id) const {
+  const auto at = std::ranges::lower_bound(earlier_, id, {}, &Record::id);
+  return at != earlier_.end() && at->id() == id ? &*at : nullptr;
+}
+
 const Record* Timeline::end_of(const Record& begin) const {
   const uint32_t at = ends_[slot_of(ends_, begin.id())];
   return at == 0 ? nullptr : &records_[at - 1];
@@ -212,11 +142,10 @@ const Record* Timeline::latest_tensor(std::string_view name, const Record& befor
 }
 
 std::optional<double> Timeline::metric(std::string_view name) const {
-  std::optional<double> latest;
-  for (const Record& record : records_) {
-    if (record.has_metric() && record.metric().name() == name) latest = record.metric().value();
+  for (const uint32_t at : std::views::reverse(metrics_)) {
+    if (records_[at].metric().name() == name) return records_[at].metric().value();
   }
-  return latest;
+  return std::nullopt;
 }
 
 std::optional<trace::TensorValues> Timeline::values_of(const Record& tensor) const {
@@ -252,26 +181,17 @@ bool Step::empty() const {
   return std::ranges::all_of(timelines, [](const Timeline& one) { return one.records().empty(); });
 }
 
+bool Step::is_large() const {
+  size_t records = 0;
+  for (const Timeline& timeline : timelines) records += timeline.records().size();
+  return records > 5000;
+}
+
 std::optional<double> Step::metric(std::string_view name) const {
   for (const Timeline& timeline : timelines) {
     if (const auto value = timeline.metric(name)) return value;
   }
   return std::nullopt;
-}
-
-Step load_step(const Run& run, int64_t number) {
-  const std::vector<size_t>& processes = run.processes();
-  std::vector<std::optional<Timeline>> timelines(processes.size());
-  const auto load = [&](size_t i) {
-    timelines[i].emplace(run.process(processes[i]), number, read_step(run, processes[i], number));
-  };
-  const bool large = !processes.empty() &&
-                     estimate_records(run.process(processes[0]), number) * processes.size() > 2000;
-  parallel_for(processes.size(), load, large || processes.size() > 16);
-  Step step{.number = number};
-  step.timelines.reserve(timelines.size());
-  for (auto& timeline : timelines) step.timelines.push_back(std::move(*timeline));
-  return step;
 }
 
 Ranks ranks_of(const std::vector<Event>& events) {

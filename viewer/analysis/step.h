@@ -1,7 +1,8 @@
-// The records of one step, for every process. Analyses hold one or two steps at a time.
+// The records of one step, for every process. Analyses hold one step of a run at a time.
 #pragma once
 
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string_view>
 #include <unordered_map>
@@ -14,19 +15,34 @@ namespace rankscope::analysis {
 
 // One process's part of a step, in time order. Late fingerprints are joined to their tensors.
 class Timeline {
+  [[nodiscard]] auto records_at(const std::vector<uint32_t>& indices) const {
+    return std::views::transform(indices,
+                                 [this](uint32_t at) -> const Record& { return records_[at]; });
+  }
+
  public:
-  Timeline(const trace::Process& process, int64_t step, std::vector<Record> records);
+  // `values` may be among the `records` too, but apart they leave the others at their addresses.
+  // `earlier` names, in the order of their ids, the tensors of the step before that this one reads.
+  Timeline(const trace::Process& process, int64_t step, std::vector<Record> records,
+           std::vector<Record> values = {}, std::vector<Record> earlier = {});
 
   [[nodiscard]] const trace::Process& process() const { return *process_; }
   [[nodiscard]] const trace::Header& header() const { return process_->header; }
   [[nodiscard]] int64_t rank() const { return header().rank(); }
   [[nodiscard]] const std::vector<Record>& records() const { return records_; }
+  [[nodiscard]] auto tensors() const { return records_at(tensors_); }
+  [[nodiscard]] auto metrics() const { return records_at(metrics_); }
+  [[nodiscard]] bool has_values() const { return !values_.empty(); }
+  // They keep their addresses.
+  [[nodiscard]] std::vector<Record> take_records() && { return std::move(records_); }
   // Ids and times must stay as they are.
   [[nodiscard]] std::span<Record> records_to_edit() { return records_; }
   [[nodiscard]] size_t index_of(const Record& record) const { return &record - records_.data(); }
 
   // The scope, collective, tensor or launch with this id, if it is in this step.
   [[nodiscard]] const Record* find(uint64_t id) const;
+  // The name of a tensor that the step reads from the one before, if both were loaded in turn.
+  [[nodiscard]] const Record* find_earlier(uint64_t id) const;
   // What finished a scope or collective: its completion if it was enqueued. Null while it is open.
   [[nodiscard]] const Record* end_of(const Record& begin) const;
   [[nodiscard]] std::optional<trace::Outcome> outcome_of(const Record& begin) const;
@@ -52,6 +68,10 @@ class Timeline {
 
   const trace::Process* process_;
   std::vector<Record> records_;
+  std::vector<Record> earlier_;
+  // Indices into `records_`.
+  std::vector<uint32_t> tensors_;
+  std::vector<uint32_t> metrics_;
   // Hash tables by id, with open addressing: an index into `records_` plus 1, or 0 for none.
   std::vector<uint32_t> begins_;
   std::vector<uint32_t> ends_;
@@ -81,12 +101,30 @@ struct Step {
   }
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool empty() const;
+  // Work on it is worth starting threads for.
+  [[nodiscard]] bool is_large() const;
   // The first rank's value that there is.
   [[nodiscard]] std::optional<double> metric(std::string_view name) const;
 };
 
 // Step -1 gives what was recorded before the first step and after the last, and failures between.
 Step load_step(const Run& run, int64_t number);
+
+// Loads one step after another into the same memory. Most steps of a job repeat the one before with
+// other numbers, and then only those numbers are decoded.
+class StepLoader {
+ public:
+  // The run must outlive this.
+  explicit StepLoader(const Run& run) : run_(&run) {}
+
+  // `step` is empty, or as the last call left it. Returns whether every record kept its address and
+  // its shape, which record_shape.h defines.
+  bool load(int64_t number, Step& step);
+
+ private:
+  const Run* run_;
+  std::vector<std::vector<uint64_t>> shapes_;  // by timeline and record
+};
 
 // About how many records a process has in a step, from its summaries.
 uint64_t estimate_records(const trace::Process& process, int64_t step);

@@ -6,25 +6,34 @@
 
 namespace rankscope::analysis {
 
-struct StepView {
-  StepView(const Run& source, int64_t number, const StepView* previous)
-      : StepView(source, load_step(source, number), previous) {}
-  StepView(const Run& source, Step loaded, const StepView* previous)
-      : run(source),
-        step(std::move(loaded)),
-        assembly(step, previous != nullptr && previous->step.number + 1 == step.number
-                           ? &previous->step
-                           : nullptr),
-        causality(step) {}
+class StepView {
+ public:
+  // Of no step yet.
+  explicit StepView(const Run& source) : StepView(source, Step()) {}
+  StepView(const Run& source, int64_t number) : StepView(source) { move_to(number); }
+  StepView(const Run& source, Step loaded)
+      : run(source), step(std::move(loaded)), assembly(step), causality(step), loader_(source) {}
   // The members point into each other.
   StepView(const StepView&) = delete;
   StepView& operator=(const StepView&) = delete;
   ~StepView() = default;
 
+  // Not for a view that was given its step. Going from one step to the next resolves the inputs
+  // that cross over.
+  void move_to(int64_t number);
+
+  // The earliest of the steps in a row that did what this one does, only with other numbers.
+  // Whatever does not look at values or times finds the same in all of them.
+  [[nodiscard]] int64_t pattern() const { return pattern_; }
+
   const Run& run;
   Step step;
-  const Assembly assembly;
-  const Causality causality;
+  Assembly assembly;
+  Causality causality;
+
+ private:
+  StepLoader loader_;
+  int64_t pattern_ = step.number;
 };
 
 // A finding with its logical time in the step. Of several errors, the earliest is the root cause.
@@ -32,5 +41,7 @@ struct Clue {
   Finding finding;
   uint64_t time = 0;
 };
+
+inline bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
 
 }  // namespace rankscope::analysis

@@ -21,15 +21,13 @@ WholeValues too_large(const ValueOptions& options) {
                           counted(static_cast<int64_t>(options.most_elements), "element")));
 }
 
-bool is_column(const trace::Axis& axis) { return axis.role() == trace::AXIS_ROLE_COLUMN; }
-
 bool has_values(const Event& piece) { return piece.tensor().value_bytes() > 0; }
 
 // Calls `visit(cell, value)` for each local element.
 template <typename Visit>
 void for_each_cell(const trace::Placement& placement, size_t columns,
                    const std::vector<double>& values, const Visit& visit) {
-  const bool rows_first = std::ranges::is_sorted(placement.axes(), {}, is_column);
+  const bool rows_first = std::ranges::is_sorted(placement.axes(), {}, is_column_axis);
   Cell next{0, 0};
   for (size_t i = 0; i < values.size(); ++i) {
     visit(rows_first ? next : cell_of(placement, i), values[i]);
@@ -42,7 +40,7 @@ std::vector<uint64_t> shape_of(const trace::Placement& placement, size_t rows, b
   if (!every_row) shape.push_back(rows);
   for (const bool columns : {false, true}) {
     for (const trace::Axis& axis : placement.axes()) {
-      if (is_column(axis) != columns || (!columns && !every_row)) continue;
+      if (is_column_axis(axis) != columns || (!columns && !every_row)) continue;
       shape.push_back(std::max<uint64_t>(axis.extent() != 0 ? axis.extent() : axis.size(), 1));
     }
   }

@@ -30,9 +30,6 @@ struct WholeValues {
   // Some replicas differ in their bits, so the values depend on which were taken.
   bool replicas_differ = false;
 
-  [[nodiscard]] bool is_missing(size_t element) const {
-    return !missing.empty() && missing[element];
-  }
   [[nodiscard]] size_t missing_count() const;
 };
 

@@ -5,16 +5,12 @@
 #include <numeric>
 
 #include "viewer/profile/clocks.h"
+#include "viewer/profile/timing.h"
 
 namespace rankscope::exports {
 namespace {
 
 using namespace analysis;
-
-bool has_device_times(const Record& record) {
-  const trace::Completion& done = record.completion();
-  return done.device_start_ns() > 0 && done.device_end_ns() >= done.device_start_ns();
-}
 
 // For each timeline, the lowest that completed collectives link it to.
 std::vector<size_t> leaders_of(const Step& step, const Causality& causality) {
@@ -67,7 +63,7 @@ void CommonClock::align(const Step& step) {
     // The host hears of a completion after it happened, so the promptest one ties the two clocks.
     std::optional<int64_t> least;
     for (const Record& record : step.timelines[t].records()) {
-      if (!has_device_times(record)) continue;
+      if (!profile::has_device_times(record)) continue;
       const auto gap = static_cast<int64_t>(record.time_ns() - record.completion().device_end_ns());
       least = std::min(least.value_or(gap), gap);
     }
@@ -77,7 +73,7 @@ void CommonClock::align(const Step& step) {
 
 std::optional<CommonClock::Interval> CommonClock::on_device(size_t timeline,
                                                             const Record& end) const {
-  if (!has_device_times(end)) return std::nullopt;
+  if (!profile::has_device_times(end)) return std::nullopt;
   return Interval{at(timeline, end.completion().device_start_ns() + device_to_host_[timeline]),
                   at(timeline, end.completion().device_end_ns() + device_to_host_[timeline])};
 }

@@ -80,7 +80,7 @@ class Gatherer {
 
   Notes gather(const Run& run) {
     for_each_step(run, selection_, [&](const Step& step) {
-      const Assembly assembly(step, nullptr);
+      const Assembly assembly(step);
       for (const WholeTensor* tensor : assembly.in_execution_order()) {
         if (selection_.has(*tensor->shards.front().first().record)) add(*tensor);
       }

@@ -200,7 +200,7 @@ StepErrors compare_ranks(const Pair& pair, int64_t step, const Effort& effort) {
                     .kinds = ~uint64_t{0}};
   const analysis::Step records =
       load_slice(run, processes_of(run, std::array{first, second}), step, slice, effort);
-  const analysis::Assembly assembly(records, nullptr);
+  const analysis::Assembly assembly(records);
   Collector collector(assembly, step);
   for (const WholeTensor* tensor : collector.order()) {
     const WholeTensor a = shared_replicas(*tensor, first, second);

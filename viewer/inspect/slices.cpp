@@ -278,7 +278,7 @@ Slice slice_of(const TensorName& tensor, bool values) {
 }
 
 analysis::WholeTensor only_tensor(const analysis::Step& step) {
-  const analysis::Assembly assembly(step, nullptr);
+  const analysis::Assembly assembly(step);
   if (!assembly.tensors().empty()) return assembly.tensors().begin()->second;
   // An assembly leaves out the inputs that were captured for a replay.
   analysis::WholeTensor captured;

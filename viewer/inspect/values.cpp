@@ -131,7 +131,7 @@ void load_sides(const Pair& pair, const Query& query, const Effort& effort, Side
                analysis::source_name(record.tensor().name()) == source;
       };
   sides.step_a = read(run_a, {.keep = related, .values = true});
-  const analysis::Assembly reference(sides.step_a, nullptr);
+  const analysis::Assembly reference(sides.step_a);
   if (const WholeTensor* same = analysis::counterpart(reference, key_of(query.tensor))) {
     sides.a = *same;
   }

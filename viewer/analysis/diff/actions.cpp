@@ -38,8 +38,7 @@ std::optional<Action> action_of(const Record& record, const ActionRules& rules) 
   }
   if (record.has_collective()) {
     const trace::Collective& call = record.collective();
-    const bool paired =
-        call.kind() == trace::COLLECTIVE_KIND_SEND || call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
+    const bool paired = has_two_ends(call);
     return Action{
         &record, Kind::collective_mismatch,
         fmt::format("calls {} on group {} in {}{}", name_of(call.kind()), call.group(),

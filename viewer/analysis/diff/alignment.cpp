@@ -194,7 +194,7 @@ void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& 
     inferred_ = Inferred::data_parallel;
   } else if (inferred_ != Inferred::data_parallel && one_known && same_model && match &&
              merge_samples_of_ranks(in_a ? x : y, (in_a ? a : b).run.world_size())) {
-    match = match_samples(Assembly(x, nullptr), Assembly(y, nullptr));
+    match = match_samples(Assembly(x), Assembly(y));
     if (is_confirmed()) inferred_ = Inferred::shared_batch;
     if (inferred_ != Inferred::shared_batch) match.reset();
     if (match) match->same_keys = false;
@@ -206,8 +206,7 @@ void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& 
   place_weights(y, whole_weights_->second, with_terms);
 }
 
-Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* last_a,
-                       const StepView* last_b) {
+Aligned Aligner::align(const StepView& a, const StepView& b) {
   if (!counts_samples(a.run) && !counts_samples(b.run)) return {};
   std::optional<SampleMatch> match = match_samples(a.assembly, b.assembly);
   Step x = a.step;
@@ -234,8 +233,8 @@ Aligned Aligner::align(const StepView& a, const StepView& b, const StepView* las
 
   Aligned aligned{.same_cut =
                       !same_layout_ || samples_by_microbatch(x) == samples_by_microbatch(y)};
-  aligned.a = std::make_unique<StepView>(a.run, std::move(x), last_a);
-  aligned.b = std::make_unique<StepView>(b.run, std::move(y), last_b);
+  aligned.a = std::make_unique<StepView>(a.run, std::move(x));
+  aligned.b = std::make_unique<StepView>(b.run, std::move(y));
 
   const bool open = !same_layout_ && (says(a.run, "gradient_scale", "open") ||
                                       says(b.run, "gradient_scale", "open"));

@@ -21,9 +21,8 @@ class Aligner {
  public:
   explicit Aligner(bool same_layout) : same_layout_(same_layout) {}
 
-  // Steps come in order. The views of the step before resolve inputs, and may be null.
-  Aligned align(const StepView& a, const StepView& b, const StepView* last_a,
-                const StepView* last_b);
+  // Steps come in order.
+  Aligned align(const StepView& a, const StepView& b);
 
   // Tokens were compared through one number each, so equal bits were not shown.
   [[nodiscard]] bool projected() const { return projected_; }

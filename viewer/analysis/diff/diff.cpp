@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
+#include <utility>
 
 #include "formats/input_error.h"
 #include "viewer/analysis/diff/actions.h"
@@ -13,6 +13,7 @@
 #include "viewer/analysis/diff/step_diff.h"
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/keys.h"
+#include "viewer/analysis/trimming.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -38,8 +39,6 @@ void append(std::vector<Finding>& to, std::vector<Finding> findings, std::string
     to.push_back(std::move(finding));
   }
 }
-
-bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
 
 // Joins what the comparison found with what run b shows by itself, and drops what both say.
 std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> own) {
@@ -95,8 +94,23 @@ void check_noise(const Run& reference, const Run& noise) {
 std::vector<int64_t> steps_lacking(const Run& run, const Run& other) {
   std::vector<int64_t> steps = without(other.steps(), run.steps());
   const int64_t first = find_integer(run.header().config(), "first_step").value_or(0);
-  std::erase_if(steps, [&](int64_t step) { return step < first; });
+  const trace::StepSpans trimmed = trimmed_steps(run);
+  std::erase_if(steps, [&](int64_t step) { return step < first || trimmed.contains(step); });
   return steps;
+}
+
+// For runs that had to be identical, and are not once the deleted steps are over.
+Clue difference_after_gap(Clue first, int64_t step) {
+  first.finding = {
+      .kind = Kind::divergence,
+      .confidence = Confidence::unknown,
+      .place = {.step = step},
+      .message = fmt::format("The runs differ in step {}, the first after those that the size limit "
+                             "deleted, so it is not known where that began",
+                             step),
+      .details = {fmt::format("What remains shows: {}.", first.finding.message)},
+      .advice = "Record both runs with a larger --max-bytes, or bisect with --trace-steps."};
+  return first;
 }
 
 // The tensors that both runs have, but whose pieces cannot be related.
@@ -139,68 +153,108 @@ class RunDiff {
         steps_(options.overrides) {
     if (options.noise != nullptr)
       check_noise(a_, noise_.emplace(Run::attempts(*options.noise).back()));
+    trimmed_ = trimmed_steps(a_);
+    const trace::StepSpans trimmed_b = trimmed_steps(b_);
+    for (const trace::StepSpan& span : trimmed_b.spans()) trimmed_.add(span);
     agreement_.exact = options.exact || (settings_.repeatable && options.overrides.empty());
   }
 
   Report run() {
-    // What is missing decides how pieces are paired, so it must be known first.
-    a_.reader().verify();
-    b_.reader().verify();
-    whole_ = a_.is_whole() && b_.is_whole();
     std::vector<int64_t> common;
     std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
     if (options_.last_step)
       std::erase_if(common, [&](int64_t number) { return number > *options_.last_step; });
-    for (size_t i = 0; i < common.size(); ++i) {
-      if (options_.progress &&
-          !options_.progress(static_cast<double>(i) / static_cast<double>(common.size()))) {
-        parting_ = lack_of_evidence(
-            fmt::format("The comparison was stopped before step {}", common[i]), {});
-        stopped_ = true;
-        break;
-      }
-      compare_step(common[i]);
-      if (has_error(report_.findings) || !reference_errors_.empty() || parting_) break;
-    }
-    std::erase_if(common,
-                  [&](int64_t number) { return !last_b_ || number > last_b_->step.number; });
+    common.resize(compare_steps(common));
     if (!has_error(report_.findings) && reference_errors_.empty() && !options_.last_step &&
         !stopped_) {
       examine_the_rest(a_, examiner_a_, common, reference_errors_);
       examine_the_rest(b_, examiner_b_, common, report_.findings);
     }
+    a_.reader().verify();
+    b_.reader().verify();
     conclude();
     return std::move(report_);
   }
 
  private:
-  void compare_step(int64_t number) {
-    auto a = std::make_unique<StepView>(a_, number, last_a_.get());
-    auto b = std::make_unique<StepView>(b_, number, last_b_.get());
+  // Returns how many it got through.
+  size_t compare_steps(const std::vector<int64_t>& steps) {
+    StepView a(a_);
+    StepView b(b_);
     std::optional<StepView> noise;
-    if (noise_) noise.emplace(*noise_, number, nullptr);
-    add_metrics(a->step, " A", report_.series);
-    add_metrics(b->step, " B", report_.series);
+    if (noise_) noise.emplace(*noise_);
+    const trace::StepSpans noise_lacks = noise_ ? trimmed_steps(*noise_) : trace::StepSpans();
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (options_.progress &&
+          !options_.progress(static_cast<double>(i) / static_cast<double>(steps.size()))) {
+        parting_ = lack_of_evidence(
+            fmt::format("The comparison was stopped before step {}", steps[i]), {});
+        stopped_ = true;
+        return i;
+      }
+      const trace::StepSpan between{i == 0 ? 0 : steps[i - 1] + 1, steps[i] - 1};
+      after_gap_ = between.first <= between.last && trimmed_.overlaps(between);
+      if (after_gap_) {
+        examine_alone(a, examiner_a_, between, reference_errors_);
+        examine_alone(b, examiner_b_, between, report_.findings);
+        if (has_error(report_.findings) || !reference_errors_.empty()) return i;
+        examined_alone_.add(between);
+      }
+      a.move_to(steps[i]);
+      b.move_to(steps[i]);
+      const bool has_noise = noise && !noise_lacks.contains(steps[i]);
+      if (has_noise) noise->move_to(steps[i]);
+      compare_step(a, b, has_noise ? &*noise : nullptr);
+      if (has_error(report_.findings) || !reference_errors_.empty() || parting_) return i + 1;
+    }
+    return steps.size();
+  }
+
+  // What one run still holds of the deleted steps may show where a later failure began.
+  static void examine_alone(StepView& view, Examiner& examiner, trace::StepSpan span,
+                            std::vector<Finding>& errors) {
+    const std::vector<int64_t>& steps = view.run.steps();
+    for (auto step = std::ranges::lower_bound(steps, span.first);
+         step != steps.end() && *step <= span.last && !has_error(errors); ++step) {
+      view.move_to(*step);
+      for (Clue& clue : examiner.examine(view)) {
+        if (is_error(clue)) errors.push_back(std::move(clue.finding));
+      }
+    }
+  }
+
+  void compare_step(const StepView& a, const StepView& b, const StepView* noise) {
+    // What is missing decides how pieces are paired. Loading has verified this step's chunks.
+    whole_ = a_.is_whole() && b_.is_whole();
+    add_metrics(a.step, " A", report_.series);
+    add_metrics(b.step, " B", report_.series);
 
     std::vector<Clue> differences;
-    if (settings_.comparable) differences = compare_tensors(*a, *b, noise ? &*noise : nullptr);
-    for (Clue& clue : compare_decisions(*a, *b)) {
-      if (noted_decisions_.insert(clue.finding.message).second)
-        report_.findings.push_back(std::move(clue.finding));
+    if (settings_.comparable) differences = compare_tensors(a, b, noise);
+    if (const std::pair patterns(a.pattern(), b.pattern());
+        std::exchange(compared_patterns_, patterns) != patterns) {
+      for (Clue& clue : compare_decisions(a, b)) {
+        if (noted_decisions_.insert(clue.finding.message).second)
+          report_.findings.push_back(std::move(clue.finding));
+      }
+      if (settings_.repeatable && whole_) add_action_difference(a, b, differences);
     }
-    if (settings_.repeatable && whole_) add_action_difference(*a, *b, differences);
+    if (after_gap_ && !differences.empty())
+      differences = {difference_after_gap(std::move(differences.front()), b.step.number)};
+    if (!agreement_.exact && trimmed_.overlaps({0, b.step.number})) {
+      for (Clue& clue : differences)
+        clue.finding.details.emplace_back("It may have begun in the deleted steps.");
+    }
 
-    for (Clue& clue : examiner_a_.examine(*a)) {
+    for (Clue& clue : examiner_a_.examine(a)) {
       if (is_error(clue)) reference_errors_.push_back(std::move(clue.finding));
     }
     // A reference that broke off or went wrong is no measure for what follows.
     diverged_ = reference_errors_.empty() && !differences.empty();
     if (!reference_errors_.empty()) differences.clear();
-    for (Clue& clue : merge_clues(std::move(differences), examiner_b_.examine(*b))) {
+    for (Clue& clue : merge_clues(std::move(differences), examiner_b_.examine(b))) {
       report_.findings.push_back(std::move(clue.finding));
     }
-    last_a_ = std::move(a);
-    last_b_ = std::move(b);
   }
 
   std::vector<Clue> compare_tensors(const StepView& a, const StepView& b, const StepView* noise) {
@@ -211,10 +265,15 @@ class RunDiff {
         .resumed = number == a_.steps().front() || number == b_.steps().front(),
         .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty(),
         .hooked = counts_samples(a_) || counts_samples(b_)};
-    const Aligned aligned = aligner_.align(a, b, last_a_.get(), last_b_.get());
+    const Aligned aligned = aligner_.align(a, b);
     StepResult result = steps_.compare_step(aligned.a ? *aligned.a : a, aligned.b ? *aligned.b : b,
                                             aligner_.projected() ? nullptr : noise, circumstances,
                                             {settings_.same_layout && aligned.same_cut, whole_});
+    if (after_gap_ && !agreement_.exact) {
+      // Nothing says how far healthy runs drift over the gap, so this step only measures it.
+      result.divergences.clear();
+      result.doubt.reset();
+    }
     unplaced_.add(result);
     if (!doubt_) doubt_ = std::move(result.doubt);
     agreement_.compared += result.compared;
@@ -277,9 +336,11 @@ class RunDiff {
   }
 
   // A failure in a step that the other run lacks, or outside any step, still counts.
-  static void examine_the_rest(const Run& run, Examiner& examiner,
-                               const std::vector<int64_t>& common, std::vector<Finding>& errors) {
-    std::vector<Finding> findings = examiner.examine_steps(without(run.steps(), common));
+  void examine_the_rest(const Run& run, Examiner& examiner, const std::vector<int64_t>& common,
+                        std::vector<Finding>& errors) const {
+    std::vector<int64_t> rest = without(run.steps(), common);
+    std::erase_if(rest, [&](int64_t step) { return examined_alone_.contains(step); });
+    std::vector<Finding> findings = examiner.examine_steps(rest);
     std::erase_if(findings,
                   [](const Finding& finding) { return finding.severity != Severity::error; });
     append(errors, std::move(findings));
@@ -325,6 +386,9 @@ class RunDiff {
     const bool hooked = counts_samples(b_);
     if (settings_.versions) findings.push_back(*settings_.versions);
     if (auto filters = note_filters(b_)) findings.push_back(std::move(*filters));
+    for (const auto& [run, prefix] : {std::pair{&a_, "A: "}, {&b_, "B: "}}) {
+      if (auto trimming = note_trimming(*run)) append(findings, {std::move(*trimming)}, prefix);
+    }
     append(findings, aligner_.notes(diverged_));
     if (unplaced_.count > 0 && (unplaced_.bridged || diverged_))
       findings.push_back(unplaced_.finding(Severity::note));
@@ -388,7 +452,9 @@ class RunDiff {
       report_.summary =
           runs + (agreement_.exact && !aligner_.projected() ? " are identical in every bit"
                                                             : " are equivalent");
+      if (!trimmed_.empty()) report_.summary += " in the steps that both hold";
       if (agreement_.blind_from_step) {
+        if (!trimmed_.empty()) report_.summary += ',';
         report_.summary += fmt::format(" as far as can be seen: from step {} on, drift hides bugs",
                                        *agreement_.blind_from_step);
       }
@@ -406,10 +472,12 @@ class RunDiff {
   Examiner examiner_b_;
   Aligner aligner_;
   StepDiff steps_;
-  std::unique_ptr<StepView> last_a_;
-  std::unique_ptr<StepView> last_b_;
+  std::optional<std::pair<int64_t, int64_t>> compared_patterns_;
   std::optional<Finding> parting_;
   std::optional<Finding> doubt_;
+  trace::StepSpans trimmed_;  // from either run
+  trace::StepSpans examined_alone_;
+  bool after_gap_ = false;
   bool whole_ = false;
   bool stopped_ = false;
   bool diverged_ = false;

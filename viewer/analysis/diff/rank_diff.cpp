@@ -12,6 +12,7 @@
 #include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/explain/replicas.h"
 #include "viewer/analysis/words.h"
+#include "viewer/analysis/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -85,25 +86,25 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
   const bool same_stage = finished && share(run, first, second, "pp");
   int64_t actions_compared = 0;
   bool has_tensors = false;
-  std::unique_ptr<StepView> view;
+  StepView view(run);
   for (size_t i = 0; i < run.steps().size() && finished && report.findings.empty(); ++i) {
-    view = std::make_unique<StepView>(run, run.steps()[i], view.get());
-    const Timeline& a = *view->step.timeline_of(first);
-    const Timeline& b = *view->step.timeline_of(second);
+    view.move_to(run.steps()[i]);
+    const Timeline& a = *view.step.timeline_of(first);
+    const Timeline& b = *view.step.timeline_of(second);
     finished = a.finished() && b.finished();
-    has_tensors = has_tensors || !view->assembly.in_execution_order().empty();
+    has_tensors = has_tensors || !view.assembly.in_execution_order().empty();
     std::vector<Clue> clues;
-    if (auto clue = compare_replicas(*view, pair, agreement)) clues.push_back(std::move(*clue));
+    if (auto clue = compare_replicas(view, pair, agreement)) clues.push_back(std::move(*clue));
     if (same_stage && gaps.empty()) {
       ActionComparison actions = compare_actions(a, b, {.name_a = name_a, .name_b = name_b});
       actions_compared += actions.compared;
       if (actions.difference) {
         leave_open(*actions.difference, pair);
-        clues.push_back({std::move(*actions.difference), view->causality.time_of(actions.at)});
+        clues.push_back({std::move(*actions.difference), view.causality.time_of(actions.at)});
       }
     }
     std::ranges::stable_sort(clues, {}, &Clue::time);
-    if (!clues.empty()) add_earlier_cause(*view, clues);
+    if (!clues.empty()) add_earlier_cause(view, clues);
     for (Clue& clue : clues) report.findings.push_back(std::move(clue.finding));
   }
 
@@ -131,6 +132,7 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
                                  counted(actions_compared, "action"));
   }
   report.findings.insert(report.findings.end(), gaps.begin(), gaps.end());
+  if (auto note = note_trimming(run)) report.findings.push_back(std::move(*note));
   return report;
 }
 

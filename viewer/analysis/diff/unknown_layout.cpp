@@ -118,8 +118,8 @@ bool merge_samples_of_ranks(Step& step, int64_t ranks) {
 }
 
 void place_copies_and_terms(Step& step, const Step& reference) {
-  const Assembly own(step, nullptr);
-  const Assembly other(reference, nullptr);
+  const Assembly own(step);
+  const Assembly other(reference);
   std::map<TensorKey, Share> shares;
   for (const auto& [key, tensor] : own.tensors()) {
     const WholeTensor* whole = counterpart(other, key);

@@ -152,11 +152,9 @@ bool is_binary(const trace::Fingerprint& print) {
 
 std::vector<Clue> find_bad_masks(const StepView& view) {
   std::vector<Clue> clues;
-  const std::vector<Event> masks =
-      find_events(view, [](const Record& record) { return is_named(record, "loss_mask"); });
   std::vector<Event> bad;
   std::vector<Event> empty;
-  for (const Event& mask : masks) {
+  for (const Event& mask : find_tensors(view, "loss_mask")) {
     const trace::Fingerprint& print = mask.fingerprint();
     if (!is_binary(print) && count_non_finite(mask.tensor()) == 0) bad.push_back(mask);
     if (print.zero_count() == print.count() && mask.record->phase() != trace::PHASE_DATA)
@@ -165,11 +163,12 @@ std::vector<Clue> find_bad_masks(const StepView& view) {
   if (!bad.empty())
     clues.push_back(describe_bad_mask(view, group_events(view, bad, site_of).front()));
 
-  const std::vector<Event> negative = find_events(view, [](const Record& record) {
+  std::vector<Event> negative;
+  for (const Event& losses : find_tensors(view, "token_losses")) {
     // Rounding can leave a certain token's loss just below zero.
-    return is_named(record, "token_losses") &&
-           record.tensor().fingerprint().min() < -16 * epsilon_of(record.tensor().dtype()) - 1e-4;
-  });
+    if (losses.fingerprint().min() < -16 * epsilon_of(losses.tensor().dtype()) - 1e-4)
+      negative.push_back(losses);
+  }
   if (!negative.empty()) {
     Finding& finding = clues
                            .emplace_back(clue_at(
@@ -203,7 +202,8 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
   std::map<const Record*, Flaw> flaws;
   for (const Timeline& timeline : view.step.timelines) {
     std::map<std::pair<int32_t, std::string>, const Record*> loaded;
-    for (const Record& record : timeline.records()) {
+    if (!timeline.has_values()) continue;
+    for (const Record& record : timeline.tensors()) {
       if (!is_named(record, "cu_seqlens") && !is_named(record, "cu_seqlens_padded")) continue;
       const auto [first, added] =
           loaded.try_emplace({record.microbatch(), record.tensor().name()}, &record);
@@ -253,13 +253,15 @@ std::vector<Clue> RepeatedData::examine(const StepView& view) {
   for (const Timeline& timeline : view.step.timelines) {
     const trace::Group* group = find_group(timeline.header(), "dp");
     if (group == nullptr || group->ranks_size() < 2) continue;
+    const Timeline* leader = view.step.timeline_of(group->ranks(0));
+    if (leader != nullptr && !leader->has_values()) continue;
     std::vector<std::vector<std::vector<int64_t>>> read;
     std::vector<Event> events;
     for (const uint32_t rank : group->ranks()) {
       const Timeline* member = view.step.timeline_of(rank);
       if (member == nullptr) return {};
       read.emplace_back();
-      for (const Record& record : member->records()) {
+      for (const Record& record : member->tensors()) {
         auto tokens = is_named(record, "tokens") ? member->integers(record) : std::nullopt;
         if (!tokens) continue;
         if (read.back().empty()) events.push_back({member, &record});

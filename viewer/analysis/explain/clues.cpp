@@ -20,6 +20,20 @@ std::vector<Event> find_events(const StepView& view,
   return events;
 }
 
+std::vector<Event> find_tensors(const StepView& view, std::string_view name) {
+  std::vector<Event> events;
+  for (const auto& [key, tensor] : view.assembly.tensors()) {
+    if (key.name != name) continue;
+    for (const Shard& shard : tensor.shards) {
+      std::ranges::copy_if(shard.copies, std::back_inserter(events),
+                           [](const Event& copy) { return copy.tensor().has_fingerprint(); });
+    }
+  }
+  std::ranges::sort(events, {},
+                    [](const Event& event) { return std::pair(event.timeline, event.record); });
+  return events;
+}
+
 std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
                                              const std::function<std::string(const Event&)>& key) {
   std::ranges::stable_sort(events, {},

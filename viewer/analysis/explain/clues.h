@@ -12,6 +12,9 @@ namespace rankscope::analysis {
 std::vector<Event> find_events(const StepView& view,
                                const std::function<bool(const Record&)>& wanted);
 
+// The tensors of this name that have a fingerprint, by process and then in time order.
+std::vector<Event> find_tensors(const StepView& view, std::string_view name);
+
 // Events with equal keys, each group and the list of them in logical time.
 std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
                                              const std::function<std::string(const Event&)>& key);

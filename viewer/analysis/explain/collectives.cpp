@@ -16,16 +16,11 @@ namespace {
 
 using Calls = std::vector<Event>;
 
-bool is_paired(const trace::Collective& call) {
-  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
-         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
-}
-
 // Which call of the program it is. The two ends of a send may sit at different sites.
 std::string purpose_of(const Event& event) {
   const Record& record = *event.record;
   const trace::Collective& call = record.collective();
-  if (is_paired(call)) return {};
+  if (has_two_ends(call)) return {};
   return fmt::format("{} {} {} {} {} {}", static_cast<int>(call.kind()),
                      static_cast<int>(call.reduce_op()), record.site(),
                      static_cast<int>(record.phase()), record.microbatch(),
@@ -170,7 +165,7 @@ bool met_in_another_step(const StepView& view, const Exchange& exchange) {
 // Members make different calls under one number, or some make none and go on.
 std::optional<Finding> compare_purposes(const StepView& view, const Exchange& exchange) {
   const std::vector<Calls> camps = camps_of(view, exchange.calls, purpose_of);
-  if (is_paired(exchange.collective())) return std::nullopt;
+  if (has_two_ends(exchange.collective())) return std::nullopt;
   if (camps.size() == 1 && met_in_another_step(view, exchange)) return std::nullopt;
   std::optional<Finding> finding;
   for (const Calls& camp : camps) {

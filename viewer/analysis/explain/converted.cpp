@@ -12,6 +12,7 @@ std::optional<Report> explain_converted(const Run& run) {
   const std::string_view origin = trace::origin_of(run.header());
   if (origin.empty()) return std::nullopt;
   const std::string ranks = counted(std::ssize(run.ranks()), "rank");
+  run.reader().verify();
   Report report{.findings = find_gaps(run)};
   if (origin == trace::flight_recorder_origin) {
     for (Finding& gap : report.findings) gap.advice = "Put every rank's dump in one folder.";

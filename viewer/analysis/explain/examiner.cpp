@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <memory>
 
 #include "formats/parallel.h"
 #include "viewer/analysis/explain/checks.h"
@@ -17,49 +16,34 @@
 #include "viewer/analysis/explain/seams.h"
 #include "viewer/analysis/explain/sums.h"
 #include "viewer/analysis/words.h"
+#include "viewer/analysis/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
-
-bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
 
 void append(std::vector<Clue>& to, std::vector<Clue> clues) {
   std::ranges::move(clues, std::back_inserter(to));
 }
 
-// Fewer records are not worth starting threads for.
-constexpr size_t least_shared_records = 5000;
-// Two steps of more than this are not held together. Each takes about 250 MB.
-constexpr size_t most_paired_records = 500'000;
+struct Detector {
+  std::vector<Clue> (*find)(const StepView&);
+  // Otherwise it looks only at the shapes of records, and finds nothing new in a repeated step.
+  bool reads_values;
+};
 
-size_t count_records(const Step& step) {
-  size_t records = 0;
-  for (const Timeline& timeline : step.timelines) records += timeline.records().size();
-  return records;
-}
-
-// Frees a step but for the names of its tensors, which is all that the next step asks of it.
-std::unique_ptr<StepView> reduce_to_names(std::unique_ptr<StepView> view) {
-  Step& step = view->step;
-  parallel_for(step.timelines.size(), [&](size_t i) {
-    std::vector<Record> names;
-    for (const Record& record : step.timelines[i].records()) {
-      if (!record.has_tensor()) continue;
-      Record& name = names.emplace_back();
-      name.set_id(record.id());
-      name.set_phase(record.phase());
-      name.set_site(record.site());
-      name.set_call(record.call());
-      name.set_recompute_pass(record.recompute_pass());
-      name.mutable_tensor()->set_name(record.tensor().name());
-      name.mutable_tensor()->set_reduction(record.tensor().reduction());
-    }
-    step.timelines[i] = Timeline(step.timelines[i].process(), step.number, std::move(names));
-  });
-  auto reduced = std::make_unique<StepView>(view->run, Step{}, nullptr);
-  reduced->step = std::move(step);
-  return reduced;
-}
+constexpr std::array<Detector, 13> detectors = {{{find_backend_problems, false},
+                                                 {find_bad_boundaries, true},
+                                                 {find_bad_masks, true},
+                                                 {find_broken_seams, true},
+                                                 {find_illegal_launches, false},
+                                                 {find_failed_kernels, false},
+                                                 {find_collective_mismatches, false},
+                                                 {find_wrong_reductions, true},
+                                                 {find_unreduced_sums, false},
+                                                 {find_missing_movement, false},
+                                                 {find_wrong_gradient_norm, true},
+                                                 {find_recomputation_mismatches, true},
+                                                 {find_replica_mismatches, true}}};
 
 // An overflow makes Inf. It turns to NaN within the same operation only where the inputs were
 // large.
@@ -104,19 +88,23 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
     ++(tensor.pending ? pending_ : tensors_);
   if (view.step.number >= 0) add_metrics(view.step, "", series_);
 
-  std::vector<Clue> clues = find_non_finite(view, trends_);
-  excuse_skipped_step(view, clues);
-  trends_.add(view);
-  std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
-  constexpr std::array detectors = {
-      find_backend_problems,      find_bad_boundaries,           find_bad_masks,
-      find_broken_seams,          find_illegal_launches,         find_failed_kernels,
-      find_collective_mismatches, find_wrong_reductions,         find_missing_movement,
-      find_wrong_gradient_norm,   find_recomputation_mismatches, find_replica_mismatches};
+  const bool known = healthy_pattern_ == view.pattern();
+  std::vector<Clue> clues;
   std::array<std::vector<Clue>, detectors.size()> found;
   parallel_for(
-      found.size(), [&](size_t i) { found[i] = detectors[i](view); },
-      count_records(view.step) > least_shared_records);
+      found.size() + 1,
+      [&](size_t i) {
+        if (i == 0) {
+          clues = find_non_finite(view, trends_);
+          trends_.add(view);
+        } else if (detectors[i - 1].reads_values || !known) {
+          found[i - 1] = detectors[i - 1].find(view);
+        }
+      },
+      view.step.is_large());
+  excuse_skipped_step(view, clues);
+  if (!known)
+    std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
   for (std::vector<Clue>& some : found) append(clues, std::move(some));
   append(clues, repeated_data_.examine(view));
   drop_echoes(clues);
@@ -125,7 +113,12 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   });
   std::ranges::stable_sort(
       clues, {}, [](const Clue& clue) { return std::pair(clue.finding.severity, clue.time); });
-  if (!clues.empty() && is_error(clues.front())) add_consequences(view, clues);
+  if (!clues.empty() && is_error(clues.front())) {
+    add_consequences(view, clues);
+  } else {
+    healthy_pattern_ = view.pattern();
+  }
+  for (Clue& clue : clues) weigh_trimmed_past(run_, clue.finding);
   return clues;
 }
 
@@ -179,32 +172,15 @@ void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) 
 
 std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
                                              const std::function<bool()>& go_on) {
-  // From here on, examining a step may load it again to see how the run ended.
-  int64_t first_last_step = std::numeric_limits<int64_t>::max();
-  for (const size_t index : run_.processes())
-    first_last_step = std::min(first_last_step, last_step_of(run_.process(index)));
-
   std::vector<Finding> findings;
-  std::unique_ptr<StepView> view;
-  std::unique_ptr<StepView> next;
-  const auto load = [&](size_t i) {
-    next = std::make_unique<StepView>(run_, i < steps.size() ? steps[i] : -1, view.get());
-  };
-  for (size_t i = 0; i <= steps.size() && !has_error(findings); ++i) {
-    if (go_on && !go_on()) return findings;
-    if (!next) load(i);
-    view = std::move(next);
-    // The next step loads while this one is examined, so that two are in memory at most.
-    const size_t records = count_records(view->step);
-    const bool ahead = i < steps.size() && steps[i] < first_last_step &&
-                       least_shared_records < records && records <= most_paired_records;
-    parallel_for(ahead ? 2 : 1, [&](size_t task) {
-      if (task == 1) return load(i + 1);
-      for (Clue& clue : examine(*view)) findings.push_back(std::move(clue.finding));
-    });
-    if (records > most_paired_records) view = reduce_to_names(std::move(view));
+  {
+    StepView view(run_);
+    for (size_t i = 0; i <= steps.size() && !has_error(findings); ++i) {
+      if (go_on && !go_on()) return findings;
+      view.move_to(i < steps.size() ? steps[i] : -1);
+      for (Clue& clue : examine(view)) findings.push_back(std::move(clue.finding));
+    }
   }
-  view.reset();
   if (!has_error(findings)) conclude(findings);
   sort_by_severity(findings);
   return findings;

@@ -34,6 +34,7 @@ class Examiner {
   void conclude(std::vector<Finding>& findings);
 
   const Run& run_;
+  std::optional<int64_t> healthy_pattern_;
   Trends trends_;
   RepeatedData repeated_data_;
   std::set<std::pair<Kind, Severity>> said_;

@@ -4,39 +4,36 @@
 
 #include <atomic>
 #include <thread>
+#include <utility>
 
 #include "viewer/analysis/explain/converted.h"
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/words.h"
+#include "viewer/analysis/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
 
-// Verifying is about this much of the work.
-constexpr double verify_share = 0.05;
-
-// Returns false if it was cancelled.
-bool verify(const trace::Reader& trace, const Progress& progress) {
-  size_t chunks = 0;
-  for (const trace::Process& process : trace.processes()) chunks += process.chunks.size();
-  std::atomic<size_t> done = 0;
+// Completes the list of damage with the chunks that no step needed. Returns false if it was
+// cancelled.
+bool verify(const trace::Reader& trace, const std::function<bool()>& go_on) {
   std::atomic<bool> wanted = true;
   trace.verify([&, caller = std::this_thread::get_id()] {
-    const double share = static_cast<double>(done++) / static_cast<double>(chunks);
-    if (std::this_thread::get_id() == caller && !progress(verify_share * share)) wanted = false;
+    if (std::this_thread::get_id() == caller && !go_on()) wanted = false;
     return wanted.load();
   });
   return wanted;
 }
 
-std::optional<Report> explain_attempt(const Run& run, const std::function<bool()>& next_step) {
+// `go_on` is told how many more steps are under way.
+std::optional<Report> explain_attempt(const Run& run, const std::function<bool(int)>& go_on) {
   if (auto report = explain_converted(run)) return report;
   Examiner examiner(run);
   bool wanted = true;
-  const auto go_on = [&] { return wanted = next_step(); };
-  Report report{.findings = examiner.examine_steps(run.steps(), go_on),
+  const auto next_step = [&] { return wanted = go_on(1); };
+  Report report{.findings = examiner.examine_steps(run.steps(), next_step),
                 .series = examiner.series()};
-  if (!wanted) return std::nullopt;
+  if (!wanted || !verify(run.reader(), [&] { return go_on(0); })) return std::nullopt;
   std::vector<Finding> lacks = find_gaps(run);
   const std::string extent = fmt::format("{} on {}", counted(std::ssize(run.steps()), "step"),
                                          counted(run.world_size(), "rank"));
@@ -65,6 +62,7 @@ std::optional<Report> explain_attempt(const Run& run, const std::function<bool()
   }
   report.findings.insert(report.findings.end(), lacks.begin(), lacks.end());
   if (auto note = note_filters(run)) report.findings.push_back(std::move(*note));
+  if (auto note = note_trimming(run)) report.findings.push_back(std::move(*note));
   sort_by_severity(report.findings);
   qualify_for_bundle(run, report);
   return report;
@@ -77,18 +75,14 @@ Report explain(const trace::Reader& trace) {
 }
 
 std::optional<Report> explain(const trace::Reader& trace, const Progress& progress) {
-  // What is missing limits what may be concluded, so it must be known first.
-  if (!verify(trace, progress)) return std::nullopt;
   const std::vector<Run> attempts = Run::attempts(trace);
   double steps = 0;
   for (const Run& run : attempts) steps += static_cast<double>(run.steps().size() + 1);
   double done = 0;
-  const auto next_step = [&] {
-    return progress(verify_share + (1 - verify_share) * done++ / steps);
-  };
+  const auto go_on = [&](int begun) { return progress(std::exchange(done, done + begun) / steps); };
   std::optional<Report> worst;
   for (const Run& run : attempts) {
-    std::optional<Report> report = explain_attempt(run.lean(), next_step);
+    std::optional<Report> report = explain_attempt(run.lean(), go_on);
     if (!report) return std::nullopt;
     name_attempt(*report, run, attempts.size());
     if (report->verdict == Verdict::failed) return report;

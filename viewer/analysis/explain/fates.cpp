@@ -6,16 +6,13 @@
 #include <utility>
 
 #include "viewer/analysis/explain/clues.h"
+#include "formats/trace/wall_clock.h"
 
 namespace rankscope::analysis {
 namespace {
 
 // The recorder beats several times a second. This leaves room for a loaded machine.
 constexpr auto heartbeat_patience = std::chrono::milliseconds(1500);
-
-uint64_t unix_ns(const trace::Header& header, uint64_t time_ns) {
-  return header.start_unix_ns() + (time_ns - header.start_time_ns());
-}
 
 std::optional<Record> read_death(const trace::Reader& reader, size_t process) {
   std::optional<Record> first;
@@ -80,7 +77,7 @@ void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
     const bool begins = record.has_scope_begin() || record.has_collective();
     if (!begins && !record.has_tensor() && !record.has_launch()) continue;
     if (is_capture(record)) continue;
-    fate.busy_until_ns = std::max(fate.busy_until_ns, unix_ns(timeline.header(), record.time_ns()));
+    fate.busy_until_ns = std::max(fate.busy_until_ns, trace::unix_ns_of(timeline.header(), record.time_ns()));
     if (recovered(fate, record)) fate.inside_work = false;
     const auto outcome = begins ? timeline.outcome_of(record) : trace::OUTCOME_DONE;
     if (outcome == trace::OUTCOME_DONE || !is_operation(record)) {
@@ -90,7 +87,7 @@ void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
     fate.work = {&timeline, &record};
     fate.inside_work = true;
     if (!record.has_collective()) continue;
-    const Exchange* exchange = view.causality.exchange_of(record);
+    const Exchange* exchange = view.causality.exchange_of(fate.work);
     if (!outcome && exchange != nullptr && others_completed(*exchange)) continue;
     fate.calls.push_back(fate.work);
     fate.timed_out = fate.timed_out || outcome == trace::OUTCOME_TIMED_OUT;
@@ -117,14 +114,14 @@ Fates::Fates(const Run& run) : run_(run) {
       if (later.inside_work) fate = later;
     }
     fate.seen_until_ns = std::max(process.heartbeat_unix_ns, fate.busy_until_ns);
-    if (fate.death) fate.seen_until_ns = unix_ns(process.header, fate.death->time_ns());
+    if (fate.death) fate.seen_until_ns = trace::unix_ns_of(process.header, fate.death->time_ns());
   }
   find_the_living(run.reader(), fates_);
 }
 
 const StepView& Fates::view_of(int64_t step) {
   auto& view = views_[step];
-  if (!view) view = std::make_unique<StepView>(run_, step, nullptr);
+  if (!view) view = std::make_unique<StepView>(run_, step);
   return *view;
 }
 

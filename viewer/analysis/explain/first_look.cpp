@@ -13,6 +13,8 @@
 #include "viewer/analysis/explain/ending.h"
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/words.h"
+#include "formats/trace/wall_clock.h"
+#include "viewer/analysis/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -30,10 +32,6 @@ struct Sign {
   int64_t rank = 0;
   auto operator<=>(const Sign&) const = default;
 };
-
-uint64_t wall_clock(const trace::Header& header, uint64_t time_ns) {
-  return header.start_unix_ns() + (time_ns - header.start_time_ns());
-}
 
 bool is_alarming(const trace::ChunkSummary& chunk) { return (chunk.anomalies() & alarming) != 0; }
 
@@ -59,7 +57,7 @@ std::vector<Sign> first_signs(const Run& run, int64_t from, int64_t to) {
     for (size_t at = 0; at < process.chunks.size(); ++at) {
       const trace::ChunkSummary& chunk = process.chunks[at];
       if (is_alarming(chunk) && chunk.first_step() <= to && from <= chunk.last_step())
-        chunks.emplace_back(wall_clock(process.header, chunk.last_time_ns()), index, at);
+        chunks.emplace_back(trace::unix_ns_of(process.header, chunk.last_time_ns()), index, at);
     }
   }
   std::ranges::sort(chunks);
@@ -73,12 +71,12 @@ std::vector<Sign> first_signs(const Run& run, int64_t from, int64_t to) {
       const size_t index = std::get<1>(chunks[first + i]);
       const size_t at = std::get<2>(chunks[first + i]);
       const trace::Process& process = run.process(index);
-      if (wall_clock(process.header, process.chunks[at].first_time_ns()) > earliest + closely_ns)
+      if (trace::unix_ns_of(process.header, process.chunks[at].first_time_ns()) > earliest + closely_ns)
         return;
       run.reader().read_encoded(index, {&at, 1}, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
         const trace::RecordHead head(bytes);
         if ((head.anomalies & alarming) != 0 && from <= head.step && head.step <= to) {
-          const uint64_t time = wall_clock(process.header, head.time_ns);
+          const uint64_t time = trace::unix_ns_of(process.header, head.time_ns);
           signs[first + i] =
               std::min(signs[first + i], {false, head.step, time, process.header.rank()});
         }
@@ -111,7 +109,7 @@ Sign last_sign(const Run& run, size_t index) {
     const trace::RecordHead head(bytes);
     if (head.kind == field::record::collective && head.step == sign.step) calls.push_back(head.id);
     if (head.kind == field::record::collective || head.kind == field::record::scope_begin)
-      sign.unix_ns = std::max(sign.unix_ns, wall_clock(process.header, head.time_ns));
+      sign.unix_ns = std::max(sign.unix_ns, trace::unix_ns_of(process.header, head.time_ns));
     static_assert(field::scope_end::outcome == field::completion::outcome);
     if ((head.kind == field::record::scope_end || head.kind == field::record::completion) &&
         trace::find_field(head.body, field::scope_end::outcome).value == trace::OUTCOME_DONE)
@@ -160,7 +158,8 @@ Run around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_reco
 }
 
 std::optional<Finding> first_error(const Run& part, int64_t step) {
-  const StepView view(part, step, nullptr);
+  if (trimmed_steps(part).contains(step)) return std::nullopt;
+  const StepView view(part, step);
   std::vector<Clue> clues = Examiner(part).examine(view);
   if (clues.empty() || clues.front().finding.severity != Severity::error) return std::nullopt;
   return std::move(clues.front().finding);

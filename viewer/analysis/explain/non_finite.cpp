@@ -13,23 +13,22 @@
 namespace rankscope::analysis {
 namespace {
 
-constexpr size_t trend_steps = 6;
-
 bool is_non_finite(const Record& record) {
-  return record.has_tensor() && !is_capture(record) && count_non_finite(record.tensor()) > 0;
+  return record.has_tensor() && count_non_finite(record.tensor()) > 0 && !is_capture(record);
 }
 
 bool has_bad_padding(const Record& record) {
-  return record.has_tensor() && !is_capture(record) && !record.tensor().infinity_allowed() &&
-         record.tensor().fingerprint().padding_non_finite_count() > 0;
+  return record.tensor().fingerprint().padding_non_finite_count() > 0 && !is_capture(record) &&
+         !record.tensor().infinity_allowed();
 }
 
-// The first matching record of each process that has one.
+// The first matching tensor of each process that has one.
 std::vector<Event> first_of_each(const StepView& view, bool (*wanted)(const Record&)) {
   std::vector<Event> events;
   for (const Timeline& timeline : view.step.timelines) {
-    const auto first = std::ranges::find_if(timeline.records(), wanted);
-    if (first != timeline.records().end()) events.push_back({&timeline, &*first});
+    const auto tensors = timeline.tensors();
+    const auto first = std::ranges::find_if(tensors, wanted);
+    if (first != tensors.end()) events.push_back({&timeline, &*first});
   }
   return events;
 }
@@ -81,7 +80,7 @@ Event bad_padding_before(const StepView& view, const Event& event) {
   if (operation == nullptr) return {};
   std::vector<Event> readers{{event.timeline, operation}};
   for (const Record* call = operation; call < event.record; ++call) {
-    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of(*call) : nullptr;
+    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of({event.timeline, call}) : nullptr;
     for (size_t i = 0; exchange != nullptr && i < exchange->calls.size(); ++i) {
       const Event& peer = exchange->calls[i];
       readers.push_back({peer.timeline, call == operation
@@ -271,7 +270,7 @@ Ranks unseen_peers(const StepView& view, const Event& origin) {
   Ranks unseen;
   for (const Record* call = narrow ? operation : origin.timeline->records().data();
        call < origin.record; ++call) {
-    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of(*call) : nullptr;
+    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of({origin.timeline, call}) : nullptr;
     if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
     Ranks members{call->collective().peer()};
     const trace::Group* group = find_group(origin.timeline->header(), call->collective().group());
@@ -377,13 +376,17 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
 // Only the loss or the gradient norm shows it, and every rank shares those.
 std::optional<Clue> find_non_finite_metric(const StepView& view) {
   const auto bad = [](const Record& record) {
-    return record.has_metric() &&
-           (record.metric().name() == "loss" || record.metric().name() == "grad_norm") &&
+    return (record.metric().name() == "loss" || record.metric().name() == "grad_norm") &&
            !std::isfinite(record.metric().value());
   };
-  const std::vector<Event> metrics = find_events(view, bad);
-  if (metrics.empty()) return std::nullopt;
-  const trace::Metric& metric = metrics.front().record->metric();
+  Event first;
+  for (const Timeline& timeline : view.step.timelines) {
+    for (const Record& record : timeline.metrics()) {
+      if (!first && bad(record)) first = {&timeline, &record};
+    }
+  }
+  if (!first) return std::nullopt;
+  const trace::Metric& metric = first.record->metric();
   return Clue{{.kind = Kind::non_finite,
                .confidence = Confidence::unknown,
                .place = {.step = view.step.number,
@@ -395,7 +398,7 @@ std::optional<Clue> find_non_finite_metric(const StepView& view) {
                .advice = fmt::format(
                    "Run it again with --level fingerprint --trace-steps {}, and no site filter.",
                    view.step.number)},
-              view.causality.time_of(metrics.front())};
+              view.causality.time_of(first)};
 }
 
 Clue describe_harmless_padding(const StepView& view, const std::vector<Event>& firsts) {
@@ -410,22 +413,6 @@ Clue describe_harmless_padding(const StepView& view, const std::vector<Event>& f
 }
 
 }  // namespace
-
-void Trends::add(const StepView& view) {
-  for (const auto& [key, tensor] : view.assembly.tensors()) {
-    double peak = 0;
-    for (const Shard& shard : tensor.shards)
-      peak = std::max(peak, peak_of(shard.first().fingerprint()));
-    std::deque<Point>& points = points_[key];
-    points.push_back({view.step.number, peak});
-    if (points.size() > trend_steps) points.pop_front();
-  }
-}
-
-std::deque<Trends::Point> Trends::of(const TensorKey& key) const {
-  const auto at = points_.find(key);
-  return at == points_.end() ? std::deque<Point>() : at->second;
-}
 
 std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
   const std::vector<Event> firsts = first_of_each(view, is_non_finite);

@@ -25,11 +25,6 @@ Queues::Key key_of(const Event& event) {
 
 }  // namespace
 
-bool has_two_ends(const trace::Collective& call) {
-  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
-         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
-}
-
 bool needs_every_member(trace::CollectiveKind kind) {
   return kind == trace::COLLECTIVE_KIND_ALL_REDUCE || kind == trace::COLLECTIVE_KIND_ALL_GATHER ||
          kind == trace::COLLECTIVE_KIND_REDUCE_SCATTER || kind == trace::COLLECTIVE_KIND_BARRIER;

@@ -80,9 +80,6 @@ class Queues {
   Ranks dumped_early_;
 };
 
-// A send or a receive.
-bool has_two_ends(const trace::Collective& call);
-
 // No member can complete it before all have begun.
 bool needs_every_member(trace::CollectiveKind kind);
 

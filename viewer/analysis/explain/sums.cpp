@@ -172,6 +172,11 @@ std::vector<Clue> find_wrong_reductions(const StepView& view) {
       for (const int64_t rank : clue->finding.ranks) add_rank(clues[0].finding.ranks, rank);
     }
   }
+  return clues;
+}
+
+std::vector<Clue> find_unreduced_sums(const StepView& view) {
+  std::vector<Clue> clues;
   std::vector<Event> unreduced;
   for (const Timeline& timeline : view.step.timelines) {
     const Record* term = nullptr;

@@ -5,9 +5,11 @@
 
 namespace rankscope::analysis {
 
-// A reduction's result must be the sum of what went in, and a partial sum must be reduced before
-// use.
+// A reduction's result must be the sum of what went in.
 std::vector<Clue> find_wrong_reductions(const StepView& view);
+
+// A partial sum must be reduced before use.
+std::vector<Clue> find_unreduced_sums(const StepView& view);
 
 // The gradient norm must be that of all the gradients.
 std::vector<Clue> find_wrong_gradient_norm(const StepView& view);

@@ -1,0 +1,230 @@
+#include "viewer/analysis/record_shape.h"
+
+#include <xxhash.h>
+
+#include <bit>
+
+namespace rankscope::analysis {
+namespace {
+
+namespace f = trace::field;
+using trace::ByteSpan;
+using trace::WireField;
+
+template <typename Visit>
+bool for_each_field(ByteSpan message, const Visit& visit) {
+  trace::Decoder decoder(message);
+  while (const auto field = decoder.next()) visit(*field);
+  return !decoder.failed();
+}
+
+// A repeated field comes packed, or one element at a time.
+template <typename Visit>
+void for_each_id(const WireField& field, const Visit& visit) {
+  if (field.bytes.data() == nullptr) return visit(field.value);
+  uint64_t id = 0;
+  unsigned shift = 0;
+  for (const uint8_t byte : field.bytes) {
+    id |= shift < 64 ? uint64_t{byte & 0x7fU} << shift : 0;
+    shift += 7;
+    if (byte >= 0x80) continue;
+    visit(id);
+    id = shift = 0;
+  }
+}
+
+uint32_t inputs_field(uint32_t kind) {
+  return kind == f::record::collective ? f::collective::inputs : f::scope_begin::inputs;
+}
+
+uint32_t fingerprint_field(uint32_t kind) {
+  return kind == f::record::tensor ? f::tensor::fingerprint : f::tensor_result::fingerprint;
+}
+
+template <typename... Numbers>
+constexpr uint64_t field_set(Numbers... numbers) {
+  return ((uint64_t{1} << numbers) | ...);
+}
+
+constexpr uint64_t fingerprint_numbers =
+    field_set(f::fingerprint::min, f::fingerprint::max, f::fingerprint::sum,
+              f::fingerprint::sum_of_squares, f::fingerprint::zero_count, f::fingerprint::hash,
+              f::fingerprint::exponent, f::fingerprint::sketch, f::fingerprint::row_profile,
+              f::fingerprint::column_profile, f::fingerprint::row_projections);
+
+class Hash {
+ public:
+  void add(uint64_t value) {
+    const auto product = static_cast<__uint128_t>(state_ ^ value) * 0x9e3779b97f4a7c15;
+    state_ = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+    state_ += 0x2545f4914f6cdd1d;
+  }
+  void add(const void* bytes, size_t size) { add(XXH3_64bits(bytes, size)); }
+  void add(const WireField& field) {
+    add(field.number);
+    field.bytes.empty() ? add(field.value) : add(field.bytes.data(), field.bytes.size());
+  }
+
+  void add_all_but(ByteSpan message, uint64_t numbers) {
+    add(for_each_field(message, [&](const WireField& field) {
+      if (field.number >= 64 || (numbers >> field.number & 1) == 0) add(field);
+    }));
+  }
+
+  [[nodiscard]] uint64_t value() const { return state_; }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+// Returns false if the field is no packed array of floats.
+bool copy_floats(const WireField& field, google::protobuf::RepeatedField<float>& to) {
+  if (field.bytes.data() == nullptr || field.bytes.size() % sizeof(float) != 0) return false;
+  const auto count = static_cast<int>(field.bytes.size() / sizeof(float));
+  if (count == 0) return true;
+  to.Reserve(to.size() + count);
+  std::memcpy(to.AddNAlreadyReserved(count), field.bytes.data(), field.bytes.size());
+  return true;
+}
+
+bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles) {
+  namespace p = f::fingerprint;
+  // A writer may leave out what is zero.
+  to.clear_min();
+  to.clear_max();
+  to.clear_sum();
+  to.clear_sum_of_squares();
+  to.clear_zero_count();
+  to.clear_hash();
+  to.clear_exponent();
+  to.clear_sketch();
+  to.clear_row_profile();
+  to.clear_column_profile();
+  to.clear_row_projections();
+  bool plain = true;
+  const auto copy = [&](const WireField& field) {
+    const auto real = std::bit_cast<double>(field.value);
+    switch (field.number) {
+      case p::min:
+        return to.set_min(real);
+      case p::max:
+        return to.set_max(real);
+      case p::sum:
+        return to.set_sum(real);
+      case p::sum_of_squares:
+        return to.set_sum_of_squares(real);
+      case p::zero_count:
+        return to.set_zero_count(field.value);
+      case p::hash:
+        return to.set_hash(field.value);
+      case p::exponent:
+        return to.set_exponent(static_cast<int32_t>(trace::unzigzag(field.value)));
+      case p::sketch:
+        plain &= copy_floats(field, *to.mutable_sketch());
+        return;
+      case p::row_profile:
+        plain &= !with_profiles || copy_floats(field, *to.mutable_row_profile());
+        return;
+      case p::column_profile:
+        plain &= !with_profiles || copy_floats(field, *to.mutable_column_profile());
+        return;
+      case p::row_projections:
+        plain &= copy_floats(field, *to.mutable_row_projections());
+        return;
+      default:
+        return;
+    }
+  };
+  return for_each_field(bytes, copy) && plain;
+}
+
+void copy_inputs(const trace::RecordHead& from, google::protobuf::RepeatedField<uint64_t>& to) {
+  to.Clear();
+  for_each_field(from.body, [&](const WireField& field) {
+    if (field.number == inputs_field(from.kind)) for_each_id(field, [&](uint64_t id) { to.Add(id); });
+  });
+}
+
+}  // namespace
+
+[[gnu::flatten]] uint64_t shape_of(const trace::RecordHead& head, const StepIds& ids) {
+  const auto distance = [&](uint64_t id) { return id < ids.first ? 0 : id - ids.first + 1; };
+  const auto pair = [](uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; };
+  Hash hash;
+  hash.add(distance(head.id));
+  hash.add(distance(head.scope));
+  hash.add(pair(head.microbatch, head.phase));
+  hash.add(pair(head.call, head.recompute_pass));
+  hash.add(pair(head.virtual_stage, head.anomalies));
+  hash.add(head.kind);
+  if (!head.site.empty()) hash.add(head.site.data(), head.site.size());
+  switch (head.kind) {
+    case f::record::scope_begin:
+    case f::record::collective:
+      hash.add(for_each_field(head.body, [&](const WireField& field) {
+        if (field.number == inputs_field(head.kind)) {
+          for_each_id(field, [&](uint64_t id) {
+            hash.add(id < ids.first ? ids.shape_of_earlier(id) : distance(id));
+          });
+        } else if (head.kind != f::record::collective || field.number != f::collective::sequence) {
+          hash.add(field);
+        }
+      }));
+      break;
+    case f::record::tensor:
+    case f::record::tensor_result:
+      hash.add(for_each_field(head.body, [&](const WireField& field) {
+        if (field.number != fingerprint_field(head.kind)) return hash.add(field);
+        hash.add_all_but(field.bytes, fingerprint_numbers);
+      }));
+      break;
+    case f::record::completion:
+      hash.add_all_but(head.body,
+                       field_set(f::completion::device_start_ns, f::completion::device_end_ns));
+      break;
+    case f::record::metric:
+      hash.add_all_but(head.body, field_set(f::metric::value));
+      break;
+    default:
+      if (!head.body.empty()) hash.add(head.body.data(), head.body.size());
+  }
+  return hash.value();
+}
+
+bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles) {
+  const auto field = [&](uint32_t number) { return trace::find_field(from.body, number); };
+  to.set_time_ns(from.time_ns);
+  to.set_id(from.id);
+  to.set_scope(from.scope);
+  to.set_step(from.step);
+  switch (from.kind) {
+    case f::record::scope_begin:
+      copy_inputs(from, *to.mutable_scope_begin()->mutable_inputs());
+      return true;
+    case f::record::collective:
+      copy_inputs(from, *to.mutable_collective()->mutable_inputs());
+      to.mutable_collective()->set_sequence(field(f::collective::sequence).value);
+      return true;
+    case f::record::tensor:
+    case f::record::tensor_result: {
+      const WireField print = field(fingerprint_field(from.kind));
+      return print.number == 0 ||
+             copy_fingerprint(print.bytes,
+                              from.kind == f::record::tensor
+                                  ? *to.mutable_tensor()->mutable_fingerprint()
+                                  : *to.mutable_tensor_result()->mutable_fingerprint(),
+                              with_profiles);
+    }
+    case f::record::completion:
+      to.mutable_completion()->set_device_start_ns(field(f::completion::device_start_ns).value);
+      to.mutable_completion()->set_device_end_ns(field(f::completion::device_end_ns).value);
+      return true;
+    case f::record::metric:
+      to.mutable_metric()->set_value(std::bit_cast<double>(field(f::metric::value).value));
+      return true;
+    default:
+      return true;
+  }
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,23 @@
+#include "viewer/analysis/step_view.h"
+
+#include "formats/parallel.h"
+
+namespace rankscope::analysis {
+
+void StepView::move_to(int64_t number) {
+  const bool repeats = loader_.load(number, step) && causality.still_pairs_alike();
+  if (!repeats) pattern_ = number;
+  if (repeats && !assembly.rests_on_values()) return;
+  parallel_for(
+      2,
+      [&](size_t task) {
+        if (task == 0) {
+          assembly = Assembly(step);
+        } else if (!repeats) {
+          causality = Causality(step);
+        }
+      },
+      step.is_large());
+}
+
+}  // namespace rankscope::analysis
