@@ -1,6 +1,6 @@
 add_library(rankscope SHARED
-  api.cpp devices.cpp drain.cpp filters.cpp gather.cpp process.cpp python_stack.cpp
-  recording.cpp records.cpp ring.cpp
+  api.cpp clock.cpp devices.cpp drain.cpp earlier_attempts.cpp filters.cpp gather.cpp
+  process.cpp python_stack.cpp recording.cpp records.cpp ring.cpp
   ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp team.cpp tensors.cpp)
 target_include_directories(rankscope PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

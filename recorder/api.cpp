@@ -1,6 +1,7 @@
 // The C ABI. No exception leaves it: calls that can throw return a status, and the rest cannot.
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,6 +11,7 @@
 
 #include "formats/input_error.h"
 #include "rankscope/rankscope.h"
+#include "recorder/earlier_attempts.h"
 #include "recorder/recording.h"
 #include "recorder/tensors.h"
 
@@ -161,6 +163,7 @@ int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** reco
     }
     Settings settings(*given);
     settings.claim_folder();
+    if (settings.max_bytes != 0) settings.fit_into_share(shrink_earlier_attempts(settings));
     *recorder =
         std::make_unique<RankscopeRecorder>(std::move(settings), record_device_result).release();
     if ((given->flags & RANKSCOPE_OPEN_TRACE_KERNELS) != 0)
@@ -300,7 +303,8 @@ void rankscope_failed_check(RankscopeRecorder* recorder, const RankscopeWhere* w
 void rankscope_metric(RankscopeRecorder* recorder, const RankscopeWhere* where, const char* name,
                       double value) {
   with_arguments(recorder, where, [&](const RankscopeWhere& place) {
-    recorder->write(recorder->thread_ring(), Priority::ordinary, {&place},
+    const uint32_t anomalies = std::isfinite(value) ? 0 : enums::anomaly_non_finite;
+    recorder->write(recorder->thread_ring(), Priority::ordinary, {&place, 0, anomalies},
                     [&](Encoder& out) { put_metric(out, name, value); });
   });
 }

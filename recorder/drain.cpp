@@ -86,23 +86,6 @@ void put_close(Encoder& out, const RingSet& rings, int32_t exit_code, bool inter
 
 }  // namespace
 
-Drain::Drain(const Settings& settings, RingSet& rings, trace::Bytes header)
-    : settings_(settings),
-      rings_(rings),
-      on_network_(is_network_file_system(settings.folder)),
-      segments_(settings.folder, settings.identity, settings.segment_bytes) {
-  if (on_network_) segments_.make_durable();
-  segments_.write_header(std::move(header));
-  segments_.sync();
-  rings_.process_ring().set_own_position(segments_.own_position());
-  rings_.process_ring().set_heartbeat(now_ns(CLOCK_REALTIME));
-  const SignalsBlocked inherited;
-  thread_ = std::thread([this] { run(); });
-  pthread_setname_np(thread_.native_handle(), "rankscope-drain");
-}
-
-Drain::~Drain() { stop_thread(); }
-
 template <typename Write>
 bool Drain::attempt(const Write& write) {
   const std::scoped_lock lock(output_mutex_);
@@ -119,6 +102,29 @@ bool Drain::attempt(const Write& write) {
   rings_.stop(failure_);
   return false;
 }
+
+Drain::Drain(const Settings& settings, RingSet& rings, trace::Bytes header)
+    : settings_(settings),
+      rings_(rings),
+      on_network_(is_network_file_system(settings.folder)),
+      segments_(settings.folder, settings.identity, settings.segment_bytes) {
+  if (on_network_) segments_.make_durable();
+  if (settings.max_bytes != 0) {
+    trace::Retention retention(settings.max_bytes);
+    retention.charge(Ring::file_bytes(rings.process_ring().capacity()));
+    segments_.limit(std::move(retention));
+    rings_.on_new_ring([this](uint64_t bytes) { attempt([&] { segments_.charge(bytes); }); });
+  }
+  segments_.write_header(std::move(header));
+  segments_.sync();
+  rings_.process_ring().set_own_position(segments_.own_position());
+  rings_.process_ring().set_heartbeat(now_ns(CLOCK_REALTIME));
+  const SignalsBlocked inherited;
+  thread_ = std::thread([this] { run(); });
+  pthread_setname_np(thread_.native_handle(), "rankscope-drain");
+}
+
+Drain::~Drain() { stop_thread(); }
 
 void Drain::throw_failure() {
   const std::scoped_lock lock(output_mutex_);
@@ -144,6 +150,8 @@ void Drain::close(trace::Bytes header, int32_t exit_code, bool interrupted) {
     put_close(out, rings_, exit_code, interrupted);
   };
   const bool complete = attempt([&] {
+    // A size limit may have deleted the totals, and the rings are about to go.
+    if (settings_.max_bytes != 0) written_losses_.clear();
     write_everything();
     segments_.write_header(std::move(header));
     chunk_.clear();
@@ -183,7 +191,7 @@ void Drain::print_invalid() {
 }
 
 void Drain::run() {
-  const uint64_t batch = std::min(batch_bytes, settings_.ring_bytes / 8);
+  const uint64_t batch = std::min(batch_bytes, settings_.ring_bytes_of(2) / 8);
   auto poll = shortest_poll;
   uint64_t produced_before = 0;
   uint64_t next_flush_ns = now_ns() + flush_interval_ns;
@@ -196,6 +204,7 @@ void Drain::run() {
       woken = std::exchange(woken_, false);
     }
     rings_.process_ring().set_heartbeat(now_ns(CLOCK_REALTIME));
+    record_clock.tune();
     print_invalid();
     if (now_ns() >= next_flush_ns) {
       next_flush_ns = now_ns() + flush_interval_ns;
@@ -219,8 +228,11 @@ void Drain::write_everything() {
 }
 
 void Drain::drain_rings(uint64_t least_bytes) {
+  const auto is_due = [&](const auto& ring) { return ring->head() - ring->tail() >= least_bytes; };
+  // Under a size limit, a quiet thread's chunk would span many steps, and take them all with it.
+  const bool all = settings_.max_bytes != 0 && std::ranges::any_of(rings_.threads(), is_due);
   for (const auto& ring : rings_.threads()) {
-    if (ring->head() - ring->tail() >= std::max<uint64_t>(least_bytes, 1)) drain_ring(*ring);
+    if (all || is_due(ring)) drain_ring(*ring);
   }
 }
 

@@ -1,6 +1,7 @@
 // One open recorder: what a RankscopeRecorder points to.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -48,7 +49,7 @@ class Recording {
 
   // Writes the envelope and `body(Encoder&)` as one record, or counts it as lost.
   template <typename Body>
-  bool write(ThreadRing* ring, Priority priority, const Envelope& envelope, const Body& body) {
+  bool write(ThreadRing* ring, Priority priority, Envelope envelope, const Body& body) {
     const bool usual = ring != nullptr && !stopped() &&
                        ring->state.load(std::memory_order_relaxed) == ThreadState::idle;
     if (!usual && !admit(ring, priority)) [[unlikely]] {
@@ -56,6 +57,7 @@ class Recording {
     }
     ring->state.store(ThreadState::writing, std::memory_order_relaxed);
     std::atomic_signal_fence(std::memory_order_seq_cst);
+    envelope.time_ns = ring->last_time_ns = std::max(envelope.time_ns, ring->last_time_ns);
     bool written = false;
     while (!written) {
       Encoder out(ring->window(priority));

@@ -2,25 +2,19 @@
 #pragma once
 
 #include <cstdint>
-#include <ctime>
 #include <span>
 
 #include "formats/trace/fields.h"
 #include "formats/trace/wire.h"
 #include "rankscope/rankscope.h"
 #include "recorder/abi.h"
+#include "recorder/clock.h"
 
 namespace rankscope::recorder {
 
 namespace enums = trace::enums;
 namespace field = trace::field;
 using trace::Encoder;
-
-inline uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + static_cast<uint64_t>(time.tv_nsec);
-}
 
 // The fields of `Record` that come before its body.
 struct Envelope {
@@ -29,7 +23,7 @@ struct Envelope {
   uint32_t anomalies = 0;
   // For a record that only refers to another by its id.
   bool step_only = false;
-  uint64_t time_ns = now_ns();
+  uint64_t time_ns = record_clock.now();
 };
 
 inline void put_envelope(Encoder& out, const Envelope& envelope) {

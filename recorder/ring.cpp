@@ -73,6 +73,8 @@ Ring::Ring(const std::filesystem::path& folder, const trace::ProcessIdentity& id
   }
 }
 
+uint64_t Ring::file_bytes(uint64_t bytes) { return page_bytes() + capacity_for(bytes); }
+
 void Ring::retract() {
   const uint64_t used = head();
   publish(header_->head, 0);

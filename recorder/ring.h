@@ -45,6 +45,9 @@ class alignas(64) Ring {
   Ring(const std::filesystem::path& folder, const trace::ProcessIdentity& identity, uint32_t stream,
        uint64_t bytes);
 
+  // The size of the file of a ring that was asked for these bytes.
+  static uint64_t file_bytes(uint64_t bytes);
+
   [[nodiscard]] uint32_t stream() const { return stream_; }
   [[nodiscard]] uint64_t capacity() const { return capacity_; }
   [[nodiscard]] uint64_t head() const { return head_.load(std::memory_order_acquire); }

@@ -17,6 +17,17 @@ RingSet::RingSet(const Settings& settings)
       process_ring_(settings.folder, settings.identity, trace::process_stream, process_ring_bytes) {
 }
 
+// Retention needs the rest of a size limit for the first steps, an alarm, and the last segment.
+size_t RingSet::count_rings_that_fit() const {
+  if (settings_.max_bytes == 0) return max_threads;
+  uint64_t bytes = Ring::file_bytes(process_ring_bytes);
+  for (uint32_t stream = 1; stream <= max_threads; ++stream) {
+    bytes += Ring::file_bytes(settings_.ring_bytes_of(stream));
+    if (bytes > settings_.max_bytes / 8 * 3) return stream - 1;
+  }
+  return max_threads;
+}
+
 ThreadRing* RingSet::find(pid_t thread) const {
   for (const auto& ring : threads()) {
     if (ring->owner.load(std::memory_order_relaxed) == thread) return ring.get();
@@ -32,12 +43,14 @@ ThreadRing* RingSet::acquire(pid_t thread) noexcept {
       return ring.get();
     }
   }
-  if (stopped() || threads().size() == max_threads) return nullptr;
+  if (stopped() || threads().size() == most_threads_) return nullptr;
   try {
     const std::scoped_lock lock(creation_mutex_);
     const size_t count = threads().size();
-    if (count == max_threads) return nullptr;
-    threads_[count] = std::make_unique<ThreadRing>(settings_, static_cast<uint32_t>(count + 1));
+    if (count == most_threads_) return nullptr;
+    const auto stream = static_cast<uint32_t>(count + 1);
+    if (make_room_) make_room_(Ring::file_bytes(settings_.ring_bytes_of(stream)));
+    threads_[count] = std::make_unique<ThreadRing>(settings_, stream);
     threads_[count]->owner.store(thread);
     process_ring_.set_thread_rings(count + 1);
     thread_count_.store(count + 1, std::memory_order_release);

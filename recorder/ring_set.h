@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -62,13 +63,14 @@ enum class ThreadState : uint8_t {
 
 struct ThreadRing : Ring {
   ThreadRing(const Settings& settings, uint32_t number)
-      : Ring(settings.folder, settings.identity, number, settings.ring_bytes),
+      : Ring(settings.folder, settings.identity, number, settings.ring_bytes_of(number)),
         scratch(largest_record(Priority::ordinary)),
-        team(settings.use_openmp ? std::make_unique<Team>() : nullptr) {}
+        team(std::make_unique<Team>(settings.use_openmp)) {}
 
   std::atomic<pid_t> owner = 0;  // 0 once the thread has ended, and another may take over
   std::atomic<ThreadState> state = ThreadState::idle;
   LastPlace place;
+  uint64_t last_time_ns = 0;  // A stream's times never fall, though the clock may.
   Mapping scratch;  // for row projections
   std::unique_ptr<Team> team;
   std::optional<kernels::Fingerprint> last_print;
@@ -88,6 +90,9 @@ class RingSet {
   }
   [[nodiscard]] bool catches_signals() const { return settings_.catch_signals; }
   [[nodiscard]] int traceback_descriptor() const { return settings_.traceback_descriptor; }
+
+  // `make_room(bytes)` is called before a thread's ring is created. Set it before any thread records.
+  void on_new_ring(std::function<void(uint64_t)> make_room) { make_room_ = std::move(make_room); }
 
   // The thread's ring, or nullptr. Safe in a signal handler.
   [[nodiscard]] ThreadRing* find(pid_t thread) const;
@@ -133,15 +138,18 @@ class RingSet {
 
  private:
   bool lock_process_ring();
+  [[nodiscard]] size_t count_rings_that_fit() const;
 
   const Settings& settings_;
   std::atomic<bool> stopped_ = false;
   bool disowned_ = false;
   std::atomic<bool> process_ring_busy_ = false;
   std::mutex creation_mutex_;
+  std::function<void(uint64_t)> make_room_;
   std::atomic<size_t> thread_count_ = 0;
   std::array<std::unique_ptr<ThreadRing>, max_threads> threads_;
   Ring process_ring_;
+  size_t most_threads_ = count_rings_that_fit();
 };
 
 // One line on standard error.

@@ -70,6 +70,7 @@ void put_settings(Encoder& out, const Settings& settings) {
   out.number(f::rank, settings.identity.rank);
   out.number(f::world_size, settings.world_size);
   out.number(f::attempt, settings.identity.attempt);
+  out.number(f::max_bytes, settings.max_bytes);
   out.enumerator(f::level, settings.level);
   out.nested(f::filters, [&] {
     out.text(field::filters::steps, settings.steps_text);

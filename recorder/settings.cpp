@@ -7,9 +7,11 @@
 #include "formats/input_error.h"
 #include "formats/trace/fields.h"
 #include "formats/trace/folder.h"
+#include "formats/trace/record_head.h"
 #include "formats/trace/ring_format.h"
-#include "formats/trace/segment_scanner.h"
+#include "formats/trace/shrink.h"
 #include "recorder/abi.h"
+#include "recorder/size_limit.h"
 
 namespace rankscope::recorder {
 namespace {
@@ -34,27 +36,16 @@ std::string stored_run_id(const char* given) {
   return id;
 }
 
-std::optional<trace::ByteSpan> find_field(trace::ByteSpan message, uint32_t number) {
-  trace::Decoder decoder(message);
-  while (const auto found = decoder.next()) {
-    if (found->number == number) return found->bytes;
-  }
-  return std::nullopt;
-}
-
 // Empty if the segment opens with no readable header, as while another rank is creating it.
 std::optional<std::string> read_run_id(const fs::path& segment) {
   try {
     trace::SegmentScanner scanner(segment);
     const auto chunk = scanner.next();
     if (!chunk) return std::nullopt;
-    const auto stored = trace::read_stored(scanner.file(), chunk->offset, chunk->frame);
-    const auto payload = stored ? trace::decompress(chunk->frame, *stored) : std::nullopt;
-    const auto record = payload ? find_field(*payload, field::chunk::records) : std::nullopt;
-    const auto header = record ? find_field(*record, field::record::header) : std::nullopt;
-    if (!header) return std::nullopt;
-    const auto id = find_field(*header, field::header::run_id).value_or(trace::ByteSpan());
-    return std::string(id.begin(), id.end());
+    const trace::Bytes record = trace::read_header_record(scanner.file(), *chunk);
+    if (record.empty()) return std::nullopt;
+    return std::string(
+        trace::as_text(trace::find_field(trace::header_in(record), field::header::run_id).bytes));
   } catch (const InputError& newer_version) {
     throw Failure(RANKSCOPE_ERROR_EXISTS, newer_version.what());
   } catch (const std::system_error&) {
@@ -78,6 +69,7 @@ Settings::Settings(const RankscopeOptions& options)
       sites("sites", sites_text),
       row_projection_sites("row_projection_sites", Encoder::view(options.row_projection_sites)),
       rank_selected(NumberFilter("ranks", ranks_text).contains(options.rank)),
+      max_bytes(options.max_bytes / world_size),
       ring_bytes(options.ring_bytes == 0 ? default_ring_bytes : options.ring_bytes),
       segment_bytes(options.segment_bytes == 0 ? trace::default_segment_bytes
                                                : options.segment_bytes),
@@ -104,8 +96,24 @@ Settings::Settings(const RankscopeOptions& options)
           "when_full " + to_string(options.when_full) + " is unknown");
   require(ring_bytes <= trace::max_ring_bytes,
           "ring_bytes " + to_string(ring_bytes) + " is over the limit of 1 GiB");
+  if (options.max_bytes != 0) {
+    const std::string why = why_too_small(
+        "the size limit of " + to_string(options.max_bytes) + " bytes", options.max_bytes, world_size);
+    require(why.empty(), why);
+  }
   // The job may change its working directory later.
   folder = fs::absolute(folder);
+}
+
+void Settings::fit_into_share(uint64_t earlier_bytes) {
+  max_bytes -= std::min(earlier_bytes, max_bytes / 4 * 3);
+  segment_bytes = std::min(segment_bytes, max_bytes / 32);
+  // More would push out the very step that the values belong to.
+  capture_bytes = std::min(capture_bytes, max_bytes / 8);
+}
+
+uint64_t Settings::ring_bytes_of(uint32_t stream) const {
+  return max_bytes == 0 ? ring_bytes : std::min(ring_bytes, max_bytes / (stream == 1 ? 8 : 64));
 }
 
 void Settings::claim_folder() const {

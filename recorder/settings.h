@@ -17,6 +17,12 @@ struct Settings {
 
   // Creates the folder. Throws Failure if it holds another run.
   void claim_folder() const;
+  // Under a size limit, takes what earlier attempts left from the share, and lowers the other sizes
+  // to fit the rest.
+  void fit_into_share(uint64_t earlier_bytes);
+
+  // The thread that records first usually records most.
+  [[nodiscard]] uint64_t ring_bytes_of(uint32_t stream) const;
 
   std::filesystem::path folder;
   std::string run_id;
@@ -30,6 +36,7 @@ struct Settings {
   SitePatterns sites;
   SitePatterns row_projection_sites;
   bool rank_selected;
+  uint64_t max_bytes;  // this process's share; 0 without a limit
   uint64_t ring_bytes;
   uint64_t segment_bytes;
   uint64_t capture_bytes;

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "formats/input_error.h"
+#include "recorder/size_limit.h"
 
 namespace rankscope::runtime {
 namespace {
@@ -220,7 +221,7 @@ void declare_device(Flags& flags, Options& options, bool& bf16, bool& fp16) {
                "Seconds that one collective may take");
 }
 
-void declare_outputs(Flags& flags, Options& options) {
+void declare_outputs(Flags& flags, Options& options, std::string& max_bytes) {
   TraceOptions& trace = options.trace;
   flags.group("Recording");
   flags.text("--trace", "DIR", trace.folder, "Record the run in this folder");
@@ -228,6 +229,8 @@ void declare_outputs(Flags& flags, Options& options) {
   flags.text("--trace-steps", "LIST", trace.steps, "Record only these steps: 0-2,100-");
   flags.text("--trace-sites", "LIST", trace.sites, "Record only these sites: layers.*.attn.*,loss");
   flags.text("--trace-ranks", "LIST", trace.ranks, "Record only these ranks: 0,4-7");
+  flags.text("--max-bytes", "SIZE", max_bytes,
+             "Keep the trace under this size, such as 2G, by deleting the run's middle");
   flags.text("--row-projections", "LIST", trace.row_projection_sites,
              "Add one number a token at these sites too");
   flags.text("--route-like", "TRACE", options.route_like, "Use that run's routing choices");
@@ -273,7 +276,8 @@ void require_companions(const CLI::App& app, const Options& options) {
       if (app.count(flag) > 0 && !met) throw InputError(fmt::format("{} needs {}", flag, need));
     }
   };
-  require({"--level", "--trace-steps", "--trace-sites", "--trace-ranks", "--row-projections"},
+  require({"--level", "--trace-steps", "--trace-sites", "--trace-ranks", "--row-projections",
+           "--max-bytes"},
           !options.trace.folder.empty(), "--trace DIR");
   require({"--attention-fallback"}, options.attention_backend != "auto",
           "--attention-backend flash or unfused");
@@ -290,6 +294,7 @@ Options parse_options(std::span<const std::string> arguments) {
   Options options;
   std::string cp_comm = "p2p";
   std::string recompute;
+  std::string max_bytes;
   bool bf16 = false;
   bool fp16 = false;
   bool version = false;
@@ -304,7 +309,7 @@ Options parse_options(std::span<const std::string> arguments) {
   declare_training(flags, options);
   declare_layout(flags, options, cp_comm, recompute);
   declare_device(flags, options, bf16, fp16);
-  declare_outputs(flags, options);
+  declare_outputs(flags, options, max_bytes);
 
   std::vector<std::string> reversed(arguments.size());
   std::ranges::transform(arguments, reversed.rbegin(), with_dashes);
@@ -325,6 +330,13 @@ Options parse_options(std::span<const std::string> arguments) {
   options.layout.cp_comm = cp_comm == "a2a" ? CpComm::all_to_all : CpComm::ring;
   options.recompute = !recompute.empty();
   require_companions(app, options);
+  if (!max_bytes.empty()) {
+    // A launcher may start more ranks, and then the recorder checks it again.
+    const LayoutOptions& layout = options.layout;
+    const double ranks = 1.0 * layout.tp * layout.cp * layout.pp * layout.dp.value_or(1);
+    options.trace.max_bytes = recorder::parse_max_bytes(
+        max_bytes, static_cast<uint64_t>(std::min<double>(ranks, max_ranks)));
+  }
   return options;
 }
 

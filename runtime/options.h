@@ -75,6 +75,7 @@ struct TraceOptions {
   std::string sites;
   std::string ranks;
   std::string row_projection_sites;
+  uint64_t max_bytes = 0;
 };
 
 struct CheckpointOptions {

@@ -23,12 +23,14 @@ add_custom_target(rankscope_field_numbers)
 
 # Goes into librankscope, so it must do without libprotobuf and fmt.
 add_library(rankscope_trace_container STATIC
-  chunk.cpp file.cpp ring_reader.cpp segment_scanner.cpp segment_writer.cpp wire.cpp)
+  chunk.cpp file.cpp retention.cpp ring_reader.cpp segment_scanner.cpp segment_writer.cpp
+  shrink.cpp wire.cpp)
 target_link_libraries(rankscope_trace_container
   PUBLIC rankscope_trace_folder rankscope_xxhash rankscope_zstd)
 
 # Everything that speaks in Protobuf messages: the reader, tensor values, and the importers' writer.
-add_library(rankscope_trace_reader STATIC index.cpp reader.cpp values.cpp writer.cpp)
+add_library(rankscope_trace_reader STATIC
+  discarded.cpp index.cpp reader.cpp values.cpp writer.cpp)
 target_link_libraries(rankscope_trace_reader
   PUBLIC rankscope_settings rankscope_schema rankscope_trace_container
   PRIVATE fmt::fmt)

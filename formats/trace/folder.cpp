@@ -16,15 +16,23 @@ namespace {
 namespace fs = std::filesystem;
 
 // Permission bits say nothing of read-only mounts, quotas or root, so try it.
-void check_writable(const fs::path& folder) {
+std::string why_unwritable(const fs::path& folder) {
   std::string probe = folder / ".probe-XXXXXX";
   const int descriptor = mkstemp(probe.data());
   if (descriptor < 0) {
     const std::string reason = std::generic_category().message(errno);
-    throw InputError("cannot write a trace in " + folder.string() + ": " + reason);
+    return "cannot write a trace in " + folder.string() + ": " + reason;
   }
   close(descriptor);
   unlink(probe.c_str());
+  return {};
+}
+
+// As opposed to a name that can be no folder anywhere.
+bool is_the_disks_fault(const std::error_code& error) {
+  return error == std::errc::read_only_file_system || error == std::errc::permission_denied ||
+         error == std::errc::operation_not_permitted || error == std::errc::no_space_on_device ||
+         error.value() == EDQUOT;
 }
 
 }  // namespace
@@ -52,14 +60,15 @@ TraceFiles list_trace_files(const fs::path& folder) {
   return files;
 }
 
-void prepare_trace_folder(const fs::path& folder, bool overwrite) {
+std::string prepare_trace_folder(const fs::path& folder, bool overwrite) {
   if (folder.empty()) throw InputError("the trace folder's name is empty");
   std::error_code error;
   if (!fs::exists(folder, error)) {
     fs::create_directories(folder, error);
     if (error) {
-      throw InputError("cannot create the trace folder " + folder.string() + ": " +
-                       error.message());
+      std::string why = "cannot create the trace folder " + folder.string() + ": " + error.message();
+      if (is_the_disks_fault(error)) return why;
+      throw InputError(why);
     }
   }
   const TraceFiles files = list_trace_files(folder);
@@ -67,13 +76,13 @@ void prepare_trace_folder(const fs::path& folder, bool overwrite) {
     throw InputError(folder.string() +
                      " already holds a trace: choose another folder, or pass --overwrite");
   }
-  check_writable(folder);
   for (const auto* list : {&files.segments, &files.rings}) {
     for (const fs::path& file : *list) {
       fs::remove(file, error);
       if (error) throw InputError("cannot delete " + file.string() + ": " + error.message());
     }
   }
+  return why_unwritable(folder);
 }
 
 }  // namespace rankscope::trace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,8 +21,8 @@ struct TraceFiles {
 TraceFiles list_trace_files(const std::filesystem::path& folder);
 
 // Makes `folder` ready for a new run. Call it once, before the ranks start. Throws InputError if it
-// is not a folder, cannot be written, or holds a trace and `overwrite` is false. Overwriting
-// deletes segments and rings, and nothing else.
-void prepare_trace_folder(const std::filesystem::path& folder, bool overwrite);
+// can be no folder, or holds a trace that may not or cannot be deleted. Overwriting deletes segments
+// and rings, and nothing else. Returns why it cannot be written, or nothing: that stops no job.
+std::string prepare_trace_folder(const std::filesystem::path& folder, bool overwrite);
 
 }  // namespace rankscope::trace

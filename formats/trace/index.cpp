@@ -11,6 +11,7 @@
 
 #include "formats/input_error.h"
 #include "formats/parallel.h"
+#include "formats/trace/discarded.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/ring_format.h"
 #include "formats/trace/ring_reader.h"
@@ -187,8 +188,9 @@ class IndexBuilder {
     }
     for (const UnreadableBytes& bytes : scan.unreadable) {
       if (!bytes.torn) {
-        index_.damage.push_back(damage(fmt::format("{}: {} bytes at offset {} are unreadable",
-                                                   path.string(), bytes.size, bytes.offset)));
+        index_.damage.push_back(damage(fmt::format(
+            "{}: {} bytes at offset {} are unreadable{}", path.string(), bytes.size, bytes.offset,
+            bytes.oversized ? ": the chunk there claims more than the limit of 32 MiB" : "")));
       } else if (owner != nullptr) {
         // A torn first chunk is only a copy of the header. If more is gone, a stream has a gap.
         owner->torn_tails.push_back(damage(fmt::format(
@@ -298,8 +300,14 @@ class IndexBuilder {
       uint64_t reached = 0;
       const auto reach = [&, id = number](uint64_t position) {
         if (position <= reached) return;
-        report(fmt::format("stream {} lacks {} bytes of records from position {}", id,
-                           position - reached, reached));
+        StreamRange gap;
+        gap.set_stream(id);
+        gap.set_begin(reached);
+        gap.set_end(position);
+        for (const StreamRange& lost : unannounced(process.header.discarded(), gap)) {
+          report(fmt::format("stream {} lacks {} bytes of records from position {}", id,
+                             lost.end() - lost.begin(), lost.begin()));
+        }
       };
       for (const Entry& entry : stream.entries) {
         reach(entry.summary.stream_begin());
@@ -361,6 +369,18 @@ class IndexBuilder {
 
 }  // namespace
 
-Index build_index(const fs::path& folder) { return IndexBuilder(folder).build(); }
+Index build_index(const fs::path& folder) {
+  // A running job with a size limit may delete a segment after its announcement was looked for.
+  constexpr int most_scans = 4;
+  const auto vanished = [](const fs::path& file) {
+    std::error_code unknown;
+    return !fs::exists(file, unknown);
+  };
+  for (int scan = 1;; ++scan) {
+    Index index = IndexBuilder(folder).build();
+    if (index.damage.empty() || scan == most_scans || std::ranges::none_of(index.files, vanished))
+      return index;
+  }
+}
 
 }  // namespace rankscope::trace

@@ -29,18 +29,32 @@ SegmentWriter::SegmentWriter(std::filesystem::path folder, const ProcessIdentity
                              uint64_t segment_bytes)
     : folder_(std::move(folder)), identity_(identity), segment_bytes_(segment_bytes) {}
 
+void SegmentWriter::resume(uint64_t next_segment, uint64_t own_position) {
+  segments_ = next_segment;
+  own_position_ = own_position;
+}
+
+void SegmentWriter::charge(uint64_t bytes) {
+  if (!retention_) return;
+  retention_->charge(bytes);
+  make_room(0);
+}
+
 void SegmentWriter::write_header(Bytes record) {
   header_ = std::move(record);
   if (!start_segment_if_due()) append_header();
+  make_room(0);
 }
 
 void SegmentWriter::write_own(const ChunkBuilder& chunk) {
+  make_room(chunk.payload().size());
   start_segment_if_due();
   append_own(chunk);
 }
 
 void SegmentWriter::write(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin,
                           uint64_t end) {
+  make_room(chunk.payload().size());
   start_segment_if_due();
   append(chunk, stream, begin, end);
 }
@@ -54,16 +68,31 @@ bool SegmentWriter::start_segment_if_due() {
   sync();
   std::array<char, 24> number{};
   std::snprintf(number.data(), number.size(), "%06" PRIu64, segments_++);
-  file_ = File::create(folder_ /
-                       (identity_.file_prefix() + number.data() + std::string(segment_extension)));
+  const std::filesystem::path path =
+      folder_ / (identity_.file_prefix() + number.data() + std::string(segment_extension));
+  file_ = File::create(path);
+  if (retention_) retention_->start_segment(path);
   file_bytes_ = 0;
   append_header();
   return true;
 }
 
+// A kill between the announcement and the last deletion only leaves more than was promised.
+void SegmentWriter::make_room(size_t payload_bytes) {
+  if (!retention_) return;
+  // The header may come three times: now, at the start of a segment, and for the next deletion.
+  const size_t plain = payload_bytes + 3 * (header_.size() + max_summary_bytes);
+  // Compression may add a little.
+  const std::vector<std::filesystem::path> files = retention_->make_room(plain + plain / 128);
+  if (files.empty()) return;
+  append_header();
+  sync();
+  for (const std::filesystem::path& file : files) std::filesystem::remove(file);
+}
+
 void SegmentWriter::append_header() {
   ChunkBuilder chunk;
-  chunk.add(header_);
+  chunk.add(retention_ ? retention_->announce(header_) : header_);
   append_own(chunk);
 }
 
@@ -75,9 +104,10 @@ void SegmentWriter::append_own(const ChunkBuilder& chunk) {
 
 void SegmentWriter::append(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin,
                            uint64_t end) {
-  const ByteSpan bytes =
-      encoder_.encode(chunk, {identity_.process_id, identity_.rank, stream, begin, end});
+  const ChunkPlace place{identity_.process_id, identity_.rank, stream, begin, end};
+  const ByteSpan bytes = encoder_.encode(chunk, place);
   file_->write(file_bytes_, bytes);
+  if (retention_) retention_->add_chunk(chunk.summary(place), bytes.size());
   file_bytes_ += bytes.size();
   unsynced_ = true;
 }

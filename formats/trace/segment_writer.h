@@ -5,9 +5,11 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "formats/trace/chunk.h"
 #include "formats/trace/file.h"
+#include "formats/trace/retention.h"
 
 namespace rankscope::trace {
 
@@ -32,6 +34,13 @@ class SegmentWriter {
   SegmentWriter(std::filesystem::path folder, const ProcessIdentity& identity,
                 uint64_t segment_bytes);
 
+  // These two come before anything is written. The first goes on where another writer stopped.
+  void resume(uint64_t next_segment, uint64_t own_position);
+  // Deletes segments as `retention` chooses, each after a header has announced it.
+  void limit(Retention retention) { retention_ = std::move(retention); }
+  // Makes room under the limit, if there is one, for another file of this process.
+  void charge(uint64_t bytes);
+
   // Writes a Header record now, and at the start of every later segment. Must come first.
   void write_header(Bytes record);
   // Writes LostRecords or Close records.
@@ -48,6 +57,7 @@ class SegmentWriter {
  private:
   // Returns whether it started a segment.
   bool start_segment_if_due();
+  void make_room(size_t payload_bytes);
   void append_header();
   void append_own(const ChunkBuilder& chunk);
   void append(const ChunkBuilder& chunk, uint32_t stream, uint64_t begin, uint64_t end);
@@ -57,6 +67,7 @@ class SegmentWriter {
   uint64_t segment_bytes_;
   ChunkEncoder encoder_;
   Bytes header_;
+  std::optional<Retention> retention_;
   std::optional<File> file_;
   uint64_t file_bytes_ = 0;
   uint64_t segments_ = 0;

@@ -13,6 +13,8 @@ namespace {
 Header completed(Header header) {
   if (header.process_id() == 0) header.set_process_id(random_process_id());
   header.set_format_minor(format_minor);
+  // They were positions in another writer's streams.
+  if (header.has_discarded()) header.mutable_discarded()->clear_streams();
   return header;
 }
 

@@ -28,6 +28,7 @@ extern "C" RANKSCOPE_API int InitializeInjection() {
   if (folder == nullptr || *folder == '\0' ||
       dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD) != nullptr)
     return 1;
+  const char* max_bytes = std::getenv("RANKSCOPE_MAX_BYTES");
   const RankscopeOptions options{
       .struct_size = sizeof(RankscopeOptions),
       .flags = RANKSCOPE_OPEN_CATCH_SIGNALS | RANKSCOPE_OPEN_CLOSE_AT_EXIT |
@@ -38,7 +39,8 @@ extern "C" RANKSCOPE_API int InitializeInjection() {
       .world_size = first_number({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS"}),
       .attempt = first_number({"TORCHELASTIC_RESTART_COUNT"}),
       .level = RANKSCOPE_LEVEL_EVENTS,
-      .ranks = std::getenv("RANKSCOPE_RANKS")};
+      .ranks = std::getenv("RANKSCOPE_RANKS"),
+      .max_bytes = max_bytes == nullptr ? 0 : std::strtoull(max_bytes, nullptr, 10)};
   rankscope::cupti::take_sites_from_ranges();
   RankscopeRecorder* recorder = nullptr;
   if (rankscope_open(&options, &recorder) != RANKSCOPE_OK)

@@ -75,6 +75,7 @@ Environment environment_for(const Request& request) {
                           {"RANKSCOPE_OPERATOR_STEPS", request.operator_steps},
                           {"RANKSCOPE_OPERATOR_SITES", request.operator_sites},
                           {"RANKSCOPE_RULES", request.rules},
+                          {"RANKSCOPE_MAX_BYTES", request.max_bytes},
                           {"RANKSCOPE_RECORDING_PARENT", ""}};
   const bool kernels = !request.no_kernels && add_injection(library, environment);
   environment.emplace_back("RANKSCOPE_NO_KERNELS", kernels ? "" : "1");

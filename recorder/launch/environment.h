@@ -19,6 +19,7 @@ struct Request {
   std::string operator_steps;
   std::string operator_sites;
   std::string rules;
+  std::string max_bytes;
   bool no_kernels = false;
 };
 

@@ -14,6 +14,7 @@
 #include "recorder/launch/environment.h"
 #include "recorder/launch/job.h"
 #include "recorder/launch/reach.h"
+#include "recorder/size_limit.h"
 
 namespace rankscope::launch {
 namespace {
@@ -21,6 +22,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int bad_usage = 2;
+
+constexpr const char* examples = R"(The command follows --.
+
+Examples:
+  rankscope record -o run -- torchrun --nproc-per-node 8 train.py
+  rankscope record -o run --max-bytes 20G -- bash pretrain.sh
+  rankscope record -o run --trace-steps 0-2 --operator-steps 1 -- python train.py)";
 
 void add_options(CLI::App& app, Request& request) {
   const auto add = [&](const char* names, std::string& value, const char* type, const char* help) {
@@ -32,6 +40,8 @@ void add_options(CLI::App& app, Request& request) {
   add("--trace-steps,--steps", request.steps, "LIST", "Only these steps, such as 0-2,100-/50");
   add("--trace-sites,--sites", request.sites, "LIST", "Only tensors of these modules: '*.mlp.*'");
   add("--trace-ranks,--ranks", request.ranks, "LIST", "Only these ranks");
+  add("--max-bytes", request.max_bytes, "SIZE",
+      "Keep the folder under this size, such as 2G, by deleting the run's middle");
   add("--row-projections", request.row_projection_sites, "LIST",
       "Also keep one number a token at these modules");
   add("--operator-steps", request.operator_steps, "LIST",
@@ -57,22 +67,25 @@ void check_filters(const Request& request) {
 }
 
 // Where several hosts start at once, the trace in the folder may be a peer's. The library tells it
-// from another run's by the id.
-void prepare_folder(const fs::path& folder, bool shared, bool overwrite) {
+// from another run's by the id. Returns why the folder cannot be written, or nothing.
+std::string prepare_folder(const fs::path& folder, bool shared, bool overwrite) {
   if (shared && overwrite)
     throw InputError("--overwrite could delete another host's part of this run; use a new folder");
   if (shared) {
-    fs::create_directories(folder);
-    return;
+    std::error_code error;
+    fs::create_directories(folder, error);
+    return error ? fmt::format("cannot create {}: {}", folder.string(), error.message()) : "";
   }
-  trace::prepare_trace_folder(folder, overwrite);
-  fs::remove_all(folder / claims_folder);
+  std::string why_unwritable = trace::prepare_trace_folder(folder, overwrite);
+  if (why_unwritable.empty()) fs::remove_all(folder / claims_folder);
+  return why_unwritable;
 }
 
 int run(std::span<char*> words) {
   CLI::App app("Records an unmodified PyTorch or CUDA job, and exits with its code.",
                "rankscope record");
-  app.footer("The command follows --, as in: rankscope record -o trace -- torchrun ... train.py");
+  app.set_version_flag("--version", "rankscope-record " RANKSCOPE_VERSION);
+  app.footer(examples);
   Request request;
   bool overwrite = false;
   bool print = false;
@@ -96,6 +109,9 @@ int run(std::span<char*> words) {
   }
   if (request.folder.empty()) throw InputError("the trace folder's name is empty");
   check_filters(request);
+  // Only the ranks learn how many they are. Each says so if its share is too small.
+  if (app.count("--max-bytes") > 0)
+    request.max_bytes = std::to_string(recorder::parse_max_bytes(request.max_bytes, 1));
 
   const fs::path folder = request.folder;
   request.folder = fs::absolute(folder);
@@ -104,7 +120,11 @@ int run(std::span<char*> words) {
   const bool shared = !request.run_id.empty();
   if (!shared) request.run_id = random_run_id();
   const Environment environment = environment_for(request);
-  prepare_folder(folder, shared, overwrite);
+  if (const std::string why = prepare_folder(folder, shared, overwrite); !why.empty()) {
+    if (print) throw InputError(why);
+    fmt::print(stderr, "rankscope: the job runs unrecorded: {}\n", text::printable(why));
+    return run_job(command, {});
+  }
   if (print) {
     fmt::print("{}", as_exports(environment));
     return 0;

@@ -1,8 +1,11 @@
 #include "runtime/train/run_header.h"
 
+#include <fmt/format.h>
+
 #include <array>
 
 #include "formats/input_error.h"
+#include "formats/text/terminal.h"
 #include "runtime/comm/world.h"
 #include "runtime/model/parameter_specs.h"
 #include "runtime/train/plan.h"
@@ -150,13 +153,17 @@ Recorder open_recorder(const Plan& plan, const std::string& run_id, const kernel
   options.sites = trace.sites.c_str();
   options.ranks = trace.ranks.c_str();
   options.row_projection_sites = trace.row_projection_sites.c_str();
+  options.max_bytes = trace.max_bytes;
   // A run made to be examined is worth more whole than quick.
   options.when_full = RANKSCOPE_WHEN_FULL_WAIT;
   Recorder recorder;
   try {
     recorder = Recorder(options);
   } catch (const RecorderError& error) {
-    throw InputError(error.what());
+    if (error.status() != RANKSCOPE_ERROR_IO) throw InputError(error.what());
+    fmt::print(stderr, "rankscope: rank {} is not recorded: {}\n", plan.rank,
+               text::printable(error.what()));
+    return {};
   }
   describe_model(recorder, plan);
   describe_training(recorder, plan);

@@ -26,7 +26,8 @@ AT(segment_bytes, 80, 8);
 AT(capture_bytes, 88, 8);
 AT(when_full, 96, 4);
 AT(traceback_descriptor, 100, 4);
-SIZE(104);
+AT(max_bytes, 104, 8);
+SIZE(112);
 #undef STRUCT
 
 #define STRUCT RankscopeAttribute
@@ -171,7 +172,9 @@ AT(stream, 56, 8);
 AT(replicated_over, 64, 8);
 AT(partial_over, 72, 8);
 AT(scale, 80, 8);
-SIZE(88);
+AT(run_tasks, 88, 8);
+AT(pool, 96, 8);
+SIZE(104);
 #undef STRUCT
 
 #define STRUCT RankscopeFingerprint

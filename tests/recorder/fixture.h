@@ -7,7 +7,10 @@
 
 #include <array>
 #include <csignal>
+#include <cstring>
 #include <functional>
+#include <map>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -59,6 +62,48 @@ inline void count(const Recorder& recorder, uint64_t first, uint64_t end, const 
   for (uint64_t n = first; n < end; ++n) {
     rankscope_metric(recorder.get(), nullptr, name, static_cast<double>(n));
   }
+}
+
+// Checks that each counter rises, so that nothing came twice or out of order, and returns how many
+// numbers each has.
+inline std::map<std::string, uint64_t> tally(const Contents& contents) {
+  std::map<std::string, uint64_t> counts;
+  std::map<std::string, double> last;
+  for (const Record& record : contents.records) {
+    if (!record.has_metric()) continue;
+    const trace::Metric& metric = record.metric();
+    if (counts[metric.name()]++ > 0 && metric.value() <= last[metric.name()]) {
+      ADD_FAILURE() << metric.value() << " came after " << last[metric.name()];
+    }
+    last[metric.name()] = metric.value();
+  }
+  return counts;
+}
+
+// Text that does not compress.
+class Noise {
+ public:
+  explicit Noise(uint64_t seed) : random_(seed) {}
+
+  // Valid until the next call.
+  const char* text(size_t size) {
+    text_.resize(size / 8 * 8);
+    for (size_t at = 0; at < text_.size(); at += 8) {
+      const uint64_t ascii = (random_() & 0x7f7f7f7f7f7f7f7f) | 0x0101010101010101;
+      std::memcpy(&text_[at], &ascii, sizeof ascii);
+    }
+    return text_.c_str();
+  }
+
+ private:
+  std::mt19937_64 random_;
+  std::string text_;
+};
+
+inline uint64_t folder_bytes(const std::filesystem::path& folder) {
+  uint64_t bytes = 0;
+  for (const auto& file : std::filesystem::directory_iterator(folder)) bytes += file.file_size();
+  return bytes;
 }
 
 // Runs a function in a forked process, which exits with 0 if the function returns.

@@ -1,4 +1,5 @@
 // Every kind of record, as the recorder encodes it and libprotobuf decodes it.
+#include <chrono>
 #include <cstdlib>
 #include <map>
 
@@ -267,6 +268,28 @@ TEST_F(Records, NoSecretComesFromTheEnvironment) {
   const auto found = texts_of(read().processes[0].header.environment());
   for (const auto& [name, value] : kept) EXPECT_THAT(found, Contains(Pair(name, value)));
   for (const auto& [name, value] : dropped) EXPECT_THAT(found, Not(Contains(Key(name))));
+}
+
+// Long enough for the recorder to move from the system's clock to the processor's counter.
+TEST_F(Records, TimesAreThoseOfTheMonotonicClock) {
+  const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
+  Recorder recorder = open();
+  std::vector<std::pair<int64_t, int64_t>> calls;
+  for (int i = 0; i < 300; ++i) {
+    const int64_t before = now();
+    count(recorder, 0, 1);
+    calls.emplace_back(before, now());
+    usleep(500);
+  }
+  recorder.close(0);
+  const Contents contents = read();
+  ASSERT_EQ(contents.records.size(), calls.size());
+  // The clock's rate may change by 0.1% while a reading is up to 50 ms old.
+  constexpr int64_t slack_ns = 50'000;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    EXPECT_GE(contents.records[i].time_ns(), calls[i].first - slack_ns) << i;
+    EXPECT_LE(contents.records[i].time_ns(), calls[i].second + slack_ns) << i;
+  }
 }
 
 TEST_F(Records, CloseMarksTheEndAndDeletesTheRings) {

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "formats/input_error.h"
+#include "viewer/analysis/trimming.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -18,8 +19,25 @@ namespace {
 constexpr int64_t most_ranks = int64_t{1} << 22;
 constexpr int64_t most_steps = int64_t{1} << 24;
 
-std::vector<int64_t> steps_in(std::vector<std::pair<int64_t, int64_t>> spans,
-                              const std::filesystem::path& folder) {
+using Spans = std::vector<std::pair<int64_t, int64_t>>;
+
+Spans without_steps(const Spans& spans, const trace::StepSpans& removed) {
+  Spans rest;
+  for (auto [first, last] : spans) {
+    bool remains = true;
+    for (const trace::StepSpan& hole : removed.spans()) {
+      if (hole.last < first || hole.first > last) continue;
+      if (hole.first > first) rest.emplace_back(first, hole.first - 1);
+      remains = hole.last < last;
+      if (!remains) break;
+      first = hole.last + 1;
+    }
+    if (remains) rest.emplace_back(first, last);
+  }
+  return rest;
+}
+
+std::vector<int64_t> steps_in(Spans spans, const std::filesystem::path& folder) {
   std::ranges::sort(spans);
   std::vector<int64_t> steps;
   for (auto [first, last] : spans) {
@@ -46,8 +64,6 @@ std::string_view reason_for(trace::LossCause cause) {
       return "too many threads were recording";
     case trace::LOSS_CAUSE_INVALID:
       return "the program described them wrongly";
-    case trace::LOSS_CAUSE_SIZE_LIMIT:
-      return "the trace reached its size limit";
     default:
       return "they were dropped before they reached the recorder";
   }
@@ -61,10 +77,71 @@ Finding gap(std::string message, const Ranks& ranks, std::string advice) {
           .advice = std::move(advice)};
 }
 
+std::vector<Finding> find_losses(const Run& run) {
+  std::vector<Finding> gaps;
+  Ranks missing;
+  for (int64_t rank = 0; rank < run.world_size(); ++rank) {
+    if (!has_rank(run.ranks(), rank)) missing.push_back(rank);
+  }
+  if (!missing.empty()) {
+    gaps.push_back(gap(
+        fmt::format("The trace has nothing from {} of {}", name_ranks(missing), run.world_size()),
+        missing, "If the hosts wrote to their own disks, copy all their files into one folder."));
+    if (run.header().max_bytes() != 0 && run.attempt() > 0)
+      gaps.back().details.emplace_back("The size limit may have deleted them at a later restart.");
+  }
+  if (const std::string& filter = run.header().filters().ranks(); !filter.empty()) {
+    Ranks silent;
+    for (const size_t index : run.processes()) {
+      const auto has_scopes = [](const trace::ChunkSummary& chunk) {
+        return (chunk.kinds() & trace::kind_bit(Record::kScopeBegin)) != 0;
+      };
+      const trace::Process& process = run.process(index);
+      if (std::ranges::none_of(process.chunks, has_scopes)) add_rank(silent, process.header.rank());
+    }
+    if (!silent.empty()) {
+      gaps.push_back(
+          gap(fmt::format("The rank filter \"{}\" left out {}", filter, name_ranks(silent)), silent,
+              "Record every rank to judge the whole run."));
+    }
+  }
+
+  std::map<trace::LossCause, std::pair<uint64_t, Ranks>> losses;
+  for (const size_t index : run.processes()) {
+    for (const trace::LostRecords& lost : run.process(index).lost) {
+      losses[lost.cause()].first += lost.count();
+      add_rank(losses[lost.cause()].second, run.process(index).header.rank());
+    }
+  }
+  for (const auto& [cause, loss] : losses) {
+    const auto count = static_cast<int64_t>(loss.first);
+    gaps.push_back(gap(fmt::format("The recorder lost {} on {}: {}", counted(count, "record"),
+                                   name_ranks(loss.second), reason_for(cause)),
+                       loss.second, "Record fewer steps or sites, or to a faster or larger disk."));
+    gaps.back().evidence.emplace_back("lost_records", count);
+  }
+
+  const std::vector<trace::Damage> damage = run.reader().damage();
+  if (damage.empty()) return gaps;
+  Ranks damaged;
+  std::vector<std::string> messages;
+  for (const trace::Damage& part : damage) {
+    if (part.rank) add_rank(damaged, *part.rank);
+    messages.push_back(part.message);
+  }
+  gaps.push_back(gap(fmt::format("The trace is damaged in {}; the rest was read",
+                                 counted(std::ssize(damage), "place")),
+                     damaged, "If the trace was copied, copy it again."));
+  gaps.back().evidence.emplace_back("damage", messages);
+  messages.resize(std::min<size_t>(messages.size(), 5));
+  gaps.back().details = std::move(messages);
+  return gaps;
+}
+
 }  // namespace
 
 Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), attempt_(attempt) {
-  std::vector<std::pair<int64_t, int64_t>> spans;
+  Spans spans;
   bool has_header = false;
   for (size_t index = 0; index < reader.processes().size(); ++index) {
     const trace::Process& member = process(index);
@@ -88,8 +165,9 @@ Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), atte
     throw InputError(fmt::format("{} claims {}; the limit is {}", reader.folder().string(),
                                  counted(world_size_, "rank"), with_commas(most_ranks)));
   }
-  steps_ = steps_in(std::move(spans), reader.folder());
-  whole_ = find_gaps(*this).empty();
+  steps_ = steps_in(without_steps(spans, trimmed_steps(*this)), reader.folder());
+  // The steps that a size limit has left are whole.
+  whole_ = find_losses(*this).empty() && !has_trimmed_ending(*this);
 }
 
 Run Run::only(const Ranks& ranks) const {
@@ -157,61 +235,8 @@ const trace::Group* find_group(const trace::Header& header, std::string_view nam
 }
 
 std::vector<Finding> find_gaps(const Run& run) {
-  std::vector<Finding> gaps;
-  Ranks missing;
-  for (int64_t rank = 0; rank < run.world_size(); ++rank) {
-    if (!has_rank(run.ranks(), rank)) missing.push_back(rank);
-  }
-  if (!missing.empty()) {
-    gaps.push_back(gap(
-        fmt::format("The trace has nothing from {} of {}", name_ranks(missing), run.world_size()),
-        missing, "If the hosts wrote to their own disks, copy all their files into one folder."));
-  }
-  if (const std::string& filter = run.header().filters().ranks(); !filter.empty()) {
-    Ranks silent;
-    for (const size_t index : run.processes()) {
-      const auto has_scopes = [](const trace::ChunkSummary& chunk) {
-        return (chunk.kinds() & trace::kind_bit(Record::kScopeBegin)) != 0;
-      };
-      const trace::Process& process = run.process(index);
-      if (std::ranges::none_of(process.chunks, has_scopes)) add_rank(silent, process.header.rank());
-    }
-    if (!silent.empty()) {
-      gaps.push_back(
-          gap(fmt::format("The rank filter \"{}\" left out {}", filter, name_ranks(silent)), silent,
-              "Record every rank to judge the whole run."));
-    }
-  }
-
-  std::map<trace::LossCause, std::pair<uint64_t, Ranks>> losses;
-  for (const size_t index : run.processes()) {
-    for (const trace::LostRecords& lost : run.process(index).lost) {
-      losses[lost.cause()].first += lost.count();
-      add_rank(losses[lost.cause()].second, run.process(index).header.rank());
-    }
-  }
-  for (const auto& [cause, loss] : losses) {
-    const auto count = static_cast<int64_t>(loss.first);
-    gaps.push_back(gap(fmt::format("The recorder lost {} on {}: {}", counted(count, "record"),
-                                   name_ranks(loss.second), reason_for(cause)),
-                       loss.second, "Record fewer steps or sites, or to a faster or larger disk."));
-    gaps.back().evidence.emplace_back("lost_records", count);
-  }
-
-  const std::vector<trace::Damage> damage = run.reader().damage();
-  if (damage.empty()) return gaps;
-  Ranks damaged;
-  std::vector<std::string> messages;
-  for (const trace::Damage& part : damage) {
-    if (part.rank) add_rank(damaged, *part.rank);
-    messages.push_back(part.message);
-  }
-  gaps.push_back(gap(fmt::format("The trace is damaged in {}; the rest was read",
-                                 counted(std::ssize(damage), "place")),
-                     damaged, "If the trace was copied, copy it again."));
-  gaps.back().evidence.emplace_back("damage", messages);
-  messages.resize(std::min<size_t>(messages.size(), 5));
-  gaps.back().details = std::move(messages);
+  std::vector<Finding> gaps = find_losses(run);
+  std::ranges::move(find_trimmed_evidence(run), std::back_inserter(gaps));
   return gaps;
 }
 

@@ -6,6 +6,7 @@
 
 #include "formats/trace/origin.h"
 #include "viewer/analysis/run.h"
+#include "viewer/analysis/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -23,7 +24,9 @@ std::string ending_of(const Run& run) {
   return open ? "not closed" : interrupted ? "interrupted" : "completed";
 }
 
-void count_records(const trace::Reader& trace, Summary& summary) {
+void count_records(const trace::Reader& trace, const std::vector<Run>& attempts, Summary& summary) {
+  std::map<uint32_t, trace::StepSpans> trimmed;
+  for (const Run& run : attempts) trimmed[run.attempt()] = trimmed_steps(run);
   std::map<int64_t, double> losses;
   std::set<int64_t> steps;
   std::set<uint32_t> ranks;
@@ -32,6 +35,7 @@ void count_records(const trace::Reader& trace, Summary& summary) {
     ranks.insert(process.header.rank());
     for (const trace::LostRecords& lost : process.lost)
       summary.lost_records += static_cast<int64_t>(lost.count());
+    const trace::StepSpans& partial = trimmed.at(process.header.attempt());
     uint64_t last_time = process.header.start_time_ns();
     trace.read(index, {}, [&](const Record& record, uint32_t stream) {
       if (stream == 0 || record.has_values()) return;
@@ -41,7 +45,8 @@ void count_records(const trace::Reader& trace, Summary& summary) {
       summary.collectives += record.has_collective() ? 1 : 0;
       summary.decisions += record.has_decision() ? 1 : 0;
       last_time = std::max<uint64_t>(last_time, record.time_ns());
-      if (record.step() >= 0) steps.insert(steps.end(), record.step());
+      if (record.step() >= 0 && !partial.contains(record.step()))
+        steps.insert(steps.end(), record.step());
       if (record.metric().name() == "loss") losses[record.step()] = record.metric().value();
     });
     if (process.has_header) {
@@ -79,8 +84,9 @@ Summary summarize(const trace::Reader& trace) {
                                      {"ranks", &filters.ranks()}}) {
     if (!filter->empty()) summary.filters.emplace_back(name, *filter);
   }
-  count_records(trace, summary);
+  count_records(trace, attempts, summary);
   summary.gaps = find_gaps(run);
+  if (auto note = note_trimming(run)) summary.gaps.push_back(std::move(*note));
   return summary;
 }
 

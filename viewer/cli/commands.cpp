@@ -111,7 +111,8 @@ profile::Result profile_of(const imports::OpenTrace& trace, const std::string& p
 int run_info(const std::string& path, const Output& output) {
   const analysis::Summary summary = analysis::summarize(open_trace(path).reader());
   print(summary, output);
-  return summary.gaps.empty() ? 0 : 2;
+  const auto is_note = [](const auto& gap) { return gap.severity == analysis::Severity::note; };
+  return std::ranges::all_of(summary.gaps, is_note) ? 0 : 2;
 }
 
 int run_dump(const std::string& path, const report::DumpFilter& filter) {

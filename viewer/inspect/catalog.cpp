@@ -7,6 +7,7 @@
 
 #include "formats/trace/origin.h"
 #include "formats/trace/wall_clock.h"
+#include "viewer/analysis/trimming.h"
 #include "viewer/inspect/batch.h"
 #include "viewer/inspect/slices.h"
 
@@ -24,6 +25,8 @@ std::string explain_absence(const analysis::Run& run, int64_t step) {
            "with --level fingerprint.";
   }
   if (step < 0) return "No tensor was recorded outside the steps.";
+  if (analysis::trimmed_steps(run).contains(step))
+    return fmt::format("The size limit deleted step {}.", step);
   const std::string& filter = header.filters().steps();
   return fmt::format(
       "No tensor was recorded in step {}.{}", step,

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "formats/trace/origin.h"
+#include "viewer/analysis/trimming.h"
 #include "viewer/analysis/words.h"
 #include "viewer/profile/balance.h"
 #include "viewer/profile/memory.h"
@@ -169,6 +170,7 @@ class Profiler {
     findings.insert(findings.end(), lacks.begin(), lacks.end());
     // Lost records would look like less work.
     if (lacks.empty()) std::ranges::move(balance_.findings(), std::back_inserter(findings));
+    if (auto note = analysis::note_trimming(run_)) findings.push_back(std::move(*note));
     if (auto note = note_bubble(profile_.pipeline)) findings.push_back(std::move(*note));
     if (trace::origin_of(run_.header()) == trace::profiler_origin) {
       if (auto late = find_late_rank(profile_)) findings.push_back(std::move(*late));

@@ -87,8 +87,7 @@ class SliceDecoder {
     const uint64_t records = outline_.pages[page_].records / outline_.recorded_ranks;
     slice_.spans.reserve(std::min<uint64_t>(records * 2 / 3, 1 << 16));
     read(page_, [&](const RecordHead& head, uint32_t stream, bool owns_stepless) {
-      if (head.step >= 0 && (steps.empty() || head.step < steps[0] || head.step > steps.back()))
-        return;
+      if (head.step >= 0 && !std::ranges::binary_search(steps, head.step)) return;
       if (!add_result(head) && (head.step >= 0 || owns_stepless)) add_span(head, stream);
     });
     apply_results();

@@ -231,6 +231,9 @@ typedef struct RankscopeOptions {
   /* 0, or a file to which Python's faulthandler writes before it passes a signal on. Its frames are
    * added to the record of that death. */
   int32_t traceback_descriptor;
+  /* 0, or the most that the folder may hold, of all ranks and attempts: at least 4 MiB a rank. The
+   * middle of the run is deleted to stay under it, and the three sizes above are lowered to fit. */
+  uint64_t max_bytes;
 } RankscopeOptions;
 
 typedef struct RankscopeAttribute {
@@ -434,6 +437,12 @@ typedef struct RankscopeTensor {
   const char* replicated_over; /* Group names, separated by commas. */
   const char* partial_over;
   double scale; /* The factor that the layout or loss scaling puts on the values. 0 means 1. */
+  /* NULL, or lends the job's threads to the fingerprint of a large host tensor. It must call
+   * `task(argument, i)` once for each i below `count`, on any threads, and return when all those
+   * calls have. The result does not depend on the threads. */
+  void (*run_tasks)(void* pool, void (*task)(void* argument, size_t index), void* argument,
+                    size_t count);
+  void* pool; /* Passed to `run_tasks`. */
 } RankscopeTensor;
 
 /* A fingerprint that a device computed, as docs/fingerprints.md specifies it. */

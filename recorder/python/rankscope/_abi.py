@@ -19,7 +19,6 @@ DONE, ENQUEUED, FAILED, TIMED_OUT = range(4)
 EXCEPTION, OUT_OF_MEMORY, PEER_FAILURE = 1, 2, 3
 ROW_PROJECTIONS, INFINITY_ALLOWED, PLACEMENT_UNKNOWN, MAYBE_MASKED, SAME_AS_LAST = 1, 4, 8, 16, 32
 SAW_ALLOWED_INFINITY = 4
-CLOSE_INTERRUPTED = 1
 MAX_AXES = 8
 
 # By PyTorch's names, from 1.
@@ -56,6 +55,7 @@ class Options(ctypes.Structure):
         (c_char_p, "steps sites ranks row_projection_sites"),
         (c_uint64, "ring_bytes segment_bytes capture_bytes"),
         (c_int32, "when_full traceback_descriptor"),
+        (c_uint64, "max_bytes"),
     )
 
 
@@ -151,6 +151,7 @@ class Tensor(ctypes.Structure):
         (pointer, "stream"),
         (c_char_p, "replicated_over partial_over"),
         (c_double, "scale"),
+        (pointer, "run_tasks pool"),
     )
 
 

@@ -49,6 +49,7 @@ def record(
     operator_sites: str = "",
     rules: str | os.PathLike[str] = "",
     kernels: bool = True,
+    max_bytes: int = 0,
 ) -> contextlib.AbstractContextManager[None]:
     """Records this process until it exits, or until the end of a `with` block.
 
@@ -59,6 +60,8 @@ def record(
         return _Span()
     if level not in ("events", "fingerprint", "full"):
         raise ValueError(f"the level is events, fingerprint or full, not {level!r}")
+    if not isinstance(max_bytes, int) or max_bytes < 0:
+        raise ValueError(f"max_bytes is a number of bytes, or 0 for no limit, not {max_bytes!r}")
     _process.attach(
         Settings(
             str(Path(folder).absolute()),
@@ -70,6 +73,7 @@ def record(
             operator_sites=operator_sites,
             rules=os.fspath(rules),
             no_kernels="" if kernels else "1",
+            max_bytes=str(max_bytes),
         )
     )
 

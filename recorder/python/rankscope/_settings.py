@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     operator_sites: str = ""
     rules: str = ""
     no_kernels: str = ""
+    max_bytes: str = ""
 
 
 class Identity(NamedTuple):

@@ -83,6 +83,8 @@ class Writer:
     ):
         if settings.level not in abi.LEVELS:
             raise ValueError(f"the level is events, fingerprint or full, not {settings.level!r}")
+        if settings.max_bytes and not settings.max_bytes.isdecimal():
+            raise ValueError(f"the size limit is a number of bytes, not {settings.max_bytes!r}")
         self._library = abi.load()
         self._handle = ctypes.c_void_p()
         self._inputs = (ctypes.c_uint64 * _MOST_INPUTS)()
@@ -101,6 +103,7 @@ class Writer:
             attempt=attempt,
             level=abi.LEVELS[settings.level],
             traceback_descriptor=traceback,
+            max_bytes=int(settings.max_bytes or 0),
             **{name: encode(getattr(settings, name)) for name in texts},
         )
         if self._library.rankscope_open(options, self._handle) != 0:

@@ -1,7 +1,5 @@
 #include "formats/trace/reader.h"
 
-#include <unistd.h>
-
 #include <random>
 #include <thread>
 
@@ -305,7 +303,7 @@ TEST_F(ReaderTest, PreparingAFolderNeverOverwritesUnasked) {
 }
 
 TEST_F(ReaderTest, PreparingAFolderCreatesItOrSaysWhyNot) {
-  prepare_trace_folder(folder() / "a/b", false);
+  EXPECT_EQ(prepare_trace_folder(folder() / "a/b", false), "");
   EXPECT_TRUE(fs::is_empty(folder() / "a/b"));
   write_file(folder() / "file", "mine");
   const auto refusal = [](const fs::path& path) {
@@ -315,9 +313,8 @@ TEST_F(ReaderTest, PreparingAFolderCreatesItOrSaysWhyNot) {
   EXPECT_THAT(refusal(folder() / "file/below"), HasSubstr("cannot create"));
   EXPECT_THAT(refusal(""), HasSubstr("empty"));
   EXPECT_EQ(read_file(folder() / "file"), "mine");
-  if (geteuid() == 0) return;  // root may write anywhere
-  fs::permissions(folder() / "a/b", fs::perms::owner_read | fs::perms::owner_exec);
-  EXPECT_THAT(refusal(folder() / "a/b"), HasSubstr("cannot write"));
+  // Not even root may write there.
+  EXPECT_THAT(prepare_trace_folder("/proc", false), HasSubstr("cannot write"));
 }
 
 }  // namespace

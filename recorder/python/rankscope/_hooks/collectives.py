@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from .. import _abi as abi
 from .._abi import Kind, Where
+from .._secrets import without_secrets
 from .._writer import array, encode, make
 from ..layout import Layout, Phase, Role
 from .backward import in_backward
@@ -271,7 +272,8 @@ class Collectives:
         pending = self._pending.pop(key, None)
         if pending is None:
             return
-        outcome, message = (abi.DONE, "") if error is None else (outcome_of(error), str(error))
+        outcome = abi.DONE if error is None else outcome_of(error)
+        message = "" if error is None else without_secrets(str(error))
         writer = self._context.writer
         (writer.complete if pending.enqueued else writer.end)(
             pending.at, pending.id, outcome, message

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _abi as abi
+from .._secrets import without_secrets
 
 _DEEPEST = 3
 _MOST_ITEMS = 64
@@ -18,7 +19,8 @@ _LONGEST_MESSAGE = 2000
 
 def message_of(error: BaseException) -> str:
     """One line. Of a traceback within it, as from a data loader's worker, only the end is kept."""
-    text, _, within = str(error).partition("Traceback (most recent call last):\n")
+    whole = without_secrets(str(error))
+    text, _, within = whole.partition("Traceback (most recent call last):\n")
     if within:
         lines = within.splitlines()
         cause = " ".join(line for line in lines if not line.startswith(" "))
