@@ -176,7 +176,12 @@ void print_text(const Outcome& outcome) {
 int run(int argc, char** argv) {
   CLI::App app("Runs recorded operations again, alone, against a float64 reference.",
                "rankscope replay");
-  app.footer("Exit codes: 0 they agree, 1 a kernel or its inputs are at fault, 2 could not judge.");
+  app.footer(
+      "Examples:\n"
+      "  rankscope replay run\n"
+      "  rankscope replay run --site layers.0.attn.core --rank 1 --step 2\n\n"
+      "Exit codes: 0 they agree, 1 a kernel or its inputs are at fault, 2 could not judge.");
+  app.set_version_flag("--version", "rankscope-replay " RANKSCOPE_VERSION);
   std::string folder;
   Selection selection;
   bool json = false;

@@ -37,7 +37,13 @@ void check_screenshot(const std::filesystem::path& file) {
 
 std::optional<Options> parse_options(int argc, char** argv) {
   CLI::App app("Opens one run, or a diff of two, in the desktop viewer.", "rankscope view");
-  app.footer("F1 in the window lists its shortcuts.");
+  app.footer(
+      "Examples:\n"
+      "  rankscope view run\n"
+      "  rankscope view reference run\n"
+      "  rankscope view run --ranks 0,1\n\n"
+      "F1 in the window lists its shortcuts.");
+  app.set_version_flag("--version", "rankscope-view " RANKSCOPE_VERSION);
   std::vector<std::string> tabs;
   for (int tab = 0; tab <= static_cast<int>(Tab::rerun); ++tab)
     tabs.emplace_back(name_of(static_cast<Tab>(tab)));
