@@ -13,6 +13,7 @@ add_library(rankscope_runtime STATIC
   launch/launcher.cpp
   launch/private_network.cpp
   launch/stop_request.cpp
+  launch/supervisor.cpp
   messages.cpp
   model/attention.cpp
   model/attention_core.cpp
@@ -22,6 +23,7 @@ add_library(rankscope_runtime STATIC
   model/moe.cpp
   model/parameter.cpp
   model/parameter_specs.cpp
+  model/sites.cpp
   model/stage.cpp
   model/vocabulary.cpp
   op/collectives.cpp

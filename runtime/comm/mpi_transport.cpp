@@ -3,29 +3,20 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <bit>
-
 #include <climits>
-#include <cmath>
 #include <optional>
 #include <stdexcept>
-
 #include <vector>
 
+#include "kernels/rounding.h"
 #include "runtime/comm/waiting.h"
 
 namespace rankscope::runtime {
 namespace {
 
 using kernels::DType;
-
-float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-uint16_t to_bf16(float value) {
-  if (std::isnan(value)) return 0x7fc0;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-}
+using kernels::from_bf16;
+using kernels::to_bf16;
 
 // MPI has no 16-bit floats. Like NCCL, these round after each addition.
 void sum_bf16(void* from, void* into, int* count, MPI_Datatype*) {

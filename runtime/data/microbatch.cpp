@@ -50,17 +50,6 @@ void append_keys(std::vector<KeyRange>& keys, int64_t start, int64_t length) {
   keys.push_back({start, length});
 }
 
-std::vector<KeyRange> keys_of(const Microbatch& batch, int cp, int cp_rank) {
-  std::vector<KeyRange> keys;
-  for (const Chunk& chunk : chunks_of(batch, cp, cp_rank)) {
-    const DocumentRow& document = batch.documents[chunk.sequence];
-    append_keys(keys, token_key(document.sample, document.first_position) + chunk.first,
-                chunk.real);
-    append_keys(keys, padding_key, chunk.length - chunk.real);
-  }
-  return keys;
-}
-
 void add_sequences(Microbatch& batch, const Pack& pack, int64_t sample, int64_t seq_length) {
   const TokenSplit& split = batch.split;
   const int64_t multiple = split.sp * (split.cp > 1 ? 2 * int64_t{split.cp} : 1);
@@ -84,20 +73,6 @@ void add_sequences(Microbatch& batch, const Pack& pack, int64_t sample, int64_t 
 
 }  // namespace
 
-std::vector<KeyRange> slice_keys(std::span<const KeyRange> keys, int64_t first_row, int64_t rows) {
-  std::vector<KeyRange> slice;
-  int64_t row = 0;
-  for (const KeyRange& range : keys) {
-    const int64_t from = std::max(row, first_row);
-    const int64_t to = std::min(row + range.length, first_row + rows);
-    append_keys(slice, range.start == padding_key ? padding_key : range.start + from - row,
-                to - from);
-    row += range.length;
-  }
-  if (first_row < 0 || first_row + rows > row) throw std::out_of_range("no such rows of keys");
-  return slice;
-}
-
 std::vector<int64_t> expand_keys(std::span<const KeyRange> keys) {
   std::vector<int64_t> expanded;
   for (const KeyRange& range : keys) {
@@ -109,10 +84,15 @@ std::vector<int64_t> expand_keys(std::span<const KeyRange> keys) {
 }
 
 std::vector<KeyRange> Microbatch::keys_of_cp_rank(int cp_rank) const {
-  return keys_of(*this, split.cp, cp_rank);
+  std::vector<KeyRange> ranges;
+  for (const Chunk& chunk : chunks_of(*this, split.cp, cp_rank)) {
+    const DocumentRow& document = documents[chunk.sequence];
+    append_keys(ranges, token_key(document.sample, document.first_position) + chunk.first,
+                chunk.real);
+    append_keys(ranges, padding_key, chunk.length - chunk.real);
+  }
+  return ranges;
 }
-
-std::vector<KeyRange> Microbatch::whole_keys() const { return keys_of(*this, 1, 0); }
 
 std::vector<int32_t> Microbatch::whole_rows_of_cp_rank(int cp_rank) const {
   std::vector<int32_t> whole_rows;

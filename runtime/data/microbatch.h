@@ -28,9 +28,6 @@ struct KeyRange {
   bool operator==(const KeyRange&) const = default;
 };
 
-// The keys of rows [first_row, first_row + rows): a sequence-parallel rank's share.
-std::vector<KeyRange> slice_keys(std::span<const KeyRange> keys, int64_t first_row, int64_t rows);
-
 // One key for each row.
 std::vector<int64_t> expand_keys(std::span<const KeyRange> keys);
 
@@ -80,9 +77,6 @@ struct Microbatch {
   [[nodiscard]] int64_t rows() const { return static_cast<int64_t>(tokens.size()); }
 
   [[nodiscard]] std::vector<KeyRange> keys_of_cp_rank(int cp_rank) const;
-
-  // The keys of the unsplit microbatch, in the order of cu_seqlens_padded.
-  [[nodiscard]] std::vector<KeyRange> whole_keys() const;
 
   // For each row of a CP rank, its row in the unsplit microbatch.
   [[nodiscard]] std::vector<int32_t> whole_rows_of_cp_rank(int cp_rank) const;

@@ -1,4 +1,4 @@
-// Starts a job's ranks on this host, and stands between them and the terminal.
+// Starts a job's ranks on this host, and says how they ended.
 #pragma once
 
 #include <span>

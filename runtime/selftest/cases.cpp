@@ -42,7 +42,6 @@ class Maker {
   }
 
   [[nodiscard]] Device& device() const { return device_; }
-  [[nodiscard]] DType dtype() const { return dtype_; }
 
  private:
   Tensor counted(Tensor tensor) {

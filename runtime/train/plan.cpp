@@ -10,6 +10,7 @@
 #include "formats/trace/folder.h"
 #include "recorder/abi.h"
 #include "recorder/filters.h"
+#include "runtime/model/sites.h"
 #include "runtime/train/checkpoints.h"
 
 namespace rankscope::runtime {

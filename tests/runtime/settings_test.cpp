@@ -8,14 +8,17 @@
 #include "formats/input_error.h"
 #include "runtime/inject/injection.h"
 #include "runtime/model/config.h"
+#include "runtime/model/sites.h"
 #include "runtime/options.h"
 #include "runtime/parallel/layout.h"
 #include "runtime/parallel/placement.h"
 #include "runtime/train/schedule.h"
+#include "tests/formats/text/file_helpers.h"
 
 namespace rankscope::runtime {
 namespace {
 
+using test::refusal;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -23,16 +26,6 @@ Options parse(const std::string& line) {
   std::istringstream words(line);
   const std::vector<std::string> arguments{std::istream_iterator<std::string>(words), {}};
   return parse_options(arguments);
-}
-
-template <typename Action>
-std::string refusal(const Action& action) {
-  try {
-    action();
-  } catch (const InputError& error) {
-    return error.what();
-  }
-  return "accepted";
 }
 
 TEST(Options, TakeMegatronSpellingsWithDashesOrUnderscores) {

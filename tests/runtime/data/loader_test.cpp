@@ -154,6 +154,11 @@ TEST(Packer, LooksOnlyAsFarAsItMust) {
   EXPECT_LT(data->visits, 100);
 }
 
+Keys whole_keys(Microbatch batch) {
+  batch.split.cp = 1;
+  return batch.keys_of_cp_rank(0);
+}
+
 TEST(Layout, PadsAndZigzagsEachSequence) {
   const auto data = of_lengths({5, 3});
   const Pack pack = Packer(*data, 8).pack(0);
@@ -170,9 +175,8 @@ TEST(Layout, PadsAndZigzagsEachSequence) {
   EXPECT_EQ(second.loss_mask, (std::vector<float>{1, 1, 0, 0, 1, 0}));
   const int64_t base = int64_t{2} << 28;
   EXPECT_EQ(second.keys, (Keys{{base + 2, 3}, {-1, 1}, {base + 6, 2}}));
-  EXPECT_EQ(first.whole_keys(), (Keys{{base, 5}, {-1, 3}, {base + 5, 3}, {-1, 1}}));
+  EXPECT_EQ(whole_keys(first), (Keys{{base, 5}, {-1, 3}, {base + 5, 3}, {-1, 1}}));
   EXPECT_THROW(std::ignore = first.token_origin(base + 8), std::out_of_range);
-  EXPECT_THROW(slice_keys(first.keys, 4, 3), std::out_of_range);
 }
 
 TEST(Layout, AMostlyPaddedPackLeavesAShardWithoutTokens) {
@@ -200,15 +204,9 @@ void check_views_agree(const Microbatch& batch, const Numbered& data) {
   neighbour.split.cp_rank = 0;
   ASSERT_EQ(neighbour.keys_of_cp_rank(split.cp_rank), batch.keys);
 
-  Ids sliced;
-  const int64_t share = batch.rows() / split.sp;
-  for (int rank = 0; rank < split.sp; ++rank) {
-    const Ids part = expand_keys(slice_keys(batch.keys, rank * share, share));
-    sliced.insert(sliced.end(), part.begin(), part.end());
-  }
-  ASSERT_EQ(sliced, keys);
+  ASSERT_EQ(batch.rows() % split.sp, 0);
 
-  const Ids whole = expand_keys(batch.whole_keys());
+  const Ids whole = expand_keys(whole_keys(batch));
   const Offsets whole_rows = batch.whole_rows_of_cp_rank(split.cp_rank);
   for (int64_t row = 0; row < batch.rows(); ++row) {
     ASSERT_EQ(whole.at(whole_rows.at(row)), keys[row]);

@@ -1,0 +1,220 @@
+#include "runtime/launch/supervisor.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <system_error>
+
+#include "runtime/launch/descriptor.h"
+#include "runtime/launch/private_network.h"
+#include "runtime/messages.h"
+
+namespace rankscope::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::array watched_signals = {SIGINT, SIGUSR1, SIGTERM, SIGCHLD};
+constexpr size_t max_held_bytes = 16 << 10;
+// mpirun takes about a second to end its ranks and remove their shared memory.
+constexpr auto time_to_terminate = std::chrono::seconds(3);
+
+// A handler may run on any thread that a library started, so it only passes the signal on.
+int signal_pipe = -1;
+
+void forward_signal(int signal) {
+  const int saved = errno;
+  const auto byte = static_cast<char>(signal);
+  [[maybe_unused]] const ssize_t written = write(signal_pipe, &byte, 1);
+  errno = saved;
+}
+
+struct Pipe {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw std::system_error(errno, std::generic_category(), "pipe");
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+[[noreturn]] void become_mpirun(std::vector<std::string> command, void (*prepare)(), pid_t launcher,
+                                int input, int errors) {
+  // In a session of its own, mpirun does not see the terminal's Ctrl-C, on which it kills at once.
+  setsid();
+  for (const int signal : watched_signals) std::signal(signal, SIG_DFL);
+  enter_private_network();
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (getppid() != launcher) std::_Exit(exit_failed);
+  dup2(input, STDIN_FILENO);
+  dup2(errors, STDERR_FILENO);
+  prepare();
+
+  std::vector<char*> pointers;
+  pointers.reserve(command.size() + 1);
+  for (std::string& word : command) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  execv(pointers[0], pointers.data());
+  print_error(fmt::format("cannot run {}: {}", command[0], std::strerror(errno)));
+  std::_Exit(exit_bad_input);
+}
+
+// mpirun's standard error. Our own lines pass at once; its banners are held back, and shown only
+// if nothing else explains a failure.
+class ErrorFilter {
+ public:
+  // Returns false at the end of the stream.
+  bool read_from(int descriptor) {
+    std::array<char, 4096> buffer{};
+    const ssize_t count = read(descriptor, buffer.data(), buffer.size());
+    if (count <= 0) return false;
+    partial_.append(buffer.data(), count);
+    for (size_t end = 0; (end = partial_.find('\n')) != std::string::npos;) {
+      take(std::string_view(partial_).substr(0, end + 1));
+      partial_.erase(0, end + 1);
+    }
+    return true;
+  }
+
+  [[nodiscard]] bool explained() const { return explained_; }
+  [[nodiscard]] std::string held() const { return held_ + partial_; }
+
+ private:
+  void take(std::string_view line) {
+    const bool error = line.starts_with(error_prefix);
+    if (!line.starts_with("rankscope")) {
+      if (held_.size() < max_held_bytes) held_ += line;
+    } else if (!error || !explained_) {
+      std::fwrite(line.data(), 1, line.size(), stderr);
+    }
+    explained_ |= error;
+  }
+
+  std::string partial_;
+  std::string held_;
+  bool explained_ = false;
+};
+
+// Whether a process has children, and all of them have ended without being collected.
+bool has_only_dead_children(pid_t parent) {
+  bool any = false;
+  std::error_code error;
+  for (std::filesystem::directory_iterator thread(fmt::format("/proc/{}/task", parent), error), end;
+       !error && thread != end; thread.increment(error)) {
+    std::ifstream children(thread->path() / "children");
+    for (pid_t child = 0; children >> child; any = true) {
+      std::string status;
+      std::getline(std::ifstream(fmt::format("/proc/{}/stat", child)), status);
+      if (status.find(") Z ") == std::string::npos) return false;
+    }
+  }
+  return any;
+}
+
+class Supervisor {
+ public:
+  Supervisor(std::vector<std::string> command, void (*prepare)()) {
+    signal_pipe = signals_.writer.get();
+    for (const int signal : watched_signals) std::signal(signal, forward_signal);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    const pid_t launcher = getpid();
+    std::fflush(nullptr);
+    mpirun_ = fork();
+    if (mpirun_ < 0) throw std::system_error(errno, std::generic_category(), "starting mpirun");
+    if (mpirun_ == 0) {
+      become_mpirun(std::move(command), prepare, launcher, input_.reader.get(),
+                    errors_.writer.get());
+    }
+    errors_.writer = {};
+  }
+
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor() { signal_pipe = -1; }
+
+  MpirunEnding wait() {
+    int status = 0;
+    while (waitpid(mpirun_, &status, WNOHANG) == 0) {
+      std::array<pollfd, 2> watched = {
+          {{signals_.reader.get(), POLLIN, 0}, {errors_.reader.get(), POLLIN, 0}}};
+      poll(watched.data(), watched.size(), 200);
+      if (watched[0].revents != 0) handle_signal();
+      if (watched[1].revents != 0 && !filter_.read_from(errors_.reader.get())) errors_.reader = {};
+      watch_for_stall();
+      if (stalled_ || (kill_at_ && Clock::now() > *kill_at_)) kill(mpirun_, SIGKILL);
+    }
+    fcntl(errors_.reader.get(), F_SETFL, O_NONBLOCK);
+    while (filter_.read_from(errors_.reader.get())) {
+    }
+    // Ranks die with mpirun, and become our children then.
+    const auto deadline = Clock::now() + time_to_terminate;
+    for (pid_t reaped = 0; reaped >= 0 && Clock::now() < deadline;) {
+      reaped = waitpid(-1, nullptr, WNOHANG);
+      if (reaped == 0) usleep(5000);
+    }
+    return {.status = status,
+            .ended_by = ended_by_,
+            .stalled = stalled_,
+            .explained = filter_.explained(),
+            .banner = filter_.held()};
+  }
+
+ private:
+  // mpirun can deadlock while it takes a failed job down, for instance if a rank could not start.
+  void watch_for_stall() {
+    if (Clock::now() < next_look_) return;
+    next_look_ = Clock::now() + time_to_terminate;
+    const bool abandoned = has_only_dead_children(mpirun_);
+    stalled_ |= std::exchange(looked_abandoned_, abandoned) && abandoned;
+  }
+
+  void handle_signal() {
+    unsigned char signal = 0;
+    if (read(signals_.reader.get(), &signal, 1) != 1 || signal == SIGCHLD) return;
+    if (signal == SIGUSR1 || (signal == SIGINT && !asked_to_stop_)) {
+      // mpirun hands its input to rank 0, which looks at it after each step.
+      asked_to_stop_ = write(input_.writer.get(), "\n", 1) == 1;
+      std::fputs("rankscope: stopping after this step; Ctrl-C again stops at once\n", stderr);
+    } else if (ended_by_ == 0) {
+      ended_by_ = signal;
+      kill(mpirun_, SIGTERM);
+      kill_at_ = Clock::now() + time_to_terminate;
+    }
+  }
+
+  Pipe signals_ = make_pipe();
+  Pipe input_ = make_pipe();
+  Pipe errors_ = make_pipe();
+  ErrorFilter filter_;
+  pid_t mpirun_ = -1;
+  bool asked_to_stop_ = false;
+  int ended_by_ = 0;
+  std::optional<Clock::time_point> kill_at_;
+  Clock::time_point next_look_;
+  bool looked_abandoned_ = false;
+  bool stalled_ = false;
+};
+
+}  // namespace
+
+MpirunEnding supervise_mpirun(std::vector<std::string> command, void (*prepare)()) {
+  return Supervisor(std::move(command), prepare).wait();
+}
+
+}  // namespace rankscope::runtime
