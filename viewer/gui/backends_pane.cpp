@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "viewer/gui/table_view.h"
 #include "viewer/gui/tabulate.h"
 #include "viewer/gui/widgets.h"
 #include "viewer/tables/decisions.h"

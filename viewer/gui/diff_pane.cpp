@@ -6,6 +6,7 @@
 #include "viewer/analysis/words.h"
 #include "viewer/gui/diff_plot.h"
 #include "viewer/gui/inspector_heat_map.h"
+#include "viewer/gui/table_view.h"
 #include "viewer/inspect/contrast.h"
 #include "viewer/inspect/tensor.h"
 

@@ -7,6 +7,7 @@
 #include "viewer/gui/inspector_heat_map.h"
 #include "viewer/gui/inspector_strip.h"
 #include "viewer/gui/inspector_views.h"
+#include "viewer/gui/table_view.h"
 
 namespace rankscope::gui {
 namespace {

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "viewer/gui/table_view.h"
 #include "viewer/gui/tabulate.h"
 #include "viewer/gui/widgets.h"
 #include "viewer/inspect/contrast.h"

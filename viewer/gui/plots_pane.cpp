@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 
+#include "viewer/gui/table_view.h"
 #include "viewer/gui/tabulate.h"
 #include "viewer/gui/widgets.h"
 #include "viewer/tables/metrics.h"

@@ -7,8 +7,10 @@
 
 #include "viewer/analysis/words.h"
 #include "viewer/gui/profile_tables.h"
+#include "viewer/gui/table_view.h"
 #include "viewer/gui/widgets.h"
-#include "viewer/report/profile_text.h"
+#include "viewer/report/profile_words.h"
+#include "viewer/report/text.h"
 
 namespace rankscope::gui {
 namespace {

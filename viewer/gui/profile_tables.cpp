@@ -7,7 +7,7 @@
 
 #include "formats/trace/reader.h"
 #include "viewer/gui/tabulate.h"
-#include "viewer/report/profile_text.h"
+#include "viewer/report/profile_words.h"
 
 namespace rankscope::gui {
 namespace {

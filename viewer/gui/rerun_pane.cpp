@@ -5,6 +5,7 @@
 
 #include "viewer/analysis/words.h"
 #include "viewer/gui/rerun.h"
+#include "viewer/gui/table_view.h"
 #include "viewer/gui/widgets.h"
 
 namespace rankscope::gui {

@@ -1,3 +1,5 @@
+#include "viewer/gui/table_view.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>

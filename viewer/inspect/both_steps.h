@@ -13,9 +13,9 @@ class BothSteps {
   // The runs must outlive this.
   BothSteps(const analysis::Run& a, const analysis::Run& b, int64_t step)
       : settings_(analysis::compare_settings(a, b)),
-        a_(a, step, nullptr),
-        b_(b, step, nullptr),
-        aligned_(analysis::Aligner(settings_.same_layout).align(a_, b_, nullptr, nullptr)),
+        a_(a, step),
+        b_(b, step),
+        aligned_(analysis::Aligner(settings_.same_layout).align(a_, b_)),
         pairing_{settings_.same_layout && aligned_.same_cut,
                  a.is_whole() && b.is_whole() && a_.step.finished() && b_.step.finished()} {}
 

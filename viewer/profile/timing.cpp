@@ -35,11 +35,6 @@ class Clock {
     }
   }
 
-  static bool has_device_times(const Record& record) {
-    const trace::Completion& done = record.completion();
-    return done.device_start_ns() > 0 && done.device_end_ns() >= done.device_start_ns();
-  }
-
   [[nodiscard]] uint64_t origin() const { return origin_; }
   [[nodiscard]] bool has_device() const { return has_device_; }
   [[nodiscard]] double at(const Record& record) const {
@@ -169,7 +164,7 @@ std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock
     const auto interval = clock.interval_of(record);
     if (!interval) continue;
     if (record.scope_begin().kind() == trace::SCOPE_KIND_STEP &&
-        Clock::has_device_times(*timeline.end_of(record)))
+        has_device_times(*timeline.end_of(record)))
       device_step = interval;
     if (!extent) extent = interval;
     extent = {std::min(extent->begin, interval->begin), std::max(extent->end, interval->end)};
@@ -188,6 +183,11 @@ std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock
 }
 
 }  // namespace
+
+bool has_device_times(const Record& record) {
+  const trace::Completion& done = record.completion();
+  return done.device_start_ns() > 0 && done.device_end_ns() >= done.device_start_ns();
+}
 
 std::vector<RankTiming> time_step(const Step& step) {
   const Causality causality(step);

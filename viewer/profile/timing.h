@@ -23,6 +23,9 @@ struct RankTiming {
   std::vector<Span> kernels;  // a second view of the compute time
 };
 
+// The record is a completion that says when the device ran the work.
+bool has_device_times(const analysis::Record& record);
+
 // Leaves out processes that recorded no scope or collective in the step.
 std::vector<RankTiming> time_step(const analysis::Step& step);
 

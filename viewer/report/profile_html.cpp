@@ -7,7 +7,7 @@
 #include "viewer/report/markup.h"
 #include "viewer/report/page.h"
 #include "viewer/report/plots.h"
-#include "viewer/report/profile_text.h"
+#include "viewer/report/profile_words.h"
 
 namespace rankscope::report {
 namespace {

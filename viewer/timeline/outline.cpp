@@ -37,8 +37,7 @@ uint64_t find_origin(const Run& run) {
     const auto first = first_time_of(process);
     if (!process.has_header || !first) continue;
     const trace::Header& header = process.header;
-    origin = std::min(origin.value_or(UINT64_MAX),
-                      trace::unix_ns_of(header, *first));
+    origin = std::min(origin.value_or(UINT64_MAX), trace::unix_ns_of(header, *first));
   }
   return origin.value_or(run.header().start_unix_ns());
 }

@@ -20,6 +20,8 @@ struct View {
 };
 
 inline constexpr int whole_share = 8;
+// Of the cache of decoded slices, the part that one picture may fill.
+inline constexpr double most_cache_share = 1.0 / 3;
 
 // Neighbouring columns that look alike.
 struct Patch {

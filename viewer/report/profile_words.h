@@ -1,0 +1,24 @@
+// A profile's figures in words, for the terminal, the HTML report and the window.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "viewer/profile/profile.h"
+
+namespace rankscope::report {
+
+// Labels with one sentence each, not yet escaped.
+std::vector<std::pair<std::string_view, std::string>> profile_facts(const profile::Profile& run);
+
+// In rank order if there is room for all; otherwise those that were waited for most come first.
+std::vector<const profile::RankProfile*> ranks_by_interest(const profile::Profile& run,
+                                                           size_t room);
+
+std::string duration(double seconds);
+std::string difference(double from_seconds, double to_seconds);
+std::string percent(double part, double whole);
+
+}  // namespace rankscope::report
