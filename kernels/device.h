@@ -51,6 +51,12 @@ class Device {
   };
   [[nodiscard]] virtual std::optional<Queue> queue() const { return std::nullopt; }
 
+  // Lends the threads that compute on the host, if any: calls task(argument, i) for each i below
+  // `count`, and waits for them all. It is no launch.
+  virtual void run_on_host(void (*task)(void*, size_t), void* argument, size_t count) {
+    for (size_t i = 0; i < count; ++i) task(argument, i);
+  }
+
   // Names the work up to the matching end, for outside profilers.
   virtual void begin_range(const char* /*site*/, const char* /*name*/) {}
   virtual void end_range() {}

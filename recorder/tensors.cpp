@@ -202,14 +202,13 @@ size_t count_projections(const Recording& recording, ThreadRing& ring, const Ran
   return 0;
 }
 
-Fingerprint read_on_host(ThreadRing& ring, const kernels::PlacedTensor& tensor, uint32_t flags,
-                         std::span<float> projections) {
-  if ((flags & RANKSCOPE_TENSOR_SAME_AS_LAST) != 0 && ring.last_print &&
+Fingerprint read_on_host(ThreadRing& ring, const RankscopeTensor& tensor,
+                         const kernels::PlacedTensor& placed, std::span<float> projections) {
+  if ((tensor.flags & RANKSCOPE_TENSOR_SAME_AS_LAST) != 0 && ring.last_print &&
       (projections.empty() || projections.size() == ring.last_projections))
     return *ring.last_print;
   ring.last_projections = projections.size();
-  return ring.team ? ring.team->fingerprint(tensor, projections)
-                   : kernels::fingerprint(tensor, projections);
+  return ring.team->fingerprint(placed, projections, {tensor.run_tasks, tensor.pool});
 }
 
 // After one fragment is dropped the rest are of little use, so they are counted and not tried.
@@ -331,7 +330,7 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
   }
   const DeviceRequest request{placed, tensor.device_index, tensor.stream, !projections.empty(),
                               on_device && std::exchange(value_bytes, 0) != 0};
-  if (reads && !on_device) print = read_on_host(*ring, placed, tensor.flags, projections);
+  if (reads && !on_device) print = read_on_host(*ring, tensor, placed, projections);
 
   if (ring != nullptr) ring->last_print = print;
   const uint32_t flags = tensor.flags | (print ? flags_for_mask(*print, tensor.flags) : 0);

@@ -63,6 +63,11 @@ void CpuDevice::run(std::string_view kernel, int64_t tasks, ScratchSize scratch,
   pool_.run(tasks, std::cref(task));
 }
 
+void CpuDevice::run_on_host(void (*task)(void*, size_t), void* argument, size_t count) {
+  pool_.run(static_cast<int64_t>(count),
+            [=](int64_t index, int /*slot*/) { task(argument, index); });
+}
+
 std::shared_ptr<std::byte> CpuDevice::allocate_bytes(size_t bytes) {
   auto memory = allocator_.allocate(bytes);
   if (poison_) std::memset(memory.get(), 0xff, bytes);

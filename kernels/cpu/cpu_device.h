@@ -46,6 +46,7 @@ class CpuDevice final : public Device {
   }
 
   void synchronize() override {}
+  void run_on_host(void (*task)(void*, size_t), void* argument, size_t count) override;
   [[nodiscard]] size_t live_bytes() const override { return allocator_.live_bytes(); }
   [[nodiscard]] size_t peak_bytes() const override { return allocator_.peak_bytes(); }
   [[nodiscard]] const Target& target() const override { return cpu_target(); }

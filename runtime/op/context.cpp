@@ -22,6 +22,11 @@ RankscopeAxis describe_axis(const Axis& axis, int64_t stride) {
   return described;
 }
 
+void run_on_device_threads(void* device, void (*task)(void*, size_t), void* argument,
+                           size_t count) {
+  static_cast<kernels::Device*>(device)->run_on_host(task, argument, count);
+}
+
 }  // namespace
 
 std::string describe_place(int rank, const RankscopeWhere& where) {
@@ -51,6 +56,17 @@ RankscopeWhere Context::failure_place() const {
   RankscopeWhere place = *failure_place_;
   place.site = failure_site_.c_str();
   return place;
+}
+
+// Other faults leave the kernels as they are in a healthy run, where they would otherwise show.
+bool Context::observed() const {
+  const auto changes_tensors = [&](const Injection& each) {
+    return (each.fault <= Fault::unwritten || each.fault == Fault::local_boundaries ||
+            each.fault == Fault::merge_sequences) &&
+           planted(each.fault);
+  };
+  return options_.poison || rankscope_wants_tensors(recorder_.get(), &where_) != 0 ||
+         std::ranges::any_of(options_.injections, changes_tensors);
 }
 
 void Context::metric(const char* name, double value) const {
@@ -84,6 +100,8 @@ Context::Recorded Context::record(const RankscopeWhere& where, const Value& valu
     tensor.device_index = queue->device_index;
     tensor.stream = queue->stream;
   }
+  tensor.run_tasks = run_on_device_threads;
+  tensor.pool = &device_;
   tensor.dtype = static_cast<int32_t>(value.data.dtype());
   tensor.role = capture ? RANKSCOPE_ROLE_LOCAL : value.role;
   tensor.reduction = reduction;

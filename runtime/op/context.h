@@ -67,8 +67,8 @@ class Context final : private kernels::LaunchObserver {
   [[nodiscard]] double loss_scale() const { return loss_scale_; }
   void set_loss_scale(double scale) { loss_scale_ = scale; }
 
-  // Whether anything looks at the tensors between kernels. If not, they need not exist.
-  [[nodiscard]] bool observed() const { return recorder_ || faults_.any() || options_.poison; }
+  // Whether anything looks at the tensors between kernels here. If not, they need not exist.
+  [[nodiscard]] bool observed() const;
 
   [[nodiscard]] const Faults& faults() const { return faults_; }
   // Whether the fault is planted at the current place.

@@ -159,6 +159,38 @@ TEST_F(Tensors, CutIntoPartsOrRepeatedGiveTheFingerprintOfTheWhole) {
   }
 }
 
+TEST_F(Tensors, LentThreadsGiveTheSameFingerprintInAnyOrder) {
+  constexpr int64_t rows = 1100;
+  constexpr int64_t columns = 512;
+  const std::vector<float> data = noise(rows * columns);
+  const std::array axes = {axis(RANKSCOPE_AXIS_ROW, rows, columns),
+                           axis(RANKSCOPE_AXIS_COLUMN, columns, 1)};
+  RankscopeTensor tensor =
+      tensor_of(data.data(), RANKSCOPE_DTYPE_F32, axes, RANKSCOPE_TENSOR_ROW_PROJECTIONS);
+  Recorder recorder = open();
+  rankscope_tensor(recorder.get(), nullptr, &tensor, nullptr);
+  size_t tasks = 0;
+  tensor.pool = &tasks;
+  tensor.run_tasks = [](void* pool, void (*task)(void*, size_t), void* argument, size_t count) {
+    *static_cast<size_t*>(pool) = count;
+    while (count-- > 0) task(argument, count);
+  };
+  rankscope_tensor(recorder.get(), nullptr, &tensor, nullptr);
+  tensor.run_tasks = [](void* /*pool*/, void (*task)(void*, size_t), void* argument, size_t count) {
+    std::vector<std::jthread> threads;
+    for (size_t i = 0; i < count; ++i) threads.emplace_back(task, argument, i);
+  };
+  rankscope_tensor(recorder.get(), nullptr, &tensor, nullptr);
+  recorder.close(0);
+
+  EXPECT_GT(tasks, 1);
+  const Contents contents = read();
+  const auto stored = [&](size_t i) { return contents.records.at(i).tensor().fingerprint(); };
+  EXPECT_EQ(stored(1).SerializeAsString(), stored(2).SerializeAsString());
+  EXPECT_EQ(stored(1).hash(), stored(0).hash());
+  EXPECT_EQ(stored(1).count(), rows * columns);
+}
+
 TEST_F(Tensors, SketchesOfHugeAndTinyValuesSurviveAsFloats) {
   Recorder recorder = open();
   std::vector<kernels::Fingerprint> expected;
