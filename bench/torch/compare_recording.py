@@ -129,7 +129,7 @@ def main() -> None:
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
     names = [PLAIN, "plain again", RECORDED] if options.alone else list(CONTENDERS)
-    print(f"PyTorch Llama, fp32, hidden 512, 4 layers, 1,024 tokens, {options.threads} threads")
+    print(f"PyTorch step of bench/llama.json, fp32, {options.threads} threads")
     if "msprobe" in names and importlib.util.find_spec("msprobe") is None:
         names.remove("msprobe")
         print("  msprobe is left out: put PyPI's mindstudio-probe on PYTHONPATH to include it.")

@@ -13,8 +13,6 @@ from typing import Any
 import torch
 import transformers
 
-HIDDEN, FFN, LAYERS, HEADS, GROUPS, TOKENS, VOCABULARY = 512, 1408, 4, 8, 4, 1024, 4096
-
 Observer = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -106,22 +104,14 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        hidden_size=HIDDEN,
-        intermediate_size=FFN,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=HEADS,
-        num_key_value_heads=GROUPS,
-        vocab_size=VOCABULARY,
-        use_cache=False,
-    )
+    config = transformers.LlamaConfig.from_json_file(Path(__file__).parents[1] / "llama.json")
     model = transformers.LlamaForCausalLM(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     observed = OBSERVERS[sys.argv[1]](model, Path(sys.argv[2]))
     recording = time_the_recorder()
     for _ in sys.stdin:
         recording.clear()
-        batch = torch.randint(VOCABULARY, (1, TOKENS))
+        batch = torch.randint(config.vocab_size, (1, config.max_position_embeddings))
         start = time.perf_counter()
         with observed():
             loss = model(input_ids=batch, labels=batch).loss

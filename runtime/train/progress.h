@@ -25,9 +25,13 @@ class Progress {
  public:
   // Opens the metrics file: a new one, or when resuming, the end of the old one. Throws InputError.
   explicit Progress(const Plan& plan);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  virtual ~Progress() = default;
 
   void begin() const;
-  void step(const StepResult& result);
+  // Called between steps.
+  virtual void step(const StepResult& result);
   void say(const std::string& line) const;
 
  private:
