@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankscope.layout import Call, Host, Piece, Placement
 from rankscope.placements.activations import Split
-from rankscope.placements.axes import flat_share, split_blocks, unknown_piece, weight_axes
+from rankscope.placements.axes import split_blocks
 from rankscope.placements.batch import name_arguments, positional_names
-from rankscope.placements.dtensor import is_dtensor, local_of
 from rankscope.placements.grid import Grid
 from rankscope.placements.megatron_activations import Kind, MegatronActivations, Traits
+from rankscope.placements.megatron_weights import MegatronWeights
 from rankscope.placements.names import class_names, is_within, walk
 
 # Each group's name here, and how Megatron describes it.
@@ -31,14 +30,6 @@ GROUPS = {
     "dp_cp": "DATA_PARALLEL_GROUP_WITH_CP",
     "embedding": "EMBEDDING_GROUP",
 }
-
-
-class Weight(NamedTuple):
-    site: str
-    name: str
-    placement: Placement
-    # That of one backward pass's gradient, where autograd delivers it.
-    term: Placement | None
 
 
 def parallel_state() -> Any:
@@ -83,10 +74,7 @@ class MegatronLayout:
         self._signatures: dict[int, list[str]] = {}
         self._later_blocks: dict[int, list[weakref.ref[Any]]] = {}
         self._parameters: dict[int, dict[int, Any]] = {}
-        self._weights: dict[int, Weight] = {}
-        # For a distributed optimizer: the elements that this rank owns, and whether the others'
-        # are stale after its step.
-        self._owned: dict[int, tuple[int, int, bool]] = {}
+        self._weights = MegatronWeights(self._grid, self._flow)
         self._stepping = False
         self._grid.describe(
             {
@@ -176,13 +164,11 @@ class MegatronLayout:
             self._flow.forget(module)
             self._flow.traits[id(module)] = traits
             self._find_split(module, site, parent, traits)
-            self._find_owned(module)
+            self._weights.find_owned(module)
             for name, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in parameters:
                     parameters[id(parameter)] = parameter
-                    weight = self._weight_of(module, site, name, parameter, traits)
-                    shared = getattr(parameter, "shared_embedding", False)
-                    self._weights[id(parameter)] = self._tie(weight) if tied and shared else weight
+                    self._weights.add(module, site, name, parameter, traits, tied=tied)
         return [(module, site) for module, site, _ in modules]
 
     def _traits_of(self, module: Any, site: str, parent: Any) -> Traits:
@@ -233,78 +219,12 @@ class MegatronLayout:
         axis = split_blocks(widths, self._grid.size(group), self._grid.index(group))
         self._flow.splits[id(module)] = Split(kind, axis, group)
 
-    def _find_owned(self, module: Any) -> None:
-        for parameter, group in getattr(module, "param_to_bucket_group", {}).items():
-            if not group.ddp_config.use_distributed_optimizer:
-                continue
-            bucket = next(one for one in group.buckets if parameter in one.param_to_index)
-            start, end = bucket.param_to_index[parameter]
-            share = bucket.grad_data.numel() // group.intra_distributed_optimizer_instance_size
-            first = share * group.intra_distributed_optimizer_instance_rank
-            self._owned[id(parameter)] = (
-                max(first, start) - start,
-                max(min(first + share, end) - start, 0),
-                group.ddp_config.overlap_param_gather,
-            )
-
-    def _weight_of(
-        self, module: Any, site: str, name: str, parameter: Any, traits: Traits
-    ) -> Weight:
-        grid, config = self._grid, self._flow.config
-        expert = traits.kind is Kind.EXPERT
-        tensor, data = ("etp", ["edp"]) if expert else ("tp", ["cp", "dp"])
-        split = self._flow.splits.get(id(module))
-        # Grouped experts are numbered in their parameters' names.
-        numbered = re.fullmatch(r"(weight|bias)(\d*)", name)
-        grouped = expert and "local_experts" not in site
-        if numbered and numbered[2] and grouped and hasattr(module, "num_gemms"):
-            name, grouped = f"{numbered[1]}{int(numbered[2]) + traits.expert}", False
-        cuts = {}
-        if split and numbered and (split.kind == "column" or numbered[1] == "weight"):
-            cuts[int(split.kind == "row")] = split.axis
-        cut_somehow = traits.kind is Kind.OPAQUE or (
-            not cuts and getattr(parameter, "tensor_model_parallel", False) and split is None
-        )
-        if (
-            (cut_somehow and grid.size(tensor) > 1)
-            or (grouped and grid.size("tp_ep") > 1)
-            or is_dtensor(parameter)
-        ):
-            return Weight(site, name, Placement(unknown=True), None)
-        axes = weight_axes(parameter.ndim, cuts)
-        copies = [] if cuts else [tensor]
-        placement = Placement(axes, grid.names(*copies, *data))
-        # A fused kernel adds a matrix's gradient to `main_grad`, and hands autograd a dummy.
-        fused = config.gradient_accumulation_fusion and parameter.ndim > 1
-        if fused or (expert and grid.names(*copies)):
-            return Weight(site, name, placement, None)
-        scattered = config.sequence_parallel and traits.kind is not Kind.BATCH_FIRST
-        if scattered or traits.kind is Kind.HEADS:
-            copies, data = [], copies + data
-        term = Placement(axes, grid.names(*copies), grid.names(*data), self._flow.gradient_scale)
-        return Weight(site, name, placement, term)
-
-    def _tie(self, weight: Weight) -> Weight:
-        """The last stage's copy of a tied embedding takes the embedding's name."""
-
-        def with_stages(groups: str) -> str:
-            return ",".join(filter(None, (groups, self._grid.names("embedding"))))
-
-        placement, term = weight.placement, weight.term
-        return Weight(
-            re.sub(r"output_layer$", "embedding.word_embeddings", weight.site),
-            weight.name,
-            placement._replace(replicated_over=with_stages(placement.replicated_over)),
-            term and term._replace(partial_over=with_stages(term.partial_over)),
-        )
-
     def parameters(self, root: Any) -> Iterable[tuple[Any, str, str]]:
         for parameter in self._parameters.pop(id(root)).values():
-            weight = self._weights[id(parameter)]
-            yield parameter, weight.site, weight.name
+            yield parameter, *self._weights.site_and_name(parameter)
 
     def holds(self, parameter: Any) -> bool:
-        return id(parameter) in self._weights
+        return self._weights.holds(parameter)
 
     def begin_microbatch(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         names = self._signatures.get(id(call.module), [])
@@ -324,32 +244,10 @@ class MegatronLayout:
         return self._flow.gradient(forward, gradient)
 
     def parameter(self, parameter: Any) -> Piece | list[Piece] | None:
-        owned = self._owned.get(id(parameter))
-        return self._place(parameter, parameter, owned if owned and owned[2] else None)
+        return self._weights.parameter(parameter)
 
     def gradient(self, parameter: Any, gradient: Any | None) -> Piece | list[Piece] | None:
-        if gradient is not None:
-            term = self._weights[id(parameter)].term
-            return None if term is None else Piece(gradient, term)
-        owned = self._owned.get(id(parameter))
-        # A plain optimizer reads `grad`. Megatron's own leave it empty, and read `main_grad`.
-        reduced = None if owned else parameter.grad
-        reduced = getattr(parameter, "main_grad", None) if reduced is None else reduced
-        return None if reduced is None else self._place(parameter, reduced, owned)
-
-    def _place(
-        self, parameter: Any, tensor: Any, owned: tuple[int, int, bool] | None
-    ) -> Piece | list[Piece]:
-        placement = self._weights[id(parameter)].placement
-        if owned is None:
-            return (
-                unknown_piece(local_of(tensor)) if placement.unknown else Piece(tensor, placement)
-            )
-        first, last, _ = owned
-        if placement.unknown:
-            return [unknown_piece(tensor.reshape(-1)[first:last])]
-        # Other ranks' buckets may be cut at other places, so no copy is declared.
-        return flat_share(Piece(tensor, placement._replace(replicated_over="")), first, last)
+        return self._weights.gradient(parameter, gradient)
 
     def vocabulary(self, module: Any) -> int | None:
         if class_names(module).isdisjoint(("VocabParallelEmbedding", "Embedding")):
