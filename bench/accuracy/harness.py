@@ -24,6 +24,12 @@ def train(trace: Path, *flags: object) -> subprocess.CompletedProcess[str]:
     return result
 
 
+def records(trace: Path, kind: str | None = None) -> list[dict[str, Any]]:
+    """All records, or those of one type, as `rankscope dump` prints them."""
+    lines = rankscope("dump", trace, *(["--type", kind] if kind else [])).stdout.splitlines()
+    return [json.loads(line) for line in lines]
+
+
 def report(*words: object) -> Report:
     """The JSON report of a command, checked against its exit code."""
     result = rankscope(*words, "--json")

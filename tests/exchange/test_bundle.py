@@ -7,8 +7,8 @@ import tarfile
 
 import pytest
 
-from bench.accuracy.harness import rankscope, report, train
-from tests.exchange.foreign import gpu_trace, records, refusal
+from bench.accuracy.harness import rankscope, records, report, train
+from tests.exchange.foreign import gpu_trace, refusal
 
 SECRET_ID = 987_654_321
 

@@ -8,8 +8,8 @@ import pytest
 import rankscope as package
 from safetensors.numpy import load_file
 
-from bench.accuracy.harness import rankscope
-from tests.exchange.foreign import gpu_trace, records, refusal
+from bench.accuracy.harness import rankscope, records
+from tests.exchange.foreign import gpu_trace, refusal
 
 ONE = "--steps 1 --level full"
 SHARDED = ONE + " --tp 2 --cp 2 --sp"

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,8 +12,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-from bench.accuracy.harness import rankscope
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.pytorch.warm"])
@@ -114,9 +111,3 @@ def run(program, *args, ranks=1, trace=None, check=True, stalled=300, env=None, 
         assert not check or complaint not in job.output, job.output
     assert not check or not any(job.codes), f"{job.codes}\n{job.output}"
     return job
-
-
-def records(trace, kind):
-    """The records of one type, as `rankscope dump` prints them."""
-    lines = rankscope("dump", trace, "--type", kind).stdout.splitlines()
-    return [json.loads(line) for line in lines]

@@ -1,14 +1,7 @@
-"""What the hooks record, the finer mode, the API, and the recorder's own failures."""
+"""What the hooks record, the API, and the recorder's own failures."""
 
-import contextlib
 import ctypes
-import logging
-import os
 import re
-import signal
-import sys
-import time
-import types
 from pathlib import Path
 
 import pytest
@@ -18,23 +11,11 @@ import torch.distributed as dist
 from rankscope import _abi, _settings
 from torch import nn
 
-from bench.accuracy import harness
-from bench.accuracy.harness import headline, report
+from bench.accuracy.harness import headline, records, report
 from tests.pytorch import healthy_jobs, tiny
-from tests.pytorch.launch import records, run
-
-
-def plain():
-    return tiny.train(tiny.Model())
-
-
-def first_finding(trace):
-    return report("explain", trace)["findings"][0]
-
-
-def line_of(marker):
-    lines = Path(__file__).read_text().splitlines()
-    return f"{__file__}:{next(n for n, line in enumerate(lines, 1) if line.endswith(marker))}"
+from tests.pytorch.launch import run
+from tests.pytorch.reading import first_finding
+from tests.pytorch.tiny import plain
 
 
 def test_the_structs_match_the_header():
@@ -157,83 +138,6 @@ def test_every_collective_is_recorded_with_its_group_and_number(tmp_path):
     assert result["verdict"] == "ok", headline(result)
 
 
-def entropy_of_a_certain_token(phase):
-    model = tiny.Model()
-
-    def loss_of(step):
-        logits = model(tiny.batch(step)).masked_fill(torch.arange(tiny.VOCABULARY) == 0, -torch.inf)
-        chances = logits.softmax(-1)[..., step != 1 :]
-        if phase == "forward":
-            return (chances * chances.log()).sum()  # log of zero
-        return chances.sqrt().sum()  # root of zero
-
-    return tiny.train(model, loss_of)
-
-
-@pytest.mark.parametrize(
-    ("phase", "operator", "marker"),
-    [("forward", "aten::log", "# log of zero"), ("backward", "aten::div", "# root of zero")],
-)
-def test_the_finer_mode_names_the_operator_and_its_line(phase, operator, marker, tmp_path):
-    coarse = first_finding(run(entropy_of_a_certain_token, phase, trace=tmp_path / "a").trace)
-    fine = first_finding(
-        run(entropy_of_a_certain_token, phase, trace=tmp_path / "b", operator_steps="1").trace
-    )
-    for finding in (coarse, fine):
-        place = [finding[key] for key in ("kind", "ranks", "step", "phase", "site")]
-        assert place == ["non-finite", [0], 1, phase, "loss"]
-    assert "--operator-steps 1" in coarse["advice"]
-    assert (fine["evidence"]["operator"], fine["evidence"]["source"]) == (operator, line_of(marker))
-
-
-def test_the_finer_mode_keeps_to_its_sites_and_raises_no_alarm(tmp_path):
-    job = run(plain, trace=tmp_path, operator_sites="blocks.1")
-    assert job.results == run(plain).results
-    scopes = records(tmp_path, "scope_begin")
-    sites = {r["site"] for r in scopes if r["scope_begin"]["name"].startswith("aten::")}
-    assert "blocks.1.attn" in sites
-    assert all(site.startswith("blocks.1") for site in sites)
-    assert report("explain", tmp_path)["verdict"] == "ok"
-
-
-def with_unwritten_buffers():
-    """In this mode `torch.empty` holds NaN."""
-    torch.use_deterministic_algorithms(True)
-
-    def attend(_, query, key, value):
-        result = torch.empty_like(value)
-        for head in torch.arange(tiny.HEADS)[:, None]:
-            result.index_copy_(1, head, value[:, head])
-        return result
-
-    tiny.Attention.attend = attend
-    return healthy_jobs.fully_sharded()
-
-
-def test_the_finer_mode_passes_over_buffers_that_are_still_being_filled(tmp_path):
-    run(with_unwritten_buffers, ranks=2, trace=tmp_path, operator_steps="0-1")
-    result = report("explain", tmp_path)
-    assert result["verdict"] == "ok", headline(result)
-
-
-def with_advantages_from_equal_rewards():
-    model = tiny.ddp(tiny.Model())
-
-    def loss_of(step):
-        advantage = torch.zeros(()) / ((tiny.rank(), step) != (1, 1))
-        return model(tiny.batch(step)).mean() * advantage  # the first use
-
-    tiny.train(model, loss_of)
-
-
-def test_the_finer_mode_does_not_blame_an_operator_that_was_given_a_nan(tmp_path):
-    run(with_advantages_from_equal_rewards, ranks=2, trace=tmp_path, operator_steps="1")
-    finding = first_finding(tmp_path)
-    assert finding["message"].startswith("NaN enters loss on rank 1")
-    assert finding["evidence"]["source"] == line_of("# the first use")
-    assert finding["evidence"]["path"] == ["to rank 0 by the all-reduce over world at gradients"]
-
-
 def with_the_api(folder):
     rankscope.tensor("ignored", torch.ones(1))
     model = tiny.Model()
@@ -325,116 +229,3 @@ def with_a_torch_that_sees_a_gpu():
 def test_with_a_gpu_the_library_is_asked_for_its_tensors_and_kernels(no_kernels, flags, tmp_path):
     job = run(with_a_torch_that_sees_a_gpu, trace=tmp_path, no_kernels=no_kernels)
     assert job.results == [[flags]]
-
-
-def dies_of(number):
-    model = tiny.Model()
-
-    def attend(*_):
-        signal.raise_signal(number)  # the signal
-        time.sleep(60)
-
-    model.blocks[1].attn.attend = attend
-    tiny.train(model)
-
-
-@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGABRT, signal.SIGTERM])
-def test_a_signal_is_recorded_with_the_python_stack(number, tmp_path):
-    assert run(dies_of, number, trace=tmp_path, check=False).codes == [-number]
-    death = records(tmp_path, "death")[-1]
-    frames = death["death"]["frames"]
-    assert (death["site"], death["death"]["signal"]) == ("blocks.1.attn", number)
-    assert f"{frames[0]['file']}:{frames[0]['line']}" == line_of("# the signal")
-    assert [frame["function"] for frame in frames[:3]] == ["attend", "forward", "forward"]
-
-
-def with_a_broken_dataset():
-    model = tiny.Model()
-
-    def collate(steps):
-        return tiny.batch({0: 0, 1: 1}[steps[0]])  # the missing key
-
-    options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
-    batches = iter(torch.utils.data.DataLoader(range(3), **options))
-
-    def loss_of(step):
-        tokens = next(batches)  # the user's line
-        with contextlib.suppress(RuntimeError):
-            model.blocks[0](torch.zeros(2, 3))
-        return tiny.cross_entropy(model(tokens), tokens)
-
-    tiny.train(model, loss_of)
-
-
-def test_a_failure_between_steps_is_blamed_on_no_module(tmp_path):
-    finding = first_finding(run(with_a_broken_dataset, trace=tmp_path, check=False).trace)
-    place = [finding[key] for key in ("kind", "step", "phase", "site")]
-    assert place == ["exception", 1, None, "script"]
-    line = line_of("# the missing key").rpartition(":")[2]
-    assert finding["message"].endswith(f'KeyError: 2 (File "{__file__}", line {line}, in collate)')
-    assert line_of("# the user's line") in harness.rankscope("explain", tmp_path).stdout
-
-
-def runs_out_of_memory():
-    model = tiny.Model()
-    model.blocks[0].attn.attend = lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
-    tiny.train(model)
-
-
-def test_running_out_of_memory_is_told_from_other_exceptions(tmp_path):
-    finding = first_finding(run(runs_out_of_memory, trace=tmp_path, check=False).trace)
-    assert (finding["kind"], finding["site"]) == ("out-of-memory", "blocks.0.attn")
-
-
-def with_attention_dropout():
-    model = tiny.Model()
-    attend = nn.functional.scaled_dot_product_attention
-    model.blocks[1].attn.attend = lambda *heads: attend(*heads, dropout_p=0.25)
-    tiny.train(model)
-
-
-def test_a_silent_fallback_of_attention_is_a_warning_with_its_reason(tmp_path):
-    finding = first_finding(run(with_attention_dropout, trace=tmp_path).trace)
-    assert [finding[key] for key in ("kind", "severity", "site")] == [
-        *("backend-fallback", "warning", "blocks.1.attn")
-    ]
-    assert finding["evidence"]["refusals.flash"] == ["dropout is 0.25, and the CPU kernel has none"]
-
-
-def with_a_stand_in_for_transformer_engine(folder):
-    """It logs as the real one does, which needs a GPU."""
-    home = folder / "transformer_engine/pytorch/attention/dot_product_attention"
-    home.mkdir(parents=True)
-    (home / "utils.py").write_text(
-        "import logging\n"
-        "def get_attention_backend(attention_params=None):\n"
-        "    logger = logging.getLogger('DotProductAttention')\n"
-        "    logger.setLevel(logging.WARNING)\n"
-        "    logger.debug('Disabling UnfusedDotProductAttention for qkv_format = %s', 'thd')\n"
-        "    logger.debug('Disabling FusedAttention as no backend supports the provided input')\n"
-        "    logger.debug('Selected backend = %s', 'NoBackend')\n"
-    )
-    sys.path.insert(0, os.fspath(folder))
-    logging.basicConfig(level=logging.DEBUG)
-    from transformer_engine.pytorch.attention.dot_product_attention import utils
-
-    def attend(*_):
-        utils.get_attention_backend(
-            types.SimpleNamespace(head_dim_qk=256, qkv_layout="thd_thd_thd")
-        )
-        raise ValueError("No dot product attention backend is available")
-
-    model = tiny.Model()
-    model.blocks[0].attn.attend = attend
-    tiny.train(model)
-
-
-def test_the_refusals_of_transformer_engine_are_recorded_and_not_printed(tmp_path):
-    job = run(with_a_stand_in_for_transformer_engine, tmp_path, trace=tmp_path / "t", check=False)
-    assert "Disabling" not in job.output
-    finding = first_finding(job.trace)
-    evidence = finding["evidence"]
-    assert (finding["kind"], finding["site"]) == ("no-backend", "blocks.0.attn")
-    assert evidence["refusals.FlashAttention"] == ["flash-attn is not installed for this Python"]
-    assert evidence["refusals.UnfusedDotProductAttention"][0].endswith("qkv_format = thd")
-    assert (evidence["head_dim_qk"], evidence["versions.torch"]) == (256, torch.__version__)

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.accuracy.harness import headline, rankscope, report
-from tests.pytorch.launch import records
+from bench.accuracy.harness import headline, rankscope, records, report
 
 ROOT = Path(__file__).resolve().parents[2]
 

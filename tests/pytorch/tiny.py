@@ -90,3 +90,7 @@ def train(model, loss_of=None, after_step=None, optimizer=None):
         if after_step:
             after_step(step)
     return losses
+
+
+def plain():
+    return train(Model())

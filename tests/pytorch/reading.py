@@ -1,0 +1,15 @@
+"""What tests read off a trace, and off their own source."""
+
+from pathlib import Path
+
+from bench.accuracy.harness import report
+
+
+def first_finding(trace):
+    return report("explain", trace)["findings"][0]
+
+
+def line_of(file, marker):
+    """FILE:NUMBER of the first line that ends in `marker`."""
+    lines = Path(file).read_text().splitlines()
+    return f"{file}:{next(n for n, line in enumerate(lines, 1) if line.endswith(marker))}"
