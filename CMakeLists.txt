@@ -12,6 +12,7 @@ include(GNUInstallDirs)
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/precompile.cmake)
 
 # Benchmarks are built only on request, by this target.

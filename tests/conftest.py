@@ -11,6 +11,21 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not os.environ.get("RANKSCOPE_TEST_LONG"):
         pytest.skip("long; set RANKSCOPE_TEST_LONG=1 to run it")
+    # ASan sees the heap of a Python that loads librankscope only if it was loaded first.
+    if preload := os.environ.get("RANKSCOPE_SANITIZER_PRELOAD"):
+        os.environ["LD_PRELOAD"] = preload if item.nodeid.startswith("tests/pytorch/") else ""
+
+
+@pytest.fixture(autouse=True)
+def _no_sanitizer_report():
+    yield
+    folder = os.environ.get("RANKSCOPE_SANITIZER_REPORTS")
+    reports = ""
+    for path in Path(folder).iterdir() if folder else []:
+        reports += path.read_text(errors="replace")
+        path.unlink()
+    if "SUMMARY: " in reports:
+        pytest.fail(reports, pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "viewer/logs/anchors.h"
+
 // Views mark places in one buffer here, and no pointer is read as a C string.
 // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
 namespace rankscope::logs {
@@ -119,7 +121,6 @@ Matcher::Matcher(Log& log, QuoteAt quote)
       states_.push_back({.rule = &rule});
     }
   }
-  finder_.emplace(anchors_);
 }
 
 Matcher::~Matcher() = default;
@@ -169,7 +170,9 @@ bool Matcher::is_explained(const Hit& hit, std::string_view span) {
                               start.data() + start.size());
   const char* const end = near.data() + near.size();
   bool explained = false;
-  finder_->scan(near.data(), end, [&](size_t anchor, const char* at) {
+  // Every matcher has the same anchors.
+  static const Anchors finder(anchors_);
+  finder.scan(near.data(), end, [&](size_t anchor, const char* at) {
     State& state = states_[state_of_anchor_[anchor]];
     if (explained || at < near.data() || at >= end || state.rule->role >= Role::hint ||
         state.rule->has(fallback))
@@ -232,7 +235,7 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
   std::string_view shown = message;
   if (start - message.data() > 120) {
     const std::string_view lead(start - 70, start);
-    shown = {lead.data() + lead.find(' ') + 1, message.data() + message.size()};
+    shown = {lead.data() + (lead.find(' ') + 1), message.data() + message.size()};
   }
   if (rule.has(multiline)) shown = span;
   sighting.quote = quote_(hit.at, shown);

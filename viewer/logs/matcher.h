@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "viewer/logs/anchors.h"
 #include "viewer/logs/log.h"
 
 namespace re2 {
@@ -63,8 +62,7 @@ class Matcher {
   Log& log_;
   QuoteAt quote_;
   Speaker owner_;
-  bool failed_ = false;  // whatever else the log holds, so unknown errors no longer matter
-  std::optional<Anchors> finder_;
+  bool failed_ = false;           // whatever else the log holds, so unknown errors no longer matter
   int64_t prefix_position_ = -1;  // of the previous hit
   Speaker prefix_;
   std::vector<State> states_;

@@ -155,10 +155,12 @@ class Scanner {
     return found;
   }
 
-  [[nodiscard]] Anchors all_anchors() const {
+  // Building the table takes longer than scanning a short log, and it never changes.
+  [[nodiscard]] const Anchors& all_anchors() const {
     std::vector<std::string_view> all(StepReader::anchors.begin(), StepReader::anchors.end());
     all.insert(all.end(), matcher_.anchors().begin(), matcher_.anchors().end());
-    return Anchors(std::move(all));
+    static const Anchors table(std::move(all));
+    return table;
   }
 
   void move_to(const char* at) {
@@ -174,7 +176,7 @@ class Scanner {
   Log& log_;
   StepReader steps_;
   Matcher matcher_;
-  Anchors anchors_;
+  const Anchors& anchors_;
   std::vector<char> buffer_;
   const char* counted_ = nullptr;
   int64_t line_ = 1;      // at `counted_`

@@ -3,26 +3,13 @@
 
 #include <gmock/gmock.h>
 
-#include <filesystem>
-#include <fstream>
-#include <sstream>
 #include <string>
 #include <string_view>
 
 #include "formats/input_error.h"
+#include "tests/support/files.h"
 
 namespace rankscope::test {
-
-inline std::filesystem::path write_file(const std::filesystem::path& path, std::string_view bytes) {
-  std::ofstream(path, std::ios::binary) << bytes;
-  return path;
-}
-
-inline std::string read_file(const std::filesystem::path& path) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(path, std::ios::binary).rdbuf();
-  return bytes.str();
-}
 
 // The message of the InputError that `action` throws, or "accepted".
 template <typename Action>
@@ -33,11 +20,6 @@ std::string refusal(Action action) {
     return error.what();
   }
   return "accepted";
-}
-
-template <typename T>
-std::string bytes_of(T value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
 inline std::string utf16(std::u16string_view text, bool big_endian = false) {

@@ -179,3 +179,8 @@ def test_a_flood_of_different_errors_is_owned_up_to_and_its_end_is_read(explain)
     findings = explain(log)["findings"]
     assert (findings[0]["message"], findings[0]["ranks"]) == ("KeyError: 1", [3])
     assert "passed over" in findings[-1]["message"]
+
+
+def test_a_message_after_a_long_run_without_blanks_is_quoted(cause):
+    found = cause("=" * 200 + "CUDA out of memory.\n")
+    assert "=CUDA out of memory" in json.dumps(found)
