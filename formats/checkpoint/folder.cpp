@@ -173,7 +173,7 @@ std::optional<TrainerState> read_trainer_state(const fs::path& folder) {
   const fs::path path = find_checkpoint(folder) / state_file;
   std::error_code ignored;
   if (fs::symlink_status(path, ignored).type() == fs::file_type::not_found) return {};
-  JsonFields fields(text::TextFile(path).text(), path);
+  JsonFields fields(text::read_text(path, max_settings_mebibytes), path);
   const auto count = [&](const char* key) { return fields.take_integer(key, 0, largest_count); };
   if (const int64_t version = count("version"); version != state_version) {
     fields.fail(fmt::format("it has version {}, and this Rankscope reads version {}", version,

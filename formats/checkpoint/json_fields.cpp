@@ -2,42 +2,33 @@
 
 #include <fmt/core.h>
 
-#include <cctype>
 #include <cmath>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "formats/text/letters.h"
 #include "formats/text/mapped_file.h"
+#include "formats/text/python_json.h"
 #include "formats/text/terminal.h"
 
 namespace rankscope::checkpoint {
 namespace {
 
 using nlohmann::json;
+using text::letters_of;
 
-constexpr size_t max_bytes = size_t{1} << 20;
 constexpr int max_depth = 32;
 constexpr int max_objects = 10000;
 
-// "Rope-Theta " and "ropeTheta" both become "ropetheta".
-std::string letters_of(std::string_view key) {
-  std::string letters;
-  for (const unsigned char c : key) {
-    if (std::isalnum(c) != 0 || c >= 0x80) letters += static_cast<char>(std::tolower(c));
-  }
-  return letters;
-}
-
 }  // namespace
 
-std::string show(const json& value) { return text::excerpt(value.dump()); }
+std::string show(const json& value) {
+  return text::excerpt(text::unquote_non_finite(value.dump()));
+}
 
 JsonFields::JsonFields(std::string_view text, const std::filesystem::path& source)
     : source_(source) {
-  if (text.size() > max_bytes) {
-    fail(fmt::format("it has {} bytes, and the limit is {}", text.size(), max_bytes));
-  }
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) fail("it is empty");
   std::vector<std::set<std::string>> keys;
   int objects = 0;
@@ -55,7 +46,7 @@ JsonFields::JsonFields(std::string_view text, const std::filesystem::path& sourc
     return true;
   };
   try {
-    object_ = json::parse(text, watch);
+    object_ = json::parse(text::quote_non_finite(text), watch);
   } catch (const json::exception& error) {
     const std::string_view message = error.what();
     fail("invalid JSON:" + text::excerpt(message.substr(message.find(']') + 1), 240));

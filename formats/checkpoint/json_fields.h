@@ -9,6 +9,8 @@
 
 namespace rankscope::checkpoint {
 
+inline constexpr size_t max_settings_mebibytes = 1;
+
 // A small JSON object whose keys are taken out as they are understood, so that none goes unnoticed.
 // A null counts as missing. Anything wrong throws an InputError that names the file and the key.
 class JsonFields {

@@ -10,6 +10,7 @@
 #include "formats/checkpoint/folder.h"
 #include "formats/checkpoint/json_fields.h"
 #include "formats/input_error.h"
+#include "formats/text/python_json.h"
 #include "formats/text/text_file.h"
 
 namespace rankscope::checkpoint {
@@ -335,7 +336,7 @@ ModelConfig read_model_config(const std::filesystem::path& path) {
   const std::filesystem::path found = find_checkpoint(path);
   std::error_code ignored;
   const auto file = std::filesystem::is_directory(found, ignored) ? found / config_file : found;
-  return parse_model_config(text::TextFile(file).text(), file.native());
+  return parse_model_config(text::read_text(file, max_settings_mebibytes), file.native());
 }
 
 std::string to_json(const ModelConfig& config) {
@@ -375,7 +376,7 @@ std::string to_json(const ModelConfig& config) {
     out["decoder_sparse_step"] = config.decoder_sparse_step;
     out["mlp_only_layers"] = config.mlp_only_layers;
   }
-  return out.dump(2) + "\n";
+  return text::unquote_non_finite(out.dump(2)) + "\n";
 }
 
 std::vector<float> rope_inverse_frequencies(const ModelConfig& config) {

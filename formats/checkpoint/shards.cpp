@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 using text::refuse;
 
 constexpr const char* shard_index_file = "model.safetensors.index.json";
-constexpr size_t max_index_bytes = size_t{32} << 20;
+constexpr size_t max_index_mebibytes = 32;
 
 // A broken link counts, so that opening it says what is wrong.
 bool is_present(const fs::path& path) {
@@ -25,12 +25,7 @@ bool is_present(const fs::path& path) {
 }
 
 std::vector<SafetensorsReader> open_listed_shards(const fs::path& index) {
-  const text::TextFile file(index);
-  const std::string_view json = file.text();
-  if (json.size() > max_index_bytes) {
-    refuse(index,
-           fmt::format("it has {} bytes, and the limit is {}", json.size(), max_index_bytes));
-  }
+  const std::string json = text::read_text(index, max_index_mebibytes);
   simdjson::dom::parser parser;
   simdjson::dom::object weight_map;
   if (const auto error = parser.parse(json.data(), json.size())["weight_map"].get(weight_map)) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "formats/dataset/readers.h"
+#include "formats/text/letters.h"
 
 namespace rankscope::dataset {
 namespace {
@@ -16,14 +17,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view multi_keys[] = {"input_ids", "labels", "attention_mask"};
 
-std::string lower_case_extension(const fs::path& path) {
-  std::string extension = path.extension();
-  for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return extension;
-}
-
 bool is_json_name(const fs::path& path) {
-  const std::string extension = lower_case_extension(path);
+  const std::string extension = text::lower_case(path.extension().native());
   return extension == ".jsonl" || extension == ".json" || extension == ".ndjson";
 }
 
@@ -65,7 +60,7 @@ std::string list_datasets(const fs::path& folder, const std::string& start) {
 }
 
 std::unique_ptr<Dataset> open_text_format(const fs::path& path) {
-  const std::string extension = lower_case_extension(path);
+  const std::string extension = text::lower_case(path.extension().native());
   if (extension == ".csv" || extension == ".tsv") {
     text::refuse(path,
                  "tables are not supported; convert it to JSON Lines, or name it .txt to train on "

@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cmath>
 #include <optional>
 #include <string>
 
 #include "formats/dataset/readers.h"
+#include "formats/text/letters.h"
 #include "formats/text/terminal.h"
 #include "formats/text/utf8.h"
 
@@ -18,6 +18,7 @@ namespace rankscope::dataset {
 namespace {
 
 namespace dom = simdjson::dom;
+using text::letters_of;
 
 enum Key : uint8_t { input_ids, labels, attention_mask, position_ids, text_key, key_count };
 constexpr std::array<std::string_view, key_count> key_names = {
@@ -40,15 +41,6 @@ template <typename... Args>
 }
 
 std::string show(dom::element value) { return text::excerpt(simdjson::minify(value)); }
-
-// "Input IDs " and "inputIds" both become "inputids".
-std::string letters_of(std::string_view name) {
-  std::string letters;
-  for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0 || c >= 0x80) letters += static_cast<char>(std::tolower(c));
-  }
-  return letters;
-}
 
 void check_other_key(std::string_view name, dom::element value, const Fields& fields) {
   if (!value.is_array()) return;
@@ -150,6 +142,7 @@ std::string explain_syntax_error(std::string_view json, simdjson::error_code err
     while (const size_t bytes = text::first_code_point(json).bytes) json.remove_prefix(bytes);
     return fmt::format("invalid UTF-8 at `{}`; save the file as UTF-8", text::excerpt(json, 20));
   }
+  if (error == simdjson::DEPTH_ERROR) return "it is nested deeper than the limit of 1,024 levels";
   if (json.starts_with("{'")) {
     return "this is Python's notation, not JSON; write each line with json.dumps";
   }

@@ -13,6 +13,13 @@
 #include "formats/input_error.h"
 #include "formats/text/terminal.h"
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) static_cast<void>(size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size) static_cast<void>(size)
+#endif
+
 namespace rankscope::text {
 namespace {
 
@@ -61,7 +68,13 @@ MappedFile::MappedFile(int descriptor, const std::filesystem::path& name) {
     const std::string reason = last_error();
     refuse(name, "cannot map its " + std::to_string(size_) + " bytes: " + reason);
   }
-  data_.reset(static_cast<char*>(address), [size = size_](char* data) { munmap(data, size); });
+  // AddressSanitizer cannot know that the rest of the last page is no part of the file.
+  const size_t slack = (0 - size_) % static_cast<size_t>(getpagesize());
+  data_.reset(static_cast<char*>(address), [=, size = size_](char* data) {
+    ASAN_UNPOISON_MEMORY_REGION(data + size, slack);
+    munmap(data, size);
+  });
+  ASAN_POISON_MEMORY_REGION(data_.get() + size_, slack);
 }
 
 void MappedFile::release_pages() const {

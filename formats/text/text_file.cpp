@@ -185,6 +185,15 @@ TextFile::TextFile(const fs::path& path, size_t memory_limit) {
   }
 }
 
+std::string read_text(const fs::path& path, size_t most_mebibytes, std::string_view advice) {
+  std::error_code error;
+  if (const uintmax_t size = fs::file_size(path, error); !error && size > most_mebibytes << 20) {
+    refuse(path, fmt::format("it has {} bytes, and the limit is {} MiB{}{}", size, most_mebibytes,
+                             advice.empty() ? "" : "; ", advice));
+  }
+  return std::string(TextFile(path).text());
+}
+
 int64_t line_number(std::string_view text, size_t offset) {
   return 1 + std::ranges::count(text.substr(0, offset), '\n');
 }

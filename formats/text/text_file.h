@@ -37,6 +37,10 @@ class TextFile {
   std::string converted_;
 };
 
+// All of a file that is used whole. One over the limit is refused unread, with `advice` added.
+std::string read_text(const std::filesystem::path& path, size_t most_mebibytes,
+                      std::string_view advice = {});
+
 // Of the line that holds byte `offset`, counted from 1.
 int64_t line_number(std::string_view text, size_t offset);
 

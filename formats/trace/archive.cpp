@@ -111,8 +111,11 @@ void unpack_archive(const fs::path& archive, const fs::path& folder) {
   uint64_t room = most_growth * fs::file_size(archive) + copy_bytes;
   std::vector<uint8_t> buffer(copy_bytes);
   const auto read = [&](size_t size) {
-    if (size > room ||
-        gzread(in.get(), buffer.data(), static_cast<unsigned>(size)) != static_cast<int>(size))
+    if (size > room) {
+      throw InputError(fmt::format("{}: it unpacks to more than the limit of {} times its size",
+                                   archive.string(), most_growth));
+    }
+    if (gzread(in.get(), buffer.data(), static_cast<unsigned>(size)) != static_cast<int>(size))
       fail();
     room -= size;
   };

@@ -20,8 +20,12 @@ RingHeader read_header(const File& file, const std::filesystem::path& path) {
       file.read(0, {reinterpret_cast<uint8_t*>(&header), sizeof header}) == sizeof header &&
       header.marker == ring_marker && header.hash == hash_ring_header(header);
   if (intact && header.major > format_major) refuse_newer_version(path, header.major);
-  if (!intact || header.capacity == 0 || header.capacity > max_ring_bytes ||
-      header.capacity % commit_bytes != 0 || header.stream == own_stream) {
+  if (intact && header.capacity > max_ring_bytes) {
+    throw std::runtime_error(path.string() + ": the ring claims " +
+                             std::to_string(header.capacity) + " bytes, and the limit is 1 GiB");
+  }
+  if (!intact || header.capacity == 0 || header.capacity % commit_bytes != 0 ||
+      header.stream == own_stream) {
     throw std::runtime_error(path.string() +
                              ": the ring's header is damaged, so its records are lost");
   }

@@ -27,13 +27,17 @@ std::optional<FoundChunk> SegmentScanner::next() {
     FoundChunk chunk{.offset = offset_};
     const Verdict verdict = examine(chunk);
     if (verdict == Verdict::intact) {
-      if (offset_ > start) unreadable_.push_back({start, offset_ - start, false});
+      if (offset_ > start)
+        unreadable_.push_back({start, offset_ - start, false, first_verdict == Verdict::oversized});
       offset_ = payload_offset(offset_, chunk.frame) + chunk.frame.stored_bytes;
       return chunk;
     }
     if (!first_verdict) first_verdict = verdict;
   }
-  if (first_verdict) unreadable_.push_back({start, size_ - start, first_verdict == Verdict::torn});
+  if (first_verdict) {
+    unreadable_.push_back({start, size_ - start, first_verdict == Verdict::torn,
+                           first_verdict == Verdict::oversized});
+  }
   return std::nullopt;
 }
 
@@ -60,10 +64,9 @@ SegmentScanner::Verdict SegmentScanner::examine(FoundChunk& chunk) const {
   }
   if (hash_frame(frame, chunk.summary) != frame.frame_hash) return Verdict::damaged;
   if (frame.major > format_major) refuse_newer_version(path_, frame.major);
-  if (frame.major == 0 || frame.stored_bytes > max_payload_bytes ||
-      frame.payload_bytes > max_payload_bytes) {
-    return Verdict::damaged;
-  }
+  if (frame.major == 0) return Verdict::damaged;
+  if (std::max(frame.stored_bytes, frame.payload_bytes) > max_payload_bytes)
+    return Verdict::oversized;
   return payload_offset(0, frame) + frame.stored_bytes > left ? Verdict::torn : Verdict::intact;
 }
 

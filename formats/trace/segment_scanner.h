@@ -23,6 +23,8 @@ struct UnreadableBytes {
   uint64_t size = 0;
   // The file ends inside a chunk, as when its writer is killed or still at work.
   bool torn = false;
+  // They start with a sound frame that claims a payload beyond the limit.
+  bool oversized = false;
 };
 
 // Reads only frames and summaries. Failures to read throw std::system_error.
@@ -38,7 +40,7 @@ class SegmentScanner {
   [[nodiscard]] const std::vector<UnreadableBytes>& unreadable() const { return unreadable_; }
 
  private:
-  enum class Verdict { intact, torn, damaged };
+  enum class Verdict { intact, torn, oversized, damaged };
 
   Verdict examine(FoundChunk& chunk) const;
   uint64_t find_marker(uint64_t from);

@@ -1,6 +1,5 @@
 """Writes files in the shapes of PyTorch's GPU tools, which this machine cannot run."""
 
-import json
 import pickle
 from pathlib import Path
 
@@ -21,11 +20,6 @@ def refusal(*words):
     result = harness.rankscope(*words)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), result
     return result.stderr
-
-
-def records(path, kind):
-    lines = harness.rankscope("dump", path, "--type", kind).stdout.splitlines()
-    return [json.loads(line) for line in lines]
 
 
 def call(group, sequence, name="all_reduce", state="completed", size=8, dtype="Float"):

@@ -161,6 +161,14 @@ def test_a_dump_cut_short_counts_as_missing(tmp_path):
     assert cause(tmp_path) == ("failed", "hang", [3])
 
 
+@pytest.mark.parametrize("name", [b"all_reduce\xff", "all_reduce_" + "\u00e9" * 200], ids=range(2))
+def test_a_name_that_is_not_utf8_or_is_cut_inside_a_letter_loses_no_call(tmp_path, name):
+    calls = [
+        [{**one, "profiling_name": name} for one in own] for own in (STUCK, DONE, STUCK, STUCK)
+    ]
+    assert cause(write_dumps(tmp_path, WORLD, calls, protocol=4)) == ("failed", "hang", [1])
+
+
 def test_ranks_must_be_clear_from_the_names(tmp_path):
     dumps = write_dumps(tmp_path / "dumps", WORLD, [STUCK] * 4)
     shutil.copy(dumps / "nccl_trace_rank_0", tmp_path / "dump")

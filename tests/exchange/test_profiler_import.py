@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from bench.accuracy.harness import rankscope, report
-from tests.exchange.foreign import gpu_trace, public, records, refusal, span
+from bench.accuracy.harness import rankscope, records, report
+from tests.exchange.foreign import gpu_trace, public, refusal, span
 
 
 def info(path):

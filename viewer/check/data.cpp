@@ -72,7 +72,9 @@ std::vector<Source> sources_of(const Flags& flags, Findings& findings) {
     // Pai-Megatron-Patch names a kind of dataset with this flag.
     if (name == "dataset" && flags.has_any({"data-path", "train-data-path"})) continue;
     if (name == "data-args-path" && is_here(flags.text(name))) {
-      values = shell::split(shell::without_marks(text::TextFile(flags.text(name)).text()));
+      constexpr size_t most_mebibytes = 16;
+      values =
+          shell::split(shell::without_marks(text::read_text(flags.text(name), most_mebibytes)));
     }
     for (std::string& path : paths_of_blend(values, flags.spelling(name), findings)) {
       if (seen.insert(path).second)

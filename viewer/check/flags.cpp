@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "formats/text/letters.h"
+
 namespace rankscope::check {
 namespace {
 
@@ -22,15 +24,10 @@ constexpr std::pair<std::string_view, std::string_view> aliases[] = {
     {"num-moe-experts", "num-experts"},
     {"max-length", "seq-length"}};
 
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
 // After a flag without a value yet, only its name tells $EXTRA_ARGS from $TP.
 bool may_hold_flags(const shell::Unknown& unknown) {
   return std::ranges::any_of(unknown.names, [](const std::string& name) {
-    const std::string lower = lower_case(name);
+    const std::string lower = text::lower_case(name);
     constexpr std::string_view endings[] = {"args", "opts", "options", "option", "flags", "params"};
     return std::ranges::any_of(endings, [&](auto ending) { return lower.ends_with(ending); });
   });
@@ -130,7 +127,7 @@ bool Flags::typed(std::string_view name) const { return has(name) && find(name)-
 
 bool Flags::on(std::string_view name) const {
   if (find(name) == nullptr || !find(name)->depends_on.empty()) return false;
-  const std::string value = lower_case(text(name));
+  const std::string value = text::lower_case(text(name));
   return value != "false" && value != "0" && value != "no" && value != "none";
 }
 

@@ -1,6 +1,5 @@
 #include "viewer/check/model_files.h"
 
-#include <re2/re2.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "formats/text/python_json.h"
 #include "formats/text/terminal.h"
 #include "formats/text/text_file.h"
 #include "viewer/check/shell/variables.h"
@@ -20,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 namespace dom = simdjson::dom;
 
-constexpr size_t largest_file = size_t{256} << 20;
+constexpr size_t most_mebibytes = 256;
 
 // simdjson does not say where.
 std::string where_it_breaks(const std::string& content) {
@@ -35,16 +35,13 @@ std::string where_it_breaks(const std::string& content) {
 }
 
 dom::object parse_object(const fs::path& path, dom::parser& parser) {
-  const text::TextFile file(path);
-  if (file.text().size() > largest_file) text::refuse(path, "this is over the limit of 256 MiB");
+  const std::string plain = text::quote_non_finite(text::read_text(path, most_mebibytes));
   dom::object root;
-  if (parser.parse(simdjson::padded_string(file.text())).get(root) == simdjson::SUCCESS)
-    return root;
-  // Python writes these, as in Mamba's time_step_limit.
-  static const RE2 non_finite(R"(([:,[]\s*)(?:-?Infinity|NaN)\b)");
-  std::string plain(file.text());
-  RE2::GlobalReplace(&plain, non_finite, "\\1null");
-  if (parser.parse(simdjson::padded_string(plain)).get(root) != simdjson::SUCCESS)
+  const simdjson::error_code error = parser.parse(plain).get(root);
+  if (error == simdjson::DEPTH_ERROR)
+    text::refuse(path, "it is nested deeper than the limit of 1,024 levels");
+  if (error == simdjson::MEMALLOC) text::refuse(path, "there is not enough memory to read it");
+  if (error != simdjson::SUCCESS)
     text::refuse(path, "this is not a JSON object" + where_it_breaks(plain));
   return root;
 }

@@ -72,9 +72,7 @@ void ShardCounter::close_pack() {
   for (int64_t rank = 0; rank < sharding_.cp; ++rank) {
     if (!counted_[rank]) pack_.cp_ranks.push_back(rank);
   }
-  if (std::ssize(pack_.cp_ranks) == sharding_.cp) {
-    ++result_.without_any;
-  } else if (!pack_.cp_ranks.empty()) {
+  if (!pack_.cp_ranks.empty() && std::ssize(pack_.cp_ranks) < sharding_.cp) {
     ++result_.affected;
     if (result_.examples.size() < most_examples) result_.examples.push_back(pack_);
   }

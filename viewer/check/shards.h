@@ -29,7 +29,6 @@ struct EmptyShards {
   };
   int64_t packs = 0;
   int64_t affected = 0;           // packs with a counted token on some ranks and none on others
-  int64_t without_any = 0;        // packs with none on any rank
   std::vector<Example> examples;  // the first few affected
 };
 

@@ -5,17 +5,13 @@
 #include <cmath>
 #include <sstream>
 
+#include "formats/text/letters.h"
 #include "formats/text/terminal.h"
 
 namespace rankscope::gui {
 namespace {
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
-
-std::string lowered(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  return text;
-}
 
 // Puts each run of digits after its length, so that `layers.2` sorts before `layers.10`.
 std::string natural_key(std::string_view text) {
@@ -27,13 +23,13 @@ std::string natural_key(std::string_view text) {
     }
     key += text[i];
   }
-  return lowered(key);
+  return text::lower_case(key);
 }
 
 bool matches(const std::vector<Cell>& row, const std::vector<std::string>& words) {
   if (words.empty()) return true;
   std::string text;
-  for (const Cell& cell : row) text += lowered(cell.text) + "\n";
+  for (const Cell& cell : row) text += text::lower_case(cell.text) + "\n";
   return std::ranges::all_of(
       words, [&](const std::string& word) { return text.find(word) != std::string::npos; });
 }
@@ -42,7 +38,7 @@ bool matches(const std::vector<Cell>& row, const std::vector<std::string>& words
 
 std::vector<size_t> arrange(const Table& table, const TableOrder& order) {
   std::vector<std::string> words;
-  std::istringstream filter(lowered(order.filter));
+  std::istringstream filter(text::lower_case(order.filter));
   for (std::string word; filter >> word;) words.push_back(word);
   std::vector<size_t> rows;
   for (size_t row = 0; row < table.rows.size(); ++row) {

@@ -15,13 +15,10 @@ namespace {
 
 constexpr size_t most_file_bytes = size_t{256} << 20;
 constexpr size_t most_calls = size_t{1} << 20;
-constexpr size_t most_name_bytes = 200;
 // A pickle can name one long list a million times, so the walk has a budget.
 constexpr size_t most_visits = size_t{1} << 27;
 
-std::string_view name_in(const Plain& plain) {
-  return std::string_view(plain.text).substr(0, most_name_bytes);
-}
+std::string name_in(const Plain& plain) { return cut_name(plain.text); }
 
 uint64_t count_in(const Plain& plain) { return std::max<int64_t>(plain.integer().value_or(0), 0); }
 
@@ -45,8 +42,8 @@ class DumpReader {
     for (size_t i = 0; i + 1 < groups.items.size(); i += 2) {
       const Plain& config = groups.item(i + 1);
       spend(config["ranks"].text.size() + 1000);
-      dump_.groups[std::string(name_in(groups.item(i)))] = {std::string(name_in(config["desc"])),
-                                                            parse_ranks(config["ranks"].text)};
+      dump_.groups[name_in(groups.item(i))] = {name_in(config["desc"]),
+                                               parse_ranks(config["ranks"].text)};
     }
     const Plain& statuses = root["pg_status"];
     for (size_t i = 0; i + 1 < statuses.items.size(); i += 2) {
@@ -57,7 +54,7 @@ class DumpReader {
       last_completed_[id] = count_in(status["last_completed_collective"]);
     }
     if (root["entries"].items.size() > most_calls)
-      throw std::invalid_argument("it holds more than the limit of 1,048,576 calls");
+      throw Refused("it holds more than the limit of 1,048,576 calls");
     for (const Plain* entry : root["entries"].items) add(*entry);
     return std::move(dump_);
   }
@@ -65,7 +62,7 @@ class DumpReader {
  private:
   void spend(size_t visits) {
     visits_ += visits;
-    if (visits_ > most_visits) throw std::invalid_argument("it repeats its own parts too often");
+    if (visits_ > most_visits) throw Refused("it repeats its own parts beyond the limit");
   }
 
   uint64_t elements_of(const Plain& shapes) {
@@ -88,20 +85,20 @@ class DumpReader {
       const std::string_view file = (*frame)["filename"].text;
       spend(1 + file.size() / 16);
       if (!file.ends_with(".py") || file.find("/torch/") != file.npos) continue;
-      return fmt::format("{}:{}", file.substr(file.rfind('/') + 1, most_name_bytes),
+      return fmt::format("{}:{}", cut_name(file.substr(file.rfind('/') + 1)),
                          count_in((*frame)["line"]));
     }
     return {};
   }
 
   void add(const Plain& entry) {
-    const std::string_view name = name_in(entry["profiling_name"]);
+    const std::string name = name_in(entry["profiling_name"]);
     const Plain& sequence = entry["collective_seq_id"];
     if (name.empty() || !sequence.integer()) {
       throw std::invalid_argument(
           "an entry lacks profiling_name or collective_seq_id, which PyTorch writes since 2.4");
     }
-    DumpedCall call{.group = std::string(name_in(entry["process_group"].item(0))),
+    DumpedCall call{.group = name_in(entry["process_group"].item(0)),
                     .site = site_of(entry["frames"]),
                     .kind = collective_named(name),
                     .peer = peer_in(name),
@@ -164,7 +161,7 @@ FlightDump read_flight_dump(const std::filesystem::path& file) {
   std::string bytes;
   for (std::string_view part = input.read(); !part.empty(); part = input.read()) {
     if (bytes.size() + part.size() > most_file_bytes)
-      throw std::invalid_argument("it is larger than the limit of 256 MiB");
+      throw Refused("it is larger than the limit of 256 MiB");
     bytes += part;
   }
   return DumpReader().read(PlainDocument(bytes).root());

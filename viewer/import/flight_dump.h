@@ -49,7 +49,7 @@ struct FlightDump {
   std::vector<DumpedCall> calls;
 };
 
-// Throws NamesCode, or std::invalid_argument with what is wrong.
+// Throws Refused, or std::invalid_argument with what is wrong.
 FlightDump read_flight_dump(const std::filesystem::path& file);
 
 }  // namespace rankscope::imports

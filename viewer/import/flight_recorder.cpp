@@ -31,7 +31,7 @@ Dumps read_dumps(const std::vector<fs::path>& files, std::vector<std::string>& w
     FlightDump dump;
     try {
       dump = read_flight_dump(file);
-    } catch (const NamesCode& error) {
+    } catch (const Refused& error) {
       text::refuse(file, error.what());
     } catch (const std::invalid_argument& error) {
       warnings.push_back(fmt::format("{}: {}", file.string(), error.what()));
@@ -93,12 +93,15 @@ class Converter {
         for (const uint32_t member : group.ranks) world_size_ = std::max(world_size_, member + 1);
       }
     }
+    MemberCount members;
     for (auto& [name, group] : groups_) {
-      if (!group.ranks.empty()) continue;
-      group.ranks = users_[name];
-      if (group.description != "default_pg") continue;
-      group.ranks.resize(world_size_);
-      std::iota(group.ranks.begin(), group.ranks.end(), 0);
+      if (group.ranks.empty() && group.description == "default_pg") {
+        group.ranks.resize(world_size_);
+        std::iota(group.ranks.begin(), group.ranks.end(), 0);
+      } else if (group.ranks.empty()) {
+        group.ranks = users_[name];
+      }
+      members.add(group.ranks.size());
     }
   }
 

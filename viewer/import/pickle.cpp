@@ -12,6 +12,8 @@ namespace {
 
 using Type = Plain::Type;
 
+constexpr size_t memo_entry_bytes = 48;
+
 [[noreturn]] void malformed() { throw std::invalid_argument("the pickle is malformed"); }
 
 class Machine {
@@ -21,8 +23,6 @@ class Machine {
   const Plain& run() {
     for (uint64_t code = number(1); code != '.'; code = number(1)) {
       if (!push_scalar(code) && !build(code) && !keep(code)) refuse(code);
-      if (std::max({stack_.size(), marks_.size(), memo_.size()}) > PlainDocument::most_values)
-        malformed();
     }
     return top();
   }
@@ -42,7 +42,9 @@ class Machine {
     return value;
   }
 
-  Plain& push(Type type) { return *stack_.emplace_back(&document_.add(type)); }
+  Plain& push(Type type, std::string_view text = {}) {
+    return *stack_.emplace_back(&document_.add(type, text));
+  }
 
   Plain& top() {
     if (stack_.empty()) malformed();
@@ -61,10 +63,7 @@ class Machine {
     push(Type::integer).number = value;
   }
 
-  void push_text(size_t length_bytes) {
-    const std::string_view text = take(number(length_bytes));
-    push(Type::text).text = text;
-  }
+  void push_text(size_t length_bytes) { push(Type::text, take(number(length_bytes))); }
 
   bool push_scalar(uint64_t code) {
     switch (code) {
@@ -124,10 +123,7 @@ class Machine {
   }
 
   void extend(Type type, const std::vector<const Plain*>& items) {
-    links_ += items.size();
-    if (top().type != type || (type == Type::dictionary && items.size() % 2 != 0) ||
-        links_ > 4 * PlainDocument::most_values)
-      malformed();
+    if (top().type != type || (type == Type::dictionary && items.size() % 2 != 0)) malformed();
     top().items.insert(top().items.end(), items.begin(), items.end());
   }
 
@@ -139,6 +135,7 @@ class Machine {
   bool build(uint64_t code) {
     switch (code) {
       case '(':  // MARK
+        document_.charge(Plain::link_bytes);
         marks_.push_back(stack_.size());
         break;
       case ']':  // EMPTY_LIST
@@ -182,6 +179,7 @@ class Machine {
       case 'r':     // LONG_BINPUT
       case 0x94: {  // MEMOIZE
         const uint64_t slot = code == 0x94 ? memo_.size() : number(code == 'q' ? 1 : 4);
+        document_.charge(memo_entry_bytes);
         memo_[slot] = &top();
         break;
       }
@@ -189,6 +187,7 @@ class Machine {
       case 'j': {  // LONG_BINGET
         const auto kept = memo_.find(number(code == 'h' ? 1 : 4));
         if (kept == memo_.end()) malformed();
+        document_.charge(Plain::link_bytes);
         stack_.push_back(kept->second);
         break;
       }
@@ -213,7 +212,7 @@ class Machine {
     } else if (code == 0x93 && stack_.size() >= 2) {
       name = stack_[stack_.size() - 2]->text + "." + top().text;
     }
-    throw NamesCode(fmt::format(
+    throw Refused(fmt::format(
         "the pickle names code{}, which a Flight Recorder dump never does. Nothing was run",
         name.empty() ? "" : " (" + text::excerpt(name) + ")"));
   }
@@ -223,7 +222,6 @@ class Machine {
   std::vector<Plain*> stack_;
   std::vector<size_t> marks_;
   std::unordered_map<uint64_t, Plain*> memo_;
-  size_t links_ = 0;
 };
 
 }  // namespace

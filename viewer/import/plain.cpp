@@ -12,18 +12,14 @@ namespace {
 // Records have a few dozen fields. The bound keeps a shared giant from costing quadratic time.
 constexpr size_t most_searched = 256;
 
-const Plain nothing;
+constexpr size_t most_memory = size_t{512} << 20;
 
-const Plain& add_text(std::string_view text, PlainDocument& document) {
-  Plain& plain = document.add(Plain::Type::text);
-  plain.text = text;
-  return plain;
-}
+const Plain nothing;
 
 // The parser has limited the depth.
 const Plain& convert(simdjson::dom::element element, PlainDocument& document) {
   std::string_view text;
-  if (element.get(text) == simdjson::SUCCESS) return add_text(text, document);
+  if (element.get(text) == simdjson::SUCCESS) return document.add(Plain::Type::text, text);
   Plain& plain = document.add(Plain::Type::none);
   simdjson::dom::array array;
   simdjson::dom::object object;
@@ -34,7 +30,7 @@ const Plain& convert(simdjson::dom::element element, PlainDocument& document) {
   } else if (element.get(object) == simdjson::SUCCESS) {
     plain.type = Plain::Type::dictionary;
     for (const auto field : object) {
-      plain.items.push_back(&add_text(field.key, document));
+      plain.items.push_back(&document.add(Plain::Type::text, field.key));
       plain.items.push_back(&convert(field.value, document));
     }
   } else if (element.get(flag) == simdjson::SUCCESS) {
@@ -75,17 +71,28 @@ PlainDocument::PlainDocument(const std::string& bytes) {
     root_ = &read_pickle(bytes, *this);
     return;
   }
+  // The parser takes its memory before any value can be counted.
+  constexpr size_t parser_bytes_a_value = 32;
+  charge(parser_bytes_a_value * std::ranges::count(bytes, ','));
   simdjson::dom::parser parser;
   simdjson::dom::element element;
-  if (parser.parse(bytes).get(element) != simdjson::SUCCESS)
+  const simdjson::error_code error = parser.parse(bytes).get(element);
+  if (error == simdjson::DEPTH_ERROR)
+    throw Refused("it is nested deeper than the limit of 1,024 levels");
+  if (error == simdjson::MEMALLOC) throw Refused("there is not enough memory to read it");
+  if (error != simdjson::SUCCESS)
     throw std::invalid_argument(bytes.empty() ? "it is empty" : "it is no pickle or valid JSON");
   root_ = &convert(element, *this);
 }
 
-Plain& PlainDocument::add(Plain::Type type) {
-  if (values_.size() == most_values)
-    throw std::invalid_argument("it holds more than the limit of 8,388,608 values");
-  return values_.emplace_back(Plain{.type = type});
+Plain& PlainDocument::add(Plain::Type type, std::string_view text) {
+  charge(sizeof(Plain) + Plain::link_bytes + text.size());
+  return values_.emplace_back(Plain{.type = type, .text = std::string(text)});
+}
+
+void PlainDocument::charge(size_t bytes) {
+  charged_ += bytes;
+  if (charged_ > most_memory) throw Refused("its values take more than the limit of 512 MiB");
 }
 
 }  // namespace rankscope::imports

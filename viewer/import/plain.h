@@ -13,6 +13,8 @@ namespace rankscope::imports {
 
 struct Plain {
   enum class Type { none, integer, real, text, list, dictionary };
+  // What a place in `items` may take, while the vector grows.
+  static constexpr size_t link_bytes = 3 * sizeof(void*);
 
   Type type = Type::none;
   int64_t number = 0;  // also a bool
@@ -28,24 +30,26 @@ struct Plain {
   [[nodiscard]] std::optional<int64_t> integer() const;
 };
 
+// The file names code, or is beyond a limit. Unlike a damaged one, it must not be passed over: its
+// rank would be blamed for leaving no dump.
+struct Refused : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class PlainDocument {
  public:
-  static constexpr size_t most_values = size_t{1} << 23;
-
-  // Never runs or looks up code. Throws NamesCode for a pickle that would, and otherwise
-  // std::invalid_argument with what is wrong.
+  // Never runs or looks up code. Throws Refused, or std::invalid_argument with what is wrong.
   explicit PlainDocument(const std::string& bytes);
 
   [[nodiscard]] const Plain& root() const { return *root_; }
-  Plain& add(Plain::Type type);
+  Plain& add(Plain::Type type, std::string_view text = {});
+  // Counts memory that reading is about to take towards the limit.
+  void charge(size_t bytes);
 
  private:
   std::deque<Plain> values_;
   const Plain* root_ = nullptr;
-};
-
-struct NamesCode : std::runtime_error {
-  using std::runtime_error::runtime_error;
+  size_t charged_ = 0;
 };
 
 // Of protocol 2 to 5.

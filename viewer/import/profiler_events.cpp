@@ -19,7 +19,8 @@ using Element = simdjson::simdjson_result<simdjson::dom::element>;
 using Type = ProfilerEvent::Type;
 
 constexpr size_t most_name_bytes = 4096;
-constexpr size_t most_names_bytes = size_t{1} << 30;
+constexpr size_t most_names_bytes = size_t{256} << 20;
+constexpr size_t most_steps = size_t{1} << 20;
 constexpr uint32_t most_threads = 998;
 // About the year 2065, so that sums of two times fit 64 bits.
 constexpr double most_microseconds = 3e15;
@@ -115,12 +116,12 @@ class FileReader {
   }
 
   void read_member(std::string_view key, Element value) {
-    if (key == "\"host_name\"") file_.host = text_of(value).substr(0, most_name_bytes);
+    if (key == "\"host_name\"") file_.host = cut_name(text_of(value), most_name_bytes);
     if (key == "\"baseTimeNanoseconds\"")
       file_.base_ns = std::clamp<int64_t>(get<int64_t>(value), 0, 1000 * most_microseconds);
     if (key == "\"deviceProperties\"") {
       for_each(value, [&](Element device) {
-        file_.device_names[get<int64_t>(device["id"])] = text_of(device["name"]).substr(0, 200);
+        file_.device_names[get<int64_t>(device["id"])] = cut_name(text_of(device["name"]));
       });
     }
     if (key != "\"distributedInfo\"") return;
@@ -130,14 +131,16 @@ class FileReader {
       text::refuse(path_, "it claims more than the limit of 1,048,576 ranks");
     if (rank >= 0) file_.rank = rank;
     file_.world_size = std::max(world_size, rank + 1);
-    file_.nccl_version = text_of(value["nccl_version"]).substr(0, 200);
+    file_.nccl_version = cut_name(text_of(value["nccl_version"]));
     for_each(value["pg_config"], [&](Element group) {
       auto& ranks = file_.groups[group_label(text_of(group["pg_name"]), text_of(group["pg_desc"]))];
       ranks.clear();
       for_each(group["ranks"], [&](Element member) { ranks.push_back(get<uint64_t>(member)); });
       // The list of the whole world may be left empty.
-      if (!ranks.empty() || get<int64_t>(group["pg_size"]) != world_size) return;
-      for (uint32_t member = 0; member < file_.world_size; ++member) ranks.push_back(member);
+      if (ranks.empty() && get<int64_t>(group["pg_size"]) == world_size) {
+        for (uint32_t member = 0; member < file_.world_size; ++member) ranks.push_back(member);
+      }
+      members_.add(ranks.size());
     });
     if (file_.groups.size() == 1 && get<int64_t>(value["pg_count"], 1) == 1)
       file_.only_group = file_.groups.begin()->first;
@@ -175,8 +178,10 @@ class FileReader {
     if (group.empty()) return;
     const std::string label = group_label(group, text_of(args["Process Group Description"]));
     transfer.group = file_.names.number_of(label);
-    if (auto& ranks = file_.groups[label]; ranks.empty())
+    if (auto& ranks = file_.groups[label]; ranks.empty()) {
       ranks = parse_ranks(text_of(args["Process Group Ranks"]));
+      members_.add(ranks.size());
+    }
   }
 
   void read_device_work(Element args, ProfilerEvent& event) {
@@ -218,6 +223,8 @@ class FileReader {
     if (uint32_t number = 0;
         name.starts_with(step_prefix) && !event.on_device() &&
         std::from_chars(name.begin() + step_prefix.size(), name.end(), number).ec == std::errc()) {
+      if (file_.steps.size() == most_steps)
+        text::refuse(path_, "it marks more than the limit of 1,048,576 steps");
       file_.steps.push_back({number, event.begin, event.end, event.thread});
       return true;
     }
@@ -242,6 +249,7 @@ class FileReader {
   const std::function<void(const ProfilerEvent&)>& visit_;
   simdjson::dom::parser parser_;
   std::unordered_map<uint64_t, uint32_t> threads_;
+  MemberCount members_;
   ProfilerFile file_;
 };
 
@@ -256,7 +264,7 @@ uint32_t Names::number_of(std::string_view text) {
   if (const auto known = numbers_.find(text); known != numbers_.end()) return known->second;
   bytes_ += text.size() + 100;
   if (bytes_ > most_names_bytes)
-    throw InputError("the profiler trace's distinct names take more than the limit of 1 GiB");
+    throw InputError("the profiler trace's distinct names take more than the limit of 256 MiB");
   const std::string& kept = texts_.emplace_back(text);
   return numbers_[kept] = texts_.size() - 1;
 }

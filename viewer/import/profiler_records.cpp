@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/text/letters.h"
 #include "formats/trace/origin.h"
 #include "viewer/import/torch_names.h"
 
@@ -28,7 +29,7 @@ trace::Phase phase_of(const ProfilerEvent& event, std::string_view name, trace::
   if (name.starts_with("enumerate(DataLoader)")) return trace::PHASE_DATA;
   // A forward pass within a backward one is recomputation.
   if (event.type == Type::annotation && outer != trace::PHASE_BACKWARD) {
-    const std::string lower = lower_case(name);
+    const std::string lower = text::lower_case(name);
     const bool forward = contains(lower, "forward");
     if (forward != contains(lower, "backward"))
       return forward ? trace::PHASE_FORWARD : trace::PHASE_BACKWARD;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "formats/input_error.h"
+#include "formats/text/letters.h"
 #include "formats/trace/chunk.h"
 #include "formats/trace/origin.h"
 
@@ -21,10 +23,10 @@ std::optional<uint32_t> rank_at(std::string_view text) {
 
 }  // namespace
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  return lower;
+std::string cut_name(std::string_view text, size_t most_bytes) {
+  std::string name(text.substr(0, most_bytes));
+  trace::repair_utf8({reinterpret_cast<uint8_t*>(name.data()), name.size()});
+  return name;
 }
 
 trace::DType dtype_named(std::string_view name) {
@@ -48,7 +50,7 @@ trace::DType dtype_named(std::string_view name) {
                                                                   {"float8_e5m2", DTYPE_F8_E5M2},
                                                                   {"float8_e4m3fn", DTYPE_F8_E4M3}};
   if (name.starts_with("c10::")) name.remove_prefix(5);
-  const std::string lower = lower_case(name);
+  const std::string lower = text::lower_case(name);
   for (const auto& [spelling, dtype] : dtypes) {
     if (spelling == lower) return dtype;
   }
@@ -71,7 +73,7 @@ trace::CollectiveKind collective_named(std::string_view name) {
       {"sendrecv", COLLECTIVE_KIND_OTHER},
       {"send", COLLECTIVE_KIND_SEND},
       {"recv", COLLECTIVE_KIND_RECEIVE}};
-  std::string plain = lower_case(name);
+  std::string plain = text::lower_case(name);
   std::erase(plain, '_');
   for (const auto& [word, kind] : kinds) {
     if (plain.find(word) != std::string::npos) return kind;
@@ -81,7 +83,8 @@ trace::CollectiveKind collective_named(std::string_view name) {
 
 std::string group_label(std::string_view name, std::string_view description) {
   if (description == "default_pg") return std::string(description);
-  return fmt::format("{}#{}", description == "undefined" ? "" : description, name);
+  return fmt::format("{}#{}", description == "undefined" ? "" : cut_name(description),
+                     cut_name(name));
 }
 
 std::vector<uint32_t> parse_ranks(std::string_view text) {
@@ -96,8 +99,16 @@ std::vector<uint32_t> parse_ranks(std::string_view text) {
   return ranks;
 }
 
+void MemberCount::add(size_t members) {
+  // At three bytes each, they fit the record of a header.
+  constexpr size_t most_members = size_t{1} << 22;
+  total_ += members;
+  if (total_ > most_members)
+    throw InputError("the process groups have more than the limit of 4,194,304 members in all");
+}
+
 std::optional<uint32_t> rank_in_name(const std::filesystem::path& file, bool any_number) {
-  const std::string name = lower_case(file.filename().string());
+  const std::string name = text::lower_case(file.filename().string());
   if (const size_t word = name.rfind("rank"); word != name.npos) {
     const size_t at = std::min(name.find_first_not_of("-_", word + 4), name.size());
     if (const auto rank = rank_at(std::string_view(name).substr(at))) return rank;

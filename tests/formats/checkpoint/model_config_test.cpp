@@ -146,6 +146,16 @@ TEST(ModelConfig, NamesABadKeyAndItsValue) {
   EXPECT_THAT(problem_in(" \n"), HasSubstr("empty"));
 }
 
+TEST(ModelConfig, KeepsPythonsNonFiniteNumbersInKeysThatItDoesNotUse) {
+  const ModelConfig config =
+      parse("llama", R"("limits": [-Infinity, Infinity,NaN], "note": "a \" NaN")");
+  const std::string saved = to_json(config);
+  EXPECT_THAT(saved, HasSubstr("[\n    -Infinity,\n    Infinity,\n    NaN\n  ]"));
+  EXPECT_THAT(saved, HasSubstr(R"("a \" NaN")"));
+  EXPECT_EQ(parse_model_config(saved, "config.json"), config);
+  EXPECT_THAT(problem("llama", R"("rope_theta": Infinity)"), HasSubstr("rope_theta is Infinity,"));
+}
+
 TEST(ModelConfig, ReadsAFolderOrAFileSavedOnWindows) {
   const test::TempFolder folder;
   EXPECT_THAT(test::refusal([&] { read_model_config(folder.path()); }),

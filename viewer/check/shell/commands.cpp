@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t largest_script = size_t{1} << 20;
+constexpr size_t most_script_mebibytes = 1;
 
 bool is_one_of(std::string_view word, std::initializer_list<std::string_view> choices) {
   return std::ranges::find(choices, word) != choices.end();
@@ -27,11 +27,8 @@ Words from(const Words& words, size_t first) {
 }
 
 std::string load(const fs::path& path) {
-  if (text::MappedFile(path).bytes().size() > largest_script) {
-    text::refuse(path,
-                 "this is over 1 MiB, too large for a launch script; give data with --data-path");
-  }
-  std::string script = without_marks(text::TextFile(path).text());
+  std::string script = without_marks(text::read_text(
+      path, most_script_mebibytes, "if it is no launch script but data, give it with --data-path"));
   static const RE2 hard_space(R"((?m)^[^#\n]*?(\xc2\xa0[-$\\]|--[\w-]+\xc2\xa0))", RE2::Latin1);
   if (re2::StringPiece found; RE2::PartialMatch(script, hard_space, &found)) {
     text::refuse(

@@ -12,7 +12,12 @@ namespace rankscope::check::shell {
 namespace {
 
 constexpr size_t npos = std::string_view::npos;
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+// Endless loops would otherwise take nearly all of the fuzzer's time.
+constexpr size_t most_work = size_t{1} << 20;
+#else
 constexpr size_t most_work = size_t{256} << 20;
+#endif
 constexpr int64_t most_items = 100'000;
 
 std::string not_set(const std::string& name) { return mark({{"$" + name}, true}); }
@@ -51,8 +56,8 @@ std::string unescaped(std::string_view text) {
 // Collects the words that one word becomes.
 class Expander::Builder {
  public:
-  explicit Builder(std::string separators = "", bool escapes = false)
-      : separators_(std::move(separators)), escapes_(escapes) {}
+  explicit Builder(Expander& expander, std::string separators = "", bool escapes = false)
+      : expander_(expander), separators_(std::move(separators)), escapes_(escapes) {}
 
   void add(std::string_view text, Quoting quoting) {
     if (quoting == Quoting::double_quotes && text.empty()) open();
@@ -79,10 +84,14 @@ class Expander::Builder {
 
  private:
   void open() {
-    if (!open_) words.emplace_back();
+    if (open_) return;
+    // A word is copied a few times on its way into a command.
+    expander_.charge(4 * sizeof(std::string));
+    words.emplace_back();
     open_ = true;
   }
 
+  Expander& expander_;
   std::string separators_;
   bool escapes_;
   bool open_ = false;
@@ -97,9 +106,9 @@ void Expander::charge(size_t bytes) {
 
 Words Expander::fields(std::string_view word) {
   const auto separators = variables.find("IFS");
-  Builder out(separators == variables.end() || !is_known(join(separators->second.items))
-                  ? " \t\n"
-                  : join(separators->second.items));
+  Builder out(*this, separators == variables.end() || !is_known(join(separators->second.items))
+                         ? " \t\n"
+                         : join(separators->second.items));
   for (const std::string& one : expand_braces(word)) {
     expand(one, Quoting::none, out);
     out.end_word();
@@ -108,19 +117,19 @@ Words Expander::fields(std::string_view word) {
 }
 
 std::string Expander::text(std::string_view word) {
-  Builder out;
+  Builder out(*this);
   expand(word, Quoting::none, out);
   return join(out.words);
 }
 
 std::string Expander::pattern(std::string_view word) {
-  Builder out("", true);
+  Builder out(*this, "", true);
   expand(word, Quoting::none, out);
   return join(out.words);
 }
 
 std::string Expander::document(std::string_view body) {
-  Builder out;
+  Builder out(*this);
   expand(body, Quoting::document, out);
   return join(out.words);
 }

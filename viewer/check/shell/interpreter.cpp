@@ -66,8 +66,7 @@ Truth Interpreter::run_kind(const Node& node) {
     case Kind::choice:
       return run_choice(expander_.text(node.words[0]), node.children);
     case Kind::function:
-      expander_.charge(64 * cost_of_command);
-      functions_[node.words[0]] = std::make_shared<Node>(node.children[0]);
+      functions_[node.words[0]] = node.body;
       return {};
     case Kind::arithmetic:
       return calculate_truth(node.words[0]);

@@ -268,7 +268,7 @@ class Parser {
     node.kind = Kind::function;
     if (take("(")) expect(")", node);
     skip_lines();
-    node.children.push_back(command());
+    node.body = std::make_shared<Node>(command());
   }
 
   void simple(Node& node) {

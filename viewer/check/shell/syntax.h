@@ -37,7 +37,7 @@ struct Node {
     for_each,    // the body; words holds the variable, then the items
     for_count,   // the body; words holds the three expressions
     choice,      // words holds the subject; each child is a list, with its patterns in words
-    function,    // the body; words holds the name
+    function,    // `body`; words holds the name
     arithmetic,  // words holds the expression
     test,        // the words between [[ and ]]
   };
@@ -45,6 +45,7 @@ struct Node {
   int line = 0;
   std::vector<std::string> words;
   std::vector<Node> children;
+  std::shared_ptr<const Node> body;  // it outlives the text that defines it
   std::shared_ptr<Input> input;
   bool redirected = false;  // its output goes to a file
 };
