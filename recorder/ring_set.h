@@ -71,7 +71,7 @@ struct ThreadRing : Ring {
   std::atomic<ThreadState> state = ThreadState::idle;
   LastPlace place;
   uint64_t last_time_ns = 0;  // A stream's times never fall, though the clock may.
-  Mapping scratch;  // for row projections
+  Mapping scratch;            // for row projections
   std::unique_ptr<Team> team;
   std::optional<kernels::Fingerprint> last_print;
   size_t last_projections = 0;  // How many of its row projections `scratch` holds.
@@ -91,7 +91,8 @@ class RingSet {
   [[nodiscard]] bool catches_signals() const { return settings_.catch_signals; }
   [[nodiscard]] int traceback_descriptor() const { return settings_.traceback_descriptor; }
 
-  // `make_room(bytes)` is called before a thread's ring is created. Set it before any thread records.
+  // `make_room(bytes)` is called before a thread's ring is created. Set it before any thread
+  // records.
   void on_new_ring(std::function<void(uint64_t)> make_room) { make_room_ = std::move(make_room); }
 
   // The thread's ring, or nullptr. Safe in a signal handler.

@@ -97,8 +97,9 @@ Settings::Settings(const RankscopeOptions& options)
   require(ring_bytes <= trace::max_ring_bytes,
           "ring_bytes " + to_string(ring_bytes) + " is over the limit of 1 GiB");
   if (options.max_bytes != 0) {
-    const std::string why = why_too_small(
-        "the size limit of " + to_string(options.max_bytes) + " bytes", options.max_bytes, world_size);
+    const std::string why =
+        why_too_small("the size limit of " + to_string(options.max_bytes) + " bytes",
+                      options.max_bytes, world_size);
     require(why.empty(), why);
   }
   // The job may change its working directory later.

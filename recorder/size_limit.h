@@ -37,7 +37,8 @@ inline uint64_t parse_max_bytes(std::string_view text, uint64_t ranks) {
     if (unit == "IB") unit.clear();
   }
   if (error != std::errc() || !(unit.empty() || unit == "B") || !(size >= 0 && size < 0x1p63)) {
-    throw InputError("--max-bytes needs a size such as 500M or 2G, not '" + std::string(text) + "'");
+    throw InputError("--max-bytes needs a size such as 500M or 2G, not '" + std::string(text) +
+                     "'");
   }
   const auto bytes = static_cast<uint64_t>(size);
   const std::string why = why_too_small("--max-bytes " + std::string(text), bytes, ranks);

@@ -66,7 +66,8 @@ std::string prepare_trace_folder(const fs::path& folder, bool overwrite) {
   if (!fs::exists(folder, error)) {
     fs::create_directories(folder, error);
     if (error) {
-      std::string why = "cannot create the trace folder " + folder.string() + ": " + error.message();
+      std::string why =
+          "cannot create the trace folder " + folder.string() + ": " + error.message();
       if (is_the_disks_fault(error)) return why;
       throw InputError(why);
     }

@@ -21,8 +21,9 @@ struct TraceFiles {
 TraceFiles list_trace_files(const std::filesystem::path& folder);
 
 // Makes `folder` ready for a new run. Call it once, before the ranks start. Throws InputError if it
-// can be no folder, or holds a trace that may not or cannot be deleted. Overwriting deletes segments
-// and rings, and nothing else. Returns why it cannot be written, or nothing: that stops no job.
+// can be no folder, or holds a trace that may not or cannot be deleted. Overwriting deletes
+// segments and rings, and nothing else. Returns why it cannot be written, or nothing: that stops no
+// job.
 std::string prepare_trace_folder(const std::filesystem::path& folder, bool overwrite);
 
 }  // namespace rankscope::trace

@@ -165,7 +165,8 @@ bool Retention::spare_first_alarm() {
     count = i + 1;
     bytes = bytes_so_far;
   }
-  if (discarded_.last_step >= first || count == segments_.size() || bytes > limit_ / 5) return false;
+  if (discarded_.last_step >= first || count == segments_.size() || bytes > limit_ / 5)
+    return false;
   while (count-- > 0) keep_oldest();
   return true;
 }

@@ -16,7 +16,8 @@ namespace rankscope::trace {
 inline constexpr uint32_t alarming_anomalies =
     enums::anomaly_non_finite | enums::anomaly_failure | enums::anomaly_death;
 
-// With the first alarming chunk, this many steps before it are spared, to show that they were sound.
+// With the first alarming chunk, this many steps before it are spared, to show that they were
+// sound.
 inline constexpr int64_t spared_steps_before = 1;
 
 // What some chunks hold, in the terms of `Discarded`.

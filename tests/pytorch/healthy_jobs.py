@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -364,3 +366,18 @@ def a_rank_that_only_collects_the_losses():
         dist.all_reduce(torch.ones(1))
 
     return train(Model(), after_step=collect) if rank() == 0 else list(map(collect, range(STEPS)))
+
+
+@on(1)
+def forks_and_threads_that_call_modules():
+    model, helper = Model(), nn.Tanh()
+
+    def crowd(_):
+        if (child := os.fork()) == 0:
+            model(batch(0))
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(helper, torch.ones(64, 4)))
+
+    return train(model, after_step=crowd)

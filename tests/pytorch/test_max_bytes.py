@@ -3,9 +3,9 @@
 import sys
 
 import pytest
+import rankscope
 import torch
 
-import rankscope
 from bench.accuracy.harness import headline, records, report
 from tests.pytorch import launch, tiny
 from tests.pytorch.test_record_command import record, script
@@ -28,6 +28,9 @@ def job(nan_step=None, recovers=False):
         if nan_step and not recovers:
             # Kept exactly, so that steps full of NaN are large too, and none can be spared.
             rankscope.tensor("ballast", torch.randint(256, (300_000,), dtype=torch.uint8))
+        # So small a share has small rings, which a busy machine could let overflow.
+        writer = rankscope._process.session.context.writer
+        writer._library.rankscope_flush(writer._handle)
 
     sound = {name: value.clone() for name, value in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -68,11 +71,20 @@ def test_a_nan_whose_birth_was_deleted_is_blamed_on_nobody(tmp_path):
 
 
 @pytest.mark.long
+def test_restarts_share_the_limit_and_the_deleted_attempt_is_missed(tmp_path):
+    for _ in range(4):
+        result = report("explain", run(tmp_path, ranks=1, share=2 * SHARE))
+    assert result["verdict"] == "inconclusive"
+    assert "attempts are missing" in result["findings"][0]["message"]
+    assert "damaged in" not in str(result)
+
+
+@pytest.mark.long
 def test_the_flag_reaches_the_job(tmp_path):
     path = script(tmp_path, "from tests.pytorch import tiny; tiny.STEPS = 45; tiny.plain()")
     result = record(tmp_path / "trace", sys.executable, path, options=["--max-bytes", "4M"])
     assert result.returncode == 0, result.stderr
-    assert int(records(tmp_path / "trace", "header")[-1]["max_bytes"]) == SHARE
+    assert records(tmp_path / "trace", "header")[-1]["header"]["max_bytes"] == SHARE
     assert deleted(report("explain", tmp_path / "trace"))
 
 

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
+from rankscope._secrets import without_secrets
 
 from bench.accuracy.harness import rankscope
-from rankscope._secrets import without_secrets
 from tests.pytorch.reading import first_finding
 from tests.pytorch.test_record_command import record, script
 

@@ -182,7 +182,7 @@ TEST_F(Survival, AKilledTraceWithAnyByteOfItsSegmentFlippedKeepsWhatItsRingHolds
   for (size_t at = 0; at < bytes.size(); ++at) {
     std::string changed = bytes;
     changed[at] = static_cast<char>(changed[at] ^ (1 << at % 8));
-    write_file(segment, changed);
+    replace_file(segment, changed);
     const Contents contents(folder.path());
     ASSERT_TRUE(is_subsequence(contents.serialized(), whole)) << at;
     ASSERT_TRUE(is_subsequence({whole.begin() + 5, whole.end()}, contents.serialized())) << at;
@@ -212,12 +212,12 @@ TEST_F(Survival, ADamagedRingNeverYieldsWrongData) {
     for (size_t at = 0; at < page + 500; at = at == sizeof(trace::RingHeader) ? page : at + 1) {
       std::string changed = bytes;
       changed[at] = static_cast<char>(changed[at] ^ (1 << at % 8));
-      write_file(ring, changed);
+      replace_file(ring, changed);
       check(at, false);
-      write_file(ring, bytes.substr(0, at));
+      replace_file(ring, bytes.substr(0, at));
       check(at, true);
     }
-    write_file(ring, bytes);
+    replace_file(ring, bytes);
   }
 }
 

@@ -132,6 +132,8 @@ std::vector<Finding> find_losses(const Run& run) {
   gaps.push_back(gap(fmt::format("The trace is damaged in {}; the rest was read",
                                  counted(std::ssize(damage), "place")),
                      damaged, "If the trace was copied, copy it again."));
+  if (run.header().has_discarded() && !run.process(run.processes().front()).close)
+    gaps.back().advice += " A running job also deletes files, to stay under its size limit.";
   gaps.back().evidence.emplace_back("damage", messages);
   messages.resize(std::min<size_t>(messages.size(), 5));
   gaps.back().details = std::move(messages);

@@ -138,7 +138,7 @@ std::vector<Finding> find_trimmed_evidence(const Run& run) {
                             raise_the_limit));
   }
   if (follows_deleted_attempts(run)) {
-    found.push_back(warning("The size limit deleted attempts between the first and the latest",
+    found.push_back(warning("Some attempts are missing, which the size limit may have deleted",
                             raise_the_limit));
   }
   return found;

@@ -5,13 +5,12 @@
 #include <google/protobuf/text_format.h>
 
 #include <filesystem>
-#include <fstream>
-#include <iterator>
 #include <string>
 #include <vector>
 
 #include "formats/input_error.h"
 #include "formats/trace/reader.h"
+#include "tests/support/files.h"
 
 namespace rankscope::test {
 
@@ -91,16 +90,10 @@ std::string input_error_of(const Action& action) {
   return "(no error)";
 }
 
-inline std::string read_file(const std::filesystem::path& path) {
-  std::string bytes(std::filesystem::file_size(path), '\0');
-  std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));
-  return bytes;
-}
-
 // Removes the old file first, because ext4 syncs one that is rewritten in place.
-inline void write_file(const std::filesystem::path& path, const std::string& bytes) {
+inline void replace_file(const std::filesystem::path& path, std::string_view bytes) {
   std::filesystem::remove(path);
-  std::ofstream(path, std::ios::binary) << bytes;
+  write_file(path, bytes);
 }
 
 }  // namespace rankscope::test

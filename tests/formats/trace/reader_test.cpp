@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 using test::Contents;
 using test::input_error_of;
 using test::read_file;
+using test::replace_file;
 using test::write_file;
 using testing::AllOf;
 using testing::Contains;
@@ -61,7 +62,7 @@ class ReaderTest : public testing::Test {
     chunk.frame.frame_hash = hash_frame(chunk.frame, chunk.summary);
     std::string bytes = read_file(segment());
     std::memcpy(bytes.data() + chunk.offset, &chunk.frame, sizeof chunk.frame);
-    write_file(segment(), bytes);
+    replace_file(segment(), bytes);
   }
 
   [[nodiscard]] const fs::path& folder() const { return folder_.path(); }
@@ -178,7 +179,7 @@ TEST_F(ReaderTest, AFlipOfAnyByteCostsOneChunkAndIsReported) {
     for (size_t at = 0; at < bytes.size(); ++at) {
       std::string changed = bytes;
       changed[at] = static_cast<char>(changed[at] ^ mask);
-      write_file(path, changed);
+      replace_file(path, changed);
       const Contents contents(folder());
       ASSERT_TRUE(test::is_subsequence(contents.serialized(), whole)) << at;
       ASSERT_GE(contents.records.size(), whole.size() - 3) << at;
@@ -197,7 +198,7 @@ TEST_F(ReaderTest, FindsTheNextChunkAfterLongGarbage) {
   for (size_t size = (256 << 10) - 10; size < (256 << 10) + 4; ++size) {
     std::string garbage(size, '\0');
     for (char& c : garbage) c = static_cast<char>(random());
-    write_file(segment(), garbage + bytes);
+    replace_file(segment(), garbage + bytes);
     const Contents contents(folder());
     EXPECT_EQ(contents.records.size(), 12);
     EXPECT_THAT(contents.damage,
