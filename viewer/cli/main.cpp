@@ -13,6 +13,7 @@
 #include "formats/text/terminal.h"
 #include "viewer/cli/check_command.h"
 #include "viewer/cli/commands.h"
+#include "viewer/cli/completion.h"
 #include "viewer/cli/exchange_commands.h"
 
 namespace rankscope::cli {
@@ -27,8 +28,8 @@ struct Sibling {
   const char* description;
 };
 constexpr Sibling siblings[] = {
-    {"train", "Train with the built-in runtime; `rankscope train --help` lists its flags"},
-    {"record", "Record an unmodified PyTorch job"},
+    {"train", "Train a model in any layout on this machine"},
+    {"record", "Record an unmodified PyTorch or CUDA job"},
     {"view", "Open one run, or a diff of two, in the desktop viewer"},
     {"replay", "Run a recorded operation again, against a float64 reference"},
     {"selftest", "Compare every CUDA kernel with the CPU's on this machine's GPU, and time it"},
@@ -57,8 +58,9 @@ void quicken_start_up() {
   execv(beside.c_str(), words.data());
   execvp(name.c_str(), words.data());
   throw InputError(
-      fmt::format("cannot start {}, which should be beside this program or on PATH: {}", name,
-                  std::strerror(errno)));
+      fmt::format("cannot start {}, which should be beside this program or on PATH: {}. "
+                  "docs/install.md says which builds have it",
+                  name, std::strerror(errno)));
 }
 
 void add_file(CLI::App& command, const char* name, std::string& path, const char* description) {
@@ -78,10 +80,25 @@ void add_output(CLI::App& command, Output& output) {
 constexpr const char* any_run =
     "A trace folder, profiler traces, Flight Recorder dumps or a bundle";
 
+// CLI11 2.6 began to set footers as paragraphs, which would break an example's line.
+void keep_footers_as_written(auto& formatter) {
+  if constexpr (requires { formatter.enable_footer_formatting(false); })
+    formatter.enable_footer_formatting(false);
+}
+
 void add_examples(CLI::App& command, std::initializer_list<const char*> lines) {
   std::string text = "Examples:";
   for (const char* line : lines) text += fmt::format("\n  rankscope {}", line);
   command.footer(text);
+}
+
+int print_completions(CLI::App& app, std::span<char*> words) {
+  std::vector<Completion> commands;
+  for (const CLI::App* command : app.get_subcommands({}))
+    commands.push_back({command->get_name(), command->get_description()});
+  for (const auto& [word, description] : complete(commands, words))
+    fmt::print("{}\t{}\n", word, description);
+  return 0;
 }
 
 void add_import_options(CLI::App& command, ImportArguments& arguments) {
@@ -99,7 +116,8 @@ void add_import_options(CLI::App& command, ImportArguments& arguments) {
 
 void add_export_options(CLI::App& command, ExportArguments& arguments) {
   command.add_option("TRACE", arguments.trace, any_run)->required();
-  command.add_option("--format", arguments.format, "perfetto, npy, safetensors, csv or bundle")
+  command.add_option("--format", arguments.format, "What to write")
+      ->type_name("perfetto|npy|safetensors|csv|bundle")
       ->required();
   command
       .add_option("-o,--output", arguments.output, "The file to write; for npy and csv, a folder")
@@ -110,8 +128,8 @@ void add_export_options(CLI::App& command, ExportArguments& arguments) {
   command.add_option("--step", arguments.step, "Only this step");
   command.add_option("--site", arguments.site, "Only sites that match this shell pattern");
   command.add_option("--tensor", arguments.tensor, "Only tensors that match this shell pattern");
-  command.add_option("--table", arguments.table,
-                     "Only this CSV table: tensors, metrics, operations, collectives or kernels");
+  command.add_option("--table", arguments.table, "Only this CSV table")
+      ->type_name("tensors|metrics|operations|collectives|kernels");
   command.add_option("--attempt", arguments.attempt, "This attempt, and not the last");
   add_examples(command, {"export run --format perfetto -o run.json.gz",
                          "export run --format npy --step 3 --site 'layers.2.*' -o tensors",
@@ -122,7 +140,11 @@ void add_export_options(CLI::App& command, ExportArguments& arguments) {
 int run(std::span<char*> words) {
   CLI::App app("Names the first thing that went wrong in a distributed training run.", "rankscope");
   app.set_version_flag("--version", "rankscope " RANKSCOPE_VERSION);
-  app.footer("Exit codes: 0 nothing wrong, 1 an error or a divergence, 2 could not judge.");
+  keep_footers_as_written(*app.get_formatter());
+  add_examples(app, {"explain slurm-4711.out", "record -o run -- torchrun train.py", "explain run",
+                     "diff reference run", "diff --help"});
+  app.footer(app.get_footer() +
+             "\n\nExit codes: 0 nothing wrong, 1 an error or a divergence, 2 could not judge.");
   app.require_subcommand(0, 1);
   for (const Sibling& sibling : siblings) {
     if (words.size() > 1 && std::string_view(words[1]) == sibling.command)
@@ -193,6 +215,7 @@ int run(std::span<char*> words) {
       add_command("info", "Summarise a trace", [&] { return run_info(folder, output); });
   info->add_option("TRACE", folder, any_run)->required();
   info->add_flag("--json", output.json, "Print JSON");
+  add_examples(*info, {"info run", "info report.tar.gz --json"});
 
   CLI::App* dump = add_command("dump", "Print every record as JSON Lines",
                                [&] { return run_dump(folder, filter); });
@@ -214,6 +237,19 @@ int run(std::span<char*> words) {
   app.add_subcommand("check", "Check a launch script, flags or a dataset before any GPU is booked");
   if (words.size() > 1 && std::string_view(words[1]) == "check")
     action = [&] { return run_check(words.subspan(2)); };
+
+  std::string shell;
+  CLI::App* completion = add_command("completion", "Print a shell's completion script", [&] {
+    fmt::print("{}", completion_script(shell));
+    return 0;
+  });
+  completion->add_option("SHELL", shell, "The shell")
+      ->required()
+      ->check(CLI::IsMember({"bash", "zsh", "fish"}));
+  add_examples(*completion, {"completion bash >> ~/.bashrc", "completion zsh >> ~/.zshrc",
+                             "completion fish > ~/.config/fish/completions/rankscope.fish"});
+  if (words.size() > 1 && words[1] == complete_command)
+    return print_completions(app, words.subspan(2));
 
   if (words.size() > 1 && words[1][0] != '-' &&
       app.get_subcommands([&](const CLI::App* command) { return command->check_name(words[1]); })
