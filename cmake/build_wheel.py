@@ -9,17 +9,24 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 if TYPE_CHECKING:
-    from cmake.bundling import Build, libraries_of
+    from cmake.binaries import Build
+    from cmake.bundling import LICENCES, install_bundled
 else:
     # Hatchling loads this file by its path, where `cmake` may name another package.
-    sys.path.insert(0, str(Path(__file__).parent))
-    from bundling import Build, libraries_of
+    sys.modules["rankscope_packaging"] = types.ModuleType("rankscope_packaging")
+    sys.modules["rankscope_packaging"].__path__ = [str(Path(__file__).parent)]
+    from rankscope_packaging.binaries import Build
+    from rankscope_packaging.bundling import LICENCES, install_bundled
+
+# The package is itself a prefix. It leaves out what only C and C++ programs need.
+_CONTENTS = ("bin/*", "lib/*.so*", "libexec/**/*", f"{LICENCES}/**/*")
 
 
 def _compile(source: Path, build: Path) -> None:
@@ -38,25 +45,6 @@ def _compile(source: Path, build: Path) -> None:
         subprocess.run(["cmake", *map(str, words)], env={**defaults, **os.environ}, check=True)
 
 
-def _stage(build: Build, stage: Path) -> list[Path]:
-    """Fills bin/ and lib/.
-
-    What the programs load goes beside them, where nothing that lib/ brings into a job can find it.
-    """
-    build.run("COMMAND", "--install", build.folder, "--prefix", stage, "--component", "wheel")
-    for program in list((stage / "bin").iterdir()):
-        for name, path in libraries_of(build.folder / "bin" / program.name).items():
-            shutil.copyfile(path, stage / "bin" / name)
-    binaries = sorted(stage.glob("*/*"))
-    for binary in binaries:
-        build.run("STRIP", "--strip-debug", binary)
-        # A CUDA build of PyTorch has loaded its own CUPTI. Other programs get the Toolkit's.
-        needed = libraries_of(build.folder / "lib" / binary.name) if "cupti" in binary.name else {}
-        toolkit = [str(Path(path).parent) for name, path in needed.items() if "cupti" in name]
-        build.set_search_path(binary, *toolkit)
-    return binaries
-
-
 class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform != "linux":
@@ -71,9 +59,10 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         build = Build(folder)
         self._stage = tempfile.TemporaryDirectory()
         stage = Path(self._stage.name)
-        binaries = _stage(build, stage)
-        for binary in binaries:
-            build_data["force_include"][str(binary)] = f"rankscope/{binary.relative_to(stage)}"
+        binaries = install_bundled(build, stage)
+        for path in (path for pattern in _CONTENTS for path in sorted(stage.glob(pattern))):
+            if path.is_file() and not path.is_symlink():
+                build_data["force_include"][str(path)] = f"rankscope/{path.relative_to(stage)}"
         # With this tag, pip refuses a machine whose C library is too old.
         glibc = max(map(build.glibc_needed, binaries))
         system = f"manylinux_2_{glibc}" if glibc else "linux"

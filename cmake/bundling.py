@@ -1,48 +1,71 @@
-"""Makes installed binaries independent of the environment that built them."""
+"""Installs a build so that it needs nothing of the environment that built it."""
 
 from __future__ import annotations
 
-import os
-import re
-import subprocess
-import tempfile
+import shutil
 from pathlib import Path
 
-# The parts of the C library, which must be those of the machine that runs the programs.
-_GLIBC = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|util|resolv|mvec))\.so")
+from .binaries import Build, loaded_by
+from .licences import collect_licences
+
+# A prefix of its own, where nothing that lib/ brings into a job can find it.
+PRIVATE = "libexec/rankscope"
+LICENCES = "share/licenses/rankscope"
+
+_LAUNCHERS = ("mpirun", "prterun", "prted")
 
 
-def _output_of(*words: str | Path) -> str:
-    environment = {**os.environ, "LC_ALL": "C"}
-    return subprocess.check_output(words, env=environment, text=True)
+def movable_mpi(build: Build) -> Path | None:
+    """The prefix of the trainer's Open MPI, if it is laid out as conda-forge's is."""
+    if "MPIEXEC_EXECUTABLE" not in build.cache:
+        return None
+    prefix = Path(build.cache["MPIEXEC_EXECUTABLE"]).parent.parent
+    return prefix if all((prefix / "bin" / name).exists() for name in _LAUNCHERS) else None
 
 
-class Build:
-    """A finished CMake build, with the tools that made it."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        text = (folder / "CMakeCache.txt").read_text()
-        self.cache: dict[str, str] = dict(re.findall(r"^(\w+):\w+=(.*)$", text, re.MULTILINE))
-
-    def run(self, tool: str, *words: str | Path) -> str:
-        return _output_of(self.cache[f"CMAKE_{tool}"], *words)
-
-    def set_search_path(self, binary: Path, *folders: str) -> None:
-        """Makes it look for libraries beside itself and in `folders`, not in the build's."""
-        if re.search(r"\((RPATH|RUNPATH)\)", self.run("READELF", "--dynamic", binary)):
-            with tempfile.NamedTemporaryFile("w", suffix=".cmake") as script:
-                print('file(RPATH_SET FILE "${file}" NEW_RPATH "${path}")', file=script, flush=True)
-                path = ":".join(("$ORIGIN", *folders))
-                self.run("COMMAND", f"-Dfile={binary}", f"-Dpath={path}", "-P", script.name)
-
-    def glibc_needed(self, binary: Path) -> int:
-        versions = re.findall(r"Name: GLIBC_2\.(\d+)", self.run("READELF", "-V", binary))
-        return max(map(int, versions), default=0)
+def _copy_mpi(mpi: Path, private: Path) -> list[Path]:
+    """Returns the programs that it copied."""
+    (private / "bin").mkdir(parents=True)
+    launchers = [mpi / "bin" / name for name in _LAUNCHERS]
+    for launcher in launchers:
+        shutil.copy(launcher, private / "bin")
+    for folder in ("share/openmpi", "share/prte", "share/pmix", "lib/pmix"):
+        shutil.copytree(mpi / folder, private / folder)
+    return launchers
 
 
-def libraries_of(program: Path) -> dict[str, str]:
-    libraries = re.findall(r"^\s*(\S+) => (.+?)(?: \(0x\w+\))?$", _output_of("ldd", program), re.M)
-    if missing := [name for name, path in libraries if path == "not found"]:
-        raise RuntimeError(f"{program} cannot find {', '.join(missing)}")
-    return {name: path for name, path in libraries if not _GLIBC.match(Path(name).name)}
+def install_bundled(build: Build, prefix: Path) -> list[Path]:
+    """Returns the binaries. Without an MPI to bring, only the component `wheel` is installed."""
+    mpi = movable_mpi(build)
+    only = [] if mpi else ["--component", "wheel"]
+    build.run("COMMAND", "--install", build.folder, "--prefix", prefix, *only)
+    private = prefix / PRIVATE
+    launchers = _copy_mpi(mpi, private) if mpi else []
+    programs = sorted((prefix / "bin").iterdir())
+    modules = [path for path in (prefix / "lib").glob("*.so*") if not path.is_symlink()]
+
+    originals = [build.folder / "bin" / program.name for program in programs]
+    libraries = build.libraries_to_bundle([*originals, *launchers])
+    # Dear ImGui links SDL 2, which as it loads opens SDL 3, or aborts.
+    if sdl2 := libraries.get("libSDL2-2.0.so.0"):
+        for sdl3 in sdl2.parent.glob("libSDL3.so.0"):
+            libraries |= {sdl3.name: sdl3, **build.libraries_to_bundle([sdl3])}
+    (private / "lib").mkdir(parents=True, exist_ok=True)
+    copies = [
+        Path(shutil.copyfile(path, private / "lib" / name)) for name, path in libraries.items()
+    ]
+
+    for binary in (*programs, *modules, *copies):
+        build.run("STRIP", "--strip-debug", binary)
+    for program in programs:
+        build.set_search_path(program, "$ORIGIN/../lib", f"$ORIGIN/../{PRIVATE}/lib")
+    for library in copies:
+        build.set_search_path(library, "$ORIGIN")
+    for module in modules:
+        # A CUDA build of PyTorch has loaded its own CUPTI. Other programs get the Toolkit's.
+        found = loaded_by(build.folder / "lib" / module.name)
+        toolkit = [str(Path(path).parent) for name, path in found.items() if "cupti" in name]
+        build.set_search_path(module, "$ORIGIN", *toolkit)
+
+    collect_licences(build, [*launchers, *libraries.values()], prefix / LICENCES)
+    return [*programs, *modules, *copies, *private.glob("bin/*")]

@@ -23,7 +23,7 @@ show 1 rankscope diff one-rank buggy
 say "The traces are in $PWD. Try: rankscope info, dump or profile on one of them."
 
 # A script or a CI job has nobody to close the window.
-if [[ -t 1 && -n ${DISPLAY:-}${WAYLAND_DISPLAY:-} ]] && command -v rankscope-view >/dev/null; then
+if [[ -t 1 && -n ${DISPLAY:-}${WAYLAND_DISPLAY:-} ]] && rankscope view --help &>/dev/null; then
   say "5. Look at it in the viewer. F1 lists the shortcuts; close the window to end the demo"
   printf '\n$ rankscope view one-rank buggy\n'
   # It says why if the display does not work, which is no failure of the demo.

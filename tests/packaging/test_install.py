@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.packaging import outside
+from tests.packaging.outside import ROOT
 
 
 def outside_the_checkout():
@@ -53,21 +54,46 @@ class Installation:
         return json.loads(self.run("rankscope", *words, "--json", code=code))
 
 
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder],
+        env=os.environ | {"RANKSCOPE_BUILD_DIR": str(outside.build_folder())},
+        cwd=ROOT,
+        check=True,
+    )
+    (path,) = folder.glob("rankscope-*-py3-none-manylinux_*.whl")
+    return path
+
+
 @pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.long)])
 def installed(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "git":
         # Builds the last commit, with the system's compiler and packages.
         return Installation(folder, f"git+{ROOT.as_uri()}")
-    build = Path(shutil.which("rankscope")).parents[1]
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder],
-        env=os.environ | {"RANKSCOPE_BUILD_DIR": str(build)},
-        cwd=ROOT,
-        check=True,
-    )
-    (wheel,) = folder.glob("rankscope-*-py3-none-manylinux_*.whl")
-    return Installation(folder, "--no-index", wheel)
+    return Installation(folder, "--no-index", request.getfixturevalue("wheel"))
+
+
+def test_the_demo_runs_from_the_wheel_in_a_fresh_environment(wheel, tmp_path):
+    # The tests' own Python lies in the checkout.
+    python = shutil.which("python3", path="/usr/bin:/bin")
+    if python is None:
+        pytest.skip("needs the system's python3")
+    folder = tmp_path / "an env"
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], env={}, check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    install = [*pip, "install", "--no-index", "--no-compile", wheel]
+    subprocess.run(install, env=outside_the_checkout(), cwd=tmp_path, check=True)
+    outside.check_the_demo(folder / "bin", tmp_path)
+
+
+def test_it_carries_the_licences(installed):
+    outside.check_the_licences(installed.package)
+    (metadata,) = installed.package.parent.glob("rankscope-*.dist-info")
+    assert "License-Expression: MIT" in (metadata / "METADATA").read_text()
+    assert "The Rankscope authors" in (metadata / "licenses/LICENSE").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +119,11 @@ def test_a_job_loads_librankscope_and_nothing_else_of_ours(installed, loaded_by_
 
 
 def test_only_the_c_library_comes_from_the_machine(installed):
-    binaries = [
-        *installed.package.glob("bin/rankscope*"),
-        installed.package / "lib/librankscope.so.1",
-    ]
-    assert len(binaries) == 3
+    # The viewer also takes OpenGL from it, and the programs for GPUs cuBLAS and NCCL.
+    names = ("bin/rankscope", "bin/rankscope-record", "lib/librankscope.so.1")
+    binaries = [installed.package / name for name in names]
+    binaries += installed.package.glob("bin/rankscope-train")
+    binaries += installed.package.glob("libexec/rankscope/bin/*")
     for binary in binaries:
         listing = subprocess.check_output(["ldd", binary], text=True)
         foreign = {
@@ -106,11 +132,13 @@ def test_only_the_c_library_comes_from_the_machine(installed):
             if not path.startswith(str(installed.package)) and "ld-linux" not in name
         }
         assert "libc" in foreign
-        assert foreign <= {"libc", "libm", "libdl", "librt", "libpthread"}, listing
+        assert foreign <= {"libc", "libm", "libdl", "librt", "libpthread", "libutil"}, listing
 
 
 def test_a_clusters_library_path_does_not_replace_the_bundled_libraries(installed, tmp_path):
-    for library in installed.package.glob("bin/lib*"):
+    libraries = list(installed.package.glob("libexec/rankscope/lib/*.so*"))
+    assert libraries
+    for library in libraries:
         (tmp_path / library.name).write_text("another version")
     program = installed.package / "bin/rankscope"
     assert "--level" in installed.run(program, "record", "--help", LD_LIBRARY_PATH=str(tmp_path))
