@@ -53,8 +53,8 @@ void ThreadPool::work() {
 void ThreadPool::serve() {
   using Clock = std::chrono::steady_clock;
   while (true) {
-    // Waking takes as long as a small kernel, so this outlasts another thread's last large tile.
-    const auto deadline = Clock::now() + std::chrono::milliseconds(3);
+    // The next kernel usually comes sooner than a sleeping thread could wake.
+    const auto deadline = Clock::now() + std::chrono::microseconds(200);
     while (tickets_ == 0 && Clock::now() < deadline) std::this_thread::yield();
     if (tickets_ == 0) {
       std::unique_lock lock(mutex_);
