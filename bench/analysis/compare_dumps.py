@@ -1,7 +1,7 @@
 """`diff` of two layouts, against loading full dumps of both and comparing them in NumPy.
 
-NumPy has the easier job: its dumps hold whole tensors, already put together from their shards, and
-starting Python is not counted. Both read from the page cache. Each figure is the best of its rounds.
+NumPy has the easier job: its dumps hold whole tensors, already put together from their shards,
+and starting Python is not counted. Both read from the page cache. Each time is the best of five.
 """
 
 import argparse
@@ -70,7 +70,9 @@ def main() -> None:
         pairs = pair_dumps(folder)
         diffs, numpy_seconds = [], []
         for _ in range(ROUNDS):
-            diffs.append(expect_ok(measure("rankscope", "diff", folder / "a", folder / "b", "--json")))
+            diffs.append(
+                expect_ok(measure("rankscope", "diff", folder / "a", folder / "b", "--json"))
+            )
             numpy_seconds.append(compare_in_numpy(pairs))
         dumped = sum(path.stat().st_size for pair in pairs for path in pair)
         traced = sum(path.stat().st_size for name in LAYOUTS for path in (folder / name).iterdir())

@@ -35,7 +35,9 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=128)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the traces for next time")
     options = parser.parse_args()
-    print(f"{options.ranks} ranks      events  seconds  decompressing  ratio  CPU ratio  cores     GB")
+    print(
+        f"{options.ranks} ranks      events  seconds  decompressing  ratio  CPU ratio  cores     GB"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         for command in ("explain", "diff"):
@@ -52,7 +54,9 @@ def main() -> None:
                     f"{own.cpu_seconds / own.seconds:>7.2f}{own.peak_bytes / 1e9:>7.2f}",
                     flush=True,
                 )
-            print(f"{command}: 10 times the events take {seconds[1] / seconds[0]:.1f} times as long")
+            print(
+                f"{command}: 10 times the events take {seconds[1] / seconds[0]:.1f} times as long"
+            )
 
 
 if __name__ == "__main__":

@@ -50,8 +50,7 @@ int main(int argc, char** argv) try {
   std::vector<std::filesystem::path> segments;
   for (const char* folder : std::span(argv, argc).subspan(1)) {
     for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-      if (entry.path().extension() == trace::segment_extension)
-        segments.push_back(entry.path());
+      if (entry.path().extension() == trace::segment_extension) segments.push_back(entry.path());
     }
   }
   if (segments.empty()) throw std::runtime_error("usage: decompress_trace TRACE...");

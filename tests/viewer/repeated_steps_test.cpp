@@ -1,6 +1,5 @@
 // A step that repeats the one before is only partly decoded and examined. Nothing may hide there.
 #include <gmock/gmock.h>
-#include <google/protobuf/util/message_differencer.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -18,10 +17,9 @@ namespace {
 
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
-using google::protobuf::util::MessageDifferencer;
 using testing::ElementsAre;
 
-// ---- Every field of the schema is either a number or part of the shape ----
+// ---- Every field of the schema is a number, a detail or structure ----
 
 using Path = std::vector<const FieldDescriptor*>;
 
@@ -43,8 +41,8 @@ Record with_field(const Path& path, int value) {
   for (const FieldDescriptor* field : path) {
     const auto* access = message->GetReflection();
     const bool many = field->is_repeated();
-#define SET(KIND, Name, VALUE)                                                               \
-  case FieldDescriptor::CPPTYPE_##KIND:                                                      \
+#define SET(KIND, Name, VALUE)                                                                  \
+  case FieldDescriptor::CPPTYPE_##KIND:                                                         \
     many ? access->Add##Name(message, field, VALUE) : access->Set##Name(message, field, VALUE); \
     break
     switch (field->cpp_type()) {
@@ -58,7 +56,8 @@ Record with_field(const Path& path, int value) {
       SET(ENUM, EnumValue, value);
       SET(STRING, String, std::string(value, 'x'));
       case FieldDescriptor::CPPTYPE_MESSAGE:
-        message = many ? access->AddMessage(message, field) : access->MutableMessage(message, field);
+        message =
+            many ? access->AddMessage(message, field) : access->MutableMessage(message, field);
     }
 #undef SET
   }
@@ -69,27 +68,39 @@ trace::RecordHead head_of(const std::string& bytes) {
   return trace::RecordHead({reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()});
 }
 
-TEST(RecordShape, AFieldThatLeavesTheShapeAloneIsCopied) {
+TEST(RecordShapes, AFieldThatLeavesTheShapeAloneIsCopied) {
   std::vector<Path> paths;
   list_fields(*Record::descriptor(), {}, paths);
   // Ids within the step are part of the shape, and those from before it are not.
   for (const uint64_t first_id : {0, 100}) {
     const StepIds ids{first_id, [](uint64_t) { return 0; }};
     std::set<std::string> numbers;
+    std::set<std::string> details;
     for (const Path& path : paths) {
       for (const auto& [before, after] : {std::pair(0, 1), {1, 0}}) {
         Record record = with_field(path, before);
         const std::string old_bytes = record.SerializeAsString();
         const std::string bytes = with_field(path, after).SerializeAsString();
-        if (shape_of(head_of(old_bytes), ids) != shape_of(head_of(bytes), ids)) continue;
+        const RecordShape old_shape = shape_of(head_of(old_bytes), ids);
+        const RecordShape shape = shape_of(head_of(bytes), ids);
+        if (shape.structure != old_shape.structure) continue;
+        if (shape != old_shape) {
+          details.emplace(path[0]->name() == "launch" ? "launch" : path[1]->name());
+          continue;
+        }
         numbers.emplace(path.back()->name());
-        ASSERT_TRUE(copy_numbers(head_of(bytes), record, true));
+        ASSERT_NE(copy_numbers(head_of(bytes), record, true), record.has_tensor_result());
+        if (record.has_tensor_result()) continue;
         EXPECT_EQ(record.SerializeAsString(), bytes) << path.back()->full_name();
       }
     }
-    std::set<std::string> expected = {"time_ns", "step", "sequence", "value", "device_start_ns", "device_end_ns", "min", "max", "sum", "sum_of_squares", "zero_count", "hash", "exponent", "sketch", "row_profile", "column_profile", "row_projections"};
+    std::set<std::string> expected = {
+        "time_ns",  "step",   "sequence",    "value",          "device_start_ns", "device_end_ns",
+        "min",      "max",    "sum",         "sum_of_squares", "zero_count",      "hash",
+        "exponent", "sketch", "row_profile", "column_profile", "row_projections"};
     if (first_id > 0) expected.insert({"id", "scope", "inputs"});
     EXPECT_EQ(numbers, expected);
+    EXPECT_THAT(details, ElementsAre("attributes", "launch", "reduction_length"));
   }
 }
 
@@ -136,6 +147,8 @@ std::vector<Record> step_of(int rank, int step) {
     records[part].set_site("proj");
   }
   records[operation].mutable_scope_begin()->set_kind(trace::SCOPE_KIND_OPERATION);
+  records[operation].mutable_scope_begin()->set_reduction_length(100 + step);
+  records[launch].mutable_launch()->add_grid(1 + step);
   if (step > 0) records[operation].mutable_scope_begin()->add_inputs(id(sum) - parts);
   records[launch].mutable_launch()->set_kernel("gemm");
   *records[term].mutable_tensor() =
@@ -169,6 +182,8 @@ class RepeatedSteps : public testing::Test {
       header.set_rank(rank);
       header.set_world_size(ranks);
       header.set_run_id(name);
+      header.add_layout()->set_key("deterministic");
+      header.mutable_layout(0)->set_integer(1);
       trace::Group& group = *header.add_groups();
       group.set_name("world");
       for (int member = 0; member < ranks; ++member) group.add_ranks(member);
@@ -184,19 +199,20 @@ class RepeatedSteps : public testing::Test {
     return trace::Reader(folder / name);
   }
 
-  // Also checks that each step reads as it does when loaded by itself.
+  // The steps that begin a pattern. Also checks that each reads as it does when loaded by itself.
   static std::vector<int64_t> patterns_of(const trace::Reader& reader) {
     const analysis::Run run(reader, 0);
     StepView view(run);
     std::vector<int64_t> patterns;
     for (const int64_t step : run.steps()) {
+      const uint64_t before = view.pattern();
       view.move_to(step);
-      patterns.push_back(view.pattern());
+      if (view.pattern() != before) patterns.push_back(step);
       const Step alone = load_step(run, step);
       for (int rank = 0; rank < ranks; ++rank) {
-        EXPECT_TRUE(std::ranges::equal(
-            view.step.timelines[rank].records(), alone.timelines[rank].records(),
-            [](const Record& a, const Record& b) { return MessageDifferencer::Equals(a, b); }))
+        EXPECT_TRUE(std::ranges::equal(view.step.timelines[rank].records(),
+                                       alone.timelines[rank].records(), {},
+                                       &Record::SerializeAsString, &Record::SerializeAsString))
             << "step " << step << ", rank " << rank;
       }
     }
@@ -226,7 +242,7 @@ class RepeatedSteps : public testing::Test {
 
 TEST_F(RepeatedSteps, HealthyStepsShareAPatternAndKeepTheirEarlierInputs) {
   const trace::Reader reader = write("run");
-  EXPECT_THAT(patterns_of(reader), ElementsAre(0, 1, 1, 1, 1, 1));
+  EXPECT_THAT(patterns_of(reader), ElementsAre(0, 1));
   EXPECT_EQ(explain(reader).verdict, Verdict::ok);
   const analysis::Run run(reader, 0);
   StepView view(run);
@@ -267,15 +283,15 @@ TEST_F(RepeatedSteps, AFingerprintThatNeverArrivesIsNotTakenFromTheStepBefore) {
     step[sum].mutable_tensor()->set_pending(true);
     step.push_back(result);
   };
-  EXPECT_THAT(patterns_of(write("whole", {}, deliver_late)), ElementsAre(0, 1, 1, 1, 1, 1));
+  EXPECT_THAT(patterns_of(write("whole", {}, deliver_late)), ElementsAre(0, 1));
   EXPECT_THAT(cause_of([](auto& step) { step.pop_back(); }, deliver_late).message,
               testing::HasSubstr("never arrived"));
 }
 
 TEST_F(RepeatedSteps, DiffSeesAnotherKernelInOneLateStep) {
-  const Report report = diff(
-      write("a"), write("b", [](auto& step) { step[launch].mutable_launch()->set_kernel("slow"); }),
-      {});
+  const Report report =
+      diff(write("a"),
+           write("b", [](auto& step) { step[launch].mutable_launch()->set_kernel("slow"); }), {});
   ASSERT_EQ(report.verdict, Verdict::diverged);
   EXPECT_EQ(report.findings[0].place.step, late_step);
   EXPECT_THAT(report.findings[0].ranks, ElementsAre(odd_rank));

@@ -103,10 +103,10 @@ class Collector {
   };
 
   uint32_t number_of(const Record& record) {
-    const std::array<uint32_t, 5> fields = {
-        static_cast<uint32_t>(phase_of(record)), record.call(), record.recompute_pass(),
-        static_cast<uint32_t>(record.tensor().reduction()),
-        static_cast<uint32_t>(record.site().size())};
+    const std::array<uint32_t, 5> fields = {static_cast<uint32_t>(phase_of(record)), record.call(),
+                                            record.recompute_pass(),
+                                            static_cast<uint32_t>(record.tensor().reduction()),
+                                            static_cast<uint32_t>(record.site().size())};
     text_.assign(reinterpret_cast<const char*>(fields.data()), sizeof fields)
         .append(record.site())
         .append(record.tensor().name());
@@ -125,13 +125,12 @@ class Collector {
     tensor.pending = tensor.pending || !piece.tensor().has_fingerprint();
     Shard shard = shard_of(piece, coverages_);
     auto same = entry.shards.find(shard.region);
-    if (same == entry.shards.end()) same = entry.shards.emplace(Region(shard.region), std::move(shard)).first;
+    if (same == entry.shards.end())
+      same = entry.shards.emplace(Region(shard.region), std::move(shard)).first;
     same->second.copies.push_back(piece);
 
     const Record* operation = timeline.operation_of(*piece.record);
     if (operation != nullptr) {
-      tensor.reduction_length =
-          std::max<uint64_t>(tensor.reduction_length, operation->scope_begin().reduction_length());
       for (const uint64_t id : inputs_of(*operation)) {
         if (const Record* input = timeline.find(id); input != nullptr && input->has_tensor()) {
           entry.inputs.insert(numbers_[timeline.index_of(*input)]);
@@ -159,6 +158,12 @@ class Collector {
 TensorKey TensorKey::of(const Record& record) {
   return {phase_of(record), record.site(),           record.tensor().name(),
           record.call(),    record.recompute_pass(), record.tensor().reduction()};
+}
+
+bool Shard::copies_agree() const {
+  return std::all_of(copies.begin() + 1, copies.end(), [&](const Event& copy) {
+    return copy.fingerprint().hash() == first().fingerprint().hash();
+  });
 }
 
 bool WholeTensor::is_local() const {

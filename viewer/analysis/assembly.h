@@ -41,6 +41,8 @@ struct Shard {
   std::vector<Event> copies;  // by rank
 
   [[nodiscard]] const Event& first() const { return copies.front(); }
+  // In every bit.
+  [[nodiscard]] bool copies_agree() const;
 };
 
 struct WholeTensor {
@@ -49,7 +51,6 @@ struct WholeTensor {
   // What its operations read, in this step and in the one before.
   std::set<TensorKey> inputs;
   std::set<TensorKey> earlier_inputs;
-  uint64_t reduction_length = 0;
   // The longest chain of recorded tensors that leads to it. Orders tensors across ranks.
   int depth = 0;
   // No operation says what it was made from, so the tensor recorded before it stands in.
@@ -72,7 +73,7 @@ class Assembly {
   // The step must outlive this.
   explicit Assembly(const Step& step);
 
-  // Some of the dataflow was inferred from hashes, and not from the records' shapes alone.
+  // Some of the dataflow was inferred from hashes, and not from the records' structure alone.
   [[nodiscard]] bool rests_on_values() const { return rests_on_values_; }
 
   [[nodiscard]] const std::map<TensorKey, WholeTensor>& tensors() const { return tensors_; }

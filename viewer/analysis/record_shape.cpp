@@ -33,8 +33,10 @@ void for_each_id(const WireField& field, const Visit& visit) {
   }
 }
 
-uint32_t inputs_field(uint32_t kind) {
-  return kind == f::record::collective ? f::collective::inputs : f::scope_begin::inputs;
+// This one says how far an operation's inputs may be trusted.
+bool is_structural(const WireField& attribute) {
+  return trace::as_text(trace::find_field(attribute.bytes, f::attribute::key).bytes) ==
+         "inferred_inputs";
 }
 
 uint32_t fingerprint_field(uint32_t kind) {
@@ -138,19 +140,26 @@ bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles
   return for_each_field(bytes, copy) && plain;
 }
 
-void copy_inputs(const trace::RecordHead& from, google::protobuf::RepeatedField<uint64_t>& to) {
+void copy_ids(ByteSpan message, uint32_t number, google::protobuf::RepeatedField<uint64_t>& to) {
   to.Clear();
-  for_each_field(from.body, [&](const WireField& field) {
-    if (field.number == inputs_field(from.kind)) for_each_id(field, [&](uint64_t id) { to.Add(id); });
+  for_each_field(message, [&](const WireField& field) {
+    if (field.number == number) for_each_id(field, [&](uint64_t id) { to.Add(id); });
   });
+}
+
+void prefetch(const void* start, size_t size) {
+  constexpr size_t line = 64;
+  for (size_t offset = 0; offset < size; offset += line)
+    __builtin_prefetch(static_cast<const char*>(start) + offset);
 }
 
 }  // namespace
 
-[[gnu::flatten]] uint64_t shape_of(const trace::RecordHead& head, const StepIds& ids) {
+[[gnu::flatten]] RecordShape shape_of(const trace::RecordHead& head, const StepIds& ids) {
   const auto distance = [&](uint64_t id) { return id < ids.first ? 0 : id - ids.first + 1; };
   const auto pair = [](uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; };
   Hash hash;
+  Hash details;
   hash.add(distance(head.id));
   hash.add(distance(head.scope));
   hash.add(pair(head.microbatch, head.phase));
@@ -158,17 +167,32 @@ void copy_inputs(const trace::RecordHead& from, google::protobuf::RepeatedField<
   hash.add(pair(head.virtual_stage, head.anomalies));
   hash.add(head.kind);
   if (!head.site.empty()) hash.add(head.site.data(), head.site.size());
+  const auto add_input = [&](uint64_t id) {
+    hash.add(id < ids.first ? ids.shape_of_earlier(id) : distance(id));
+  };
   switch (head.kind) {
     case f::record::scope_begin:
+      hash.add(for_each_field(head.body, [&](const WireField& field) {
+        if (field.number == f::scope_begin::inputs) return for_each_id(field, add_input);
+        const bool detail = field.number == f::scope_begin::reduction_length ||
+                            (field.number == f::scope_begin::attributes && !is_structural(field));
+        (detail ? details : hash).add(field);
+      }));
+      break;
     case f::record::collective:
       hash.add(for_each_field(head.body, [&](const WireField& field) {
-        if (field.number == inputs_field(head.kind)) {
-          for_each_id(field, [&](uint64_t id) {
-            hash.add(id < ids.first ? ids.shape_of_earlier(id) : distance(id));
-          });
-        } else if (head.kind != f::record::collective || field.number != f::collective::sequence) {
-          hash.add(field);
-        }
+        if (field.number == f::collective::inputs) return for_each_id(field, add_input);
+        if (field.number != f::collective::sequence) hash.add(field);
+      }));
+      break;
+    case f::record::launch: {
+      const bool refused = !trace::find_field(head.body, f::launch::error).bytes.empty();
+      (refused ? hash : details).add(head.body.data(), head.body.size());
+      break;
+    }
+    case f::record::decision:
+      hash.add(for_each_field(head.body, [&](const WireField& field) {
+        (field.number == f::decision::attributes ? details : hash).add(field);
       }));
       break;
     case f::record::tensor:
@@ -188,7 +212,26 @@ void copy_inputs(const trace::RecordHead& from, google::protobuf::RepeatedField<
     default:
       if (!head.body.empty()) hash.add(head.body.data(), head.body.size());
   }
-  return hash.value();
+  return {hash.value(), details.value()};
+}
+
+void prefetch_sketch(const trace::Tensor& tensor) {
+  const auto& sketch = tensor.fingerprint().sketch();
+  prefetch(sketch.data(), sketch.size() * sizeof(float));
+}
+
+void prefetch_numbers(std::span<const Record> records) {
+  // Each pointer can be followed only once the one before it has arrived.
+  constexpr size_t stride = 6;
+  if (records.size() <= 3 * stride) return;
+  const Record& far = records[3 * stride];
+  if (far.has_completion()) __builtin_prefetch(&far.completion(), 1);
+  if (far.has_scope_begin()) __builtin_prefetch(&far.scope_begin(), 1);
+  if (far.has_collective()) prefetch(&far.collective(), sizeof(trace::Collective));
+  if (far.has_tensor()) prefetch(&far.tensor(), sizeof(trace::Tensor));
+  if (const Record& nearer = records[2 * stride]; nearer.has_tensor())
+    prefetch(&nearer.tensor().fingerprint(), sizeof(trace::Fingerprint));
+  if (records[stride].has_tensor()) prefetch_sketch(records[stride].tensor());
 }
 
 bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles) {
@@ -199,22 +242,20 @@ bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles)
   to.set_step(from.step);
   switch (from.kind) {
     case f::record::scope_begin:
-      copy_inputs(from, *to.mutable_scope_begin()->mutable_inputs());
+      copy_ids(from.body, f::scope_begin::inputs, *to.mutable_scope_begin()->mutable_inputs());
       return true;
     case f::record::collective:
-      copy_inputs(from, *to.mutable_collective()->mutable_inputs());
+      copy_ids(from.body, f::collective::inputs, *to.mutable_collective()->mutable_inputs());
       to.mutable_collective()->set_sequence(field(f::collective::sequence).value);
       return true;
-    case f::record::tensor:
-    case f::record::tensor_result: {
-      const WireField print = field(fingerprint_field(from.kind));
+    case f::record::tensor: {
+      const WireField print = field(f::tensor::fingerprint);
       return print.number == 0 ||
-             copy_fingerprint(print.bytes,
-                              from.kind == f::record::tensor
-                                  ? *to.mutable_tensor()->mutable_fingerprint()
-                                  : *to.mutable_tensor_result()->mutable_fingerprint(),
+             copy_fingerprint(print.bytes, *to.mutable_tensor()->mutable_fingerprint(),
                               with_profiles);
     }
+    case f::record::tensor_result:
+      return false;  // It has handed its fingerprint to its tensor.
     case f::record::completion:
       to.mutable_completion()->set_device_start_ns(field(f::completion::device_start_ns).value);
       to.mutable_completion()->set_device_end_ns(field(f::completion::device_end_ns).value);

@@ -1,12 +1,14 @@
-// Splits a record into its numbers and its shape. The numbers are what changes between two healthy
-// steps: times, ids, sequence numbers, metrics and the finite part of fingerprints. The shape is
-// everything else, including fields that this version does not know.
+// Splits a record into three parts, by what may change between two healthy steps:
+// - numbers: times, ids, sequence numbers, metrics and the finite part of fingerprints;
+// - details, which no check of a run's structure reads: the values of attributes, reduction
+//   lengths, and the particulars of an accepted launch;
+// - structure: everything else, including fields that this version does not know.
 #pragma once
 
 #include <functional>
 
 #include "formats/trace/record_head.h"
-#include "viewer/analysis/records.h"
+#include "viewer/analysis/step.h"
 
 namespace rankscope::analysis {
 
@@ -18,11 +20,14 @@ struct StepIds {
   std::function<uint64_t(uint64_t id)> shape_of_earlier;
 };
 
-// A hash of the shape.
-uint64_t shape_of(const trace::RecordHead& head, const StepIds& ids);
+RecordShape shape_of(const trace::RecordHead& head, const StepIds& ids);
 
-// Gives a record the numbers of another with the same shape. Returns false if they are not
-// encoded in the usual way, and need a full parse.
+// Gives a record the numbers of another with the same shape. False means that it must be parsed.
 bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles);
+
+void prefetch_sketch(const trace::Tensor& tensor);
+
+// Asks the cache for what `copy_numbers` will soon write, when it goes through these in order.
+void prefetch_numbers(std::span<const Record> records);
 
 }  // namespace rankscope::analysis

@@ -1,31 +1,54 @@
 #include "viewer/analysis/sketch.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
 namespace rankscope::analysis {
 namespace {
 
-std::vector<double> scaled(const google::protobuf::RepeatedField<float>& values, double factor) {
-  std::vector<double> result(values.size());
-  std::ranges::transform(values, result.begin(), [&](float value) { return value * factor; });
-  return result;
+// Loops over this many elements become vector instructions.
+constexpr size_t block = 8;
+
+template <typename Body>
+[[gnu::always_inline]] inline void in_blocks(size_t size, const Body& body) {
+  size_t start = 0;
+  for (; start + block <= size; start += block) {
+#pragma GCC unroll 8
+    for (size_t lane = 0; lane < block; ++lane) body(start + lane, lane);
+  }
+  for (size_t lane = 0; start + lane < size; ++lane) body(start + lane, lane);
 }
 
-void add_scaled(std::vector<double>& to, const std::vector<double>& from, double factor) {
-  to.resize(std::max(to.size(), from.size()));
-  for (size_t i = 0; i < from.size(); ++i) to[i] += factor * from[i];
+template <typename Number>
+void add_scaled(double* __restrict to, const Number* __restrict from, size_t size, double factor) {
+  in_blocks(size, [=](size_t i, size_t /*lane*/) { to[i] += factor * from[i]; });
+}
+
+template <typename Numbers>
+void add_scaled(std::vector<double>& to, const Numbers& from, double factor) {
+  const auto size = static_cast<size_t>(from.size());
+  if (to.size() < size) to.resize(size);
+  add_scaled(to.data(), from.data(), size, factor);
+}
+
+template <typename Term>
+double sum_of(size_t size, const Term& term) {
+  std::array<double, block> sums{};
+  in_blocks(size, [&](size_t i, size_t lane) { sums[lane] += term(i); });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 }  // namespace
 
-Sketch::Sketch(const trace::Tensor& tensor) {
+Sketch::Sketch(const trace::Tensor& tensor, bool with_profiles) {
   const trace::Fingerprint& print = tensor.fingerprint();
   const double factor = std::ldexp(1.0, print.exponent()) / scale_of(tensor);
-  lanes = scaled(print.sketch(), factor);
-  row_profile = scaled(print.row_profile(), factor);
-  column_profile = scaled(print.column_profile(), factor);
+  add_scaled(lanes, print.sketch(), factor);
+  if (!with_profiles) return;
+  add_scaled(row_profile, print.row_profile(), factor);
+  add_scaled(column_profile, print.column_profile(), factor);
 }
 
 void Sketch::add(const Sketch& other, double factor) {
@@ -40,8 +63,14 @@ Sketch operator-(Sketch a, const Sketch& b) {
 }
 
 double dot(const Sketch& a, const Sketch& b) {
-  const auto shared = static_cast<ptrdiff_t>(std::min(a.lanes.size(), b.lanes.size()));
-  return std::inner_product(a.lanes.begin(), a.lanes.begin() + shared, b.lanes.begin(), 0.0);
+  return sum_of(std::min(a.lanes.size(), b.lanes.size()),
+                [&](size_t i) { return a.lanes[i] * b.lanes[i]; });
+}
+
+double squared_distance(const Sketch& a, const Sketch& b) {
+  if (a.lanes.size() != b.lanes.size()) return squared_norm(a - b);
+  return sum_of(a.lanes.size(),
+                [&](size_t i) { return (a.lanes[i] - b.lanes[i]) * (a.lanes[i] - b.lanes[i]); });
 }
 
 double scale_of(const trace::Tensor& tensor) { return tensor.scale() == 0 ? 1 : tensor.scale(); }

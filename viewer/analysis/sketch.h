@@ -16,8 +16,10 @@ struct Sketch {
   std::vector<double> column_profile;
 
   Sketch() = default;
-  explicit Sketch(const trace::Tensor& tensor);
+  // The profiles only say where two tensors differ, and take most of the time to add up.
+  explicit Sketch(const trace::Tensor& tensor, bool with_profiles = true);
 
+  // `other` must be another object.
   void add(const Sketch& other, double factor = 1);
 };
 
@@ -26,6 +28,9 @@ Sketch operator-(Sketch a, const Sketch& b);
 // Estimates the inner product of the tensors.
 double dot(const Sketch& a, const Sketch& b);
 inline double squared_norm(const Sketch& sketch) { return dot(sketch, sketch); }
+
+// `squared_norm(a - b)`, without making the difference.
+double squared_distance(const Sketch& a, const Sketch& b);
 
 double scale_of(const trace::Tensor& tensor);
 

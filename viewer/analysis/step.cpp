@@ -66,6 +66,7 @@ Timeline::Timeline(const trace::Process& process, int64_t step, std::vector<Reco
     if (pending == nullptr || !pending->has_tensor()) continue;
     trace::Tensor& tensor = *records_[index_of(*pending)].mutable_tensor();
     tensor.mutable_fingerprint()->Swap(record.mutable_tensor_result()->mutable_fingerprint());
+    record.mutable_tensor_result()->clear_fingerprint();
     tensor.set_value_bytes(record.tensor_result().value_bytes());
     tensor.set_pending(false);
     // Whether it was a mask could be told only from the values.
@@ -184,7 +185,7 @@ bool Step::empty() const {
 bool Step::is_large() const {
   size_t records = 0;
   for (const Timeline& timeline : timelines) records += timeline.records().size();
-  return records > 5000;
+  return records > 1000;
 }
 
 std::optional<double> Step::metric(std::string_view name) const {

@@ -110,6 +110,13 @@ struct Step {
 // Step -1 gives what was recorded before the first step and after the last, and failures between.
 Step load_step(const Run& run, int64_t number);
 
+// Hashes of all of a record but its numbers.
+struct RecordShape {
+  uint64_t structure = 0;
+  uint64_t details = 0;
+  bool operator==(const RecordShape&) const = default;
+};
+
 // Loads one step after another into the same memory. Most steps of a job repeat the one before with
 // other numbers, and then only those numbers are decoded.
 class StepLoader {
@@ -118,12 +125,12 @@ class StepLoader {
   explicit StepLoader(const Run& run) : run_(&run) {}
 
   // `step` is empty, or as the last call left it. Returns whether every record kept its address and
-  // its shape, which record_shape.h defines.
+  // its structure, which record_shape.h defines.
   bool load(int64_t number, Step& step);
 
  private:
   const Run* run_;
-  std::vector<std::vector<uint64_t>> shapes_;  // by timeline and record
+  std::vector<std::vector<RecordShape>> shapes_;  // by timeline and record
 };
 
 // About how many records a process has in a step, from its summaries.

@@ -78,9 +78,9 @@ class StoredStep {
     auto* copy = static_cast<uint8_t*>(memory_.allocate(bytes.size(), 1));
     std::ranges::copy(bytes, copy);
     const auto moved = [&](const void* part, size_t size) {
-      return size == 0 ? trace::ByteSpan()
-                       : trace::ByteSpan(copy + (static_cast<const uint8_t*>(part) - bytes.data()),
-                                         size);
+      return size == 0
+                 ? trace::ByteSpan()
+                 : trace::ByteSpan(copy + (static_cast<const uint8_t*>(part) - bytes.data()), size);
     };
     head.site = trace::as_text(moved(head.site.data(), head.site.size()));
     head.body = moved(head.body.data(), head.body.size());
@@ -140,15 +140,15 @@ Record name_of_tensor(const Record& tensor) {
 
 // A timeline adds to these what later records say of them, which another step may not say.
 bool is_completed_later(const trace::RecordHead& head) {
-  return head.kind == Record::kLaunch || head.kind == Record::kTensorResult ||
+  return head.kind == Record::kLaunch ||
          (head.kind == Record::kTensor &&
           trace::find_field(head.body, trace::field::tensor::fingerprint).number == 0);
 }
 
 // Replaces a timeline, and its records' shapes, with those of another step. `follows` says that it
-// holds the step before. Returns whether the shapes are the same.
+// holds the step before. Returns whether the structure is the same.
 bool reload(const Run& run, size_t index, int64_t number, bool follows, Timeline& timeline,
-            std::vector<uint64_t>& shapes) {
+            std::vector<RecordShape>& shapes) {
   StoredStep stored(run, index, number);
   // A kernel that fails on the device was accepted at first.
   const bool bare_launches = run.is_lean() && !stored.has_failure;
@@ -158,26 +158,30 @@ bool reload(const Run& run, size_t index, int64_t number, bool follows, Timeline
     const Record* tensor = follows ? timeline.find(id) : nullptr;
     if (tensor == nullptr || !tensor->has_tensor()) return 0;
     if (!earlier.contains(id)) earlier.emplace(id, name_of_tensor(*tensor));
-    return shapes[timeline.index_of(*tensor)];
+    return shapes[timeline.index_of(*tensor)].structure;
   };
   const StepIds ids{stored.first_id, shape_of_earlier};
-  std::vector<uint64_t> new_shapes;
+  std::vector<RecordShape> new_shapes;
   new_shapes.reserve(stored.records.size());
-  for (const Encoded& record : stored.records)
-    new_shapes.push_back(shape_of(record.head, ids) + (bare_launches ? 1 : 0));
-  const std::vector<uint64_t> old_shapes = std::exchange(shapes, new_shapes);
-  const bool same = new_shapes == old_shapes;
+  for (const Encoded& record : stored.records) {
+    RecordShape& shape = new_shapes.emplace_back(shape_of(record.head, ids));
+    if (bare_launches && record.head.kind == Record::kLaunch) shape.details = 0;
+  }
+  const std::vector<RecordShape> old_shapes = std::exchange(shapes, new_shapes);
+  const bool same = std::ranges::equal(new_shapes, old_shapes, {}, &RecordShape::structure,
+                                       &RecordShape::structure);
 
   const bool was_finished = timeline.finished();
   std::vector<Record> records = std::move(timeline).take_records();
   records.resize(stored.records.size());
   size_t kept = 0;
   for (size_t i = 0; i < records.size(); ++i) {
+    prefetch_numbers(std::span(records).subspan(i));
     const auto& [head, bytes] = stored.records[i];
     Record& record = records[kept];
-    const bool alike = same || (kept < old_shapes.size() && old_shapes[kept] == new_shapes[i] &&
-                                !is_completed_later(head));
-    if (!(alike && kept == i && copy_numbers(head, record, !run.is_lean())) &&
+    const bool alike = kept == i && i < old_shapes.size() && old_shapes[i] == new_shapes[i] &&
+                       (same || !is_completed_later(head));
+    if (!(alike && copy_numbers(head, record, !run.is_lean())) &&
         !(bare_launches && read_bare_launch(head, record))) {
       if (!parse(bytes, record)) continue;
       if (run.is_lean()) drop_profiles(record);
@@ -203,12 +207,13 @@ bool StepLoader::load(int64_t number, Step& step) {
   const bool fresh = step.timelines.empty();
   const bool follows = !fresh && number >= 0 && step.number + 1 == number;
   if (fresh) {
-    for (const size_t index : processes) step.timelines.emplace_back(run_->process(index), -1, std::vector<Record>());
+    for (const size_t index : processes)
+      step.timelines.emplace_back(run_->process(index), -1, std::vector<Record>());
     shapes_.assign(processes.size(), {});
   }
   step.number = number;
   const bool large = !processes.empty() &&
-                     estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
+                     estimate_records(run_->process(processes[0]), number) * processes.size() > 500;
   std::atomic<bool> same = !fresh;
   parallel_for(
       processes.size(),

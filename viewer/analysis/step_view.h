@@ -22,9 +22,10 @@ class StepView {
   // that cross over.
   void move_to(int64_t number);
 
-  // The earliest of the steps in a row that did what this one does, only with other numbers.
-  // Whatever does not look at values or times finds the same in all of them.
-  [[nodiscard]] int64_t pattern() const { return pattern_; }
+  // Stays as it is while the view moves to steps that repeat the last, only with other numbers.
+  // Whatever does not look at values or times finds the same in all of them, at the same addresses.
+  // No two views share a pattern.
+  [[nodiscard]] uint64_t pattern() const { return pattern_; }
 
   const Run& run;
   Step step;
@@ -32,8 +33,10 @@ class StepView {
   Causality causality;
 
  private:
+  static uint64_t new_pattern();
+
   StepLoader loader_;
-  int64_t pattern_ = step.number;
+  uint64_t pattern_ = new_pattern();
 };
 
 // A finding with its logical time in the step. Of several errors, the earliest is the root cause.

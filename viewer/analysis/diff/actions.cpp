@@ -62,6 +62,24 @@ std::vector<Action> actions_of(const Timeline& timeline, const ActionRules& rule
   return actions;
 }
 
+// In all that `action_of` reads.
+bool is_same_action(const Record& a, const Record& b) {
+  if (a.body_case() != b.body_case()) return false;
+  const auto facts = [](const Record& record) {
+    const trace::Launch& launch = record.launch();
+    const trace::Collective& call = record.collective();
+    return std::tuple(
+        std::string_view(record.site()), record.scope_begin().kind(),
+        std::string_view(record.scope_begin().name()), std::string_view(record.decision().chosen()),
+        std::string_view(record.decision().subject()), std::string_view(launch.kernel()),
+        std::string_view(launch.error()), launch.static_shared_bytes(),
+        launch.dynamic_shared_bytes(), call.kind(), std::string_view(call.group()), call.dtype(),
+        call.peer(), call.send_count(), call.receive_count());
+  };
+  return facts(a) == facts(b) && std::ranges::equal(a.launch().grid(), b.launch().grid()) &&
+         std::ranges::equal(a.launch().block(), b.launch().block());
+}
+
 std::string sentence(const Action* action, bool sizes) {
   if (action == nullptr) return "does nothing more";
   return fmt::format("{}{} at {}", action->what, sizes ? action->sizes : "",
@@ -107,6 +125,10 @@ std::optional<ActionComparison> compare_launch_shapes(const Timeline& a, const T
 }
 
 }  // namespace
+
+bool act_alike(const Timeline& a, const Timeline& b) {
+  return std::ranges::equal(a.records(), b.records(), is_same_action);
+}
 
 ActionComparison compare_actions(const Timeline& a, const Timeline& b, const ActionRules& rules) {
   const std::vector<Action> first = actions_of(a, rules);

@@ -30,4 +30,7 @@ ActionComparison compare_actions(const Timeline& a, const Timeline& b, const Act
 // if both runs asked for the same, and otherwise a note.
 std::vector<Clue> compare_decisions(const StepView& a, const StepView& b);
 
+// A quick test that `compare_actions` would find no difference under any rules.
+bool act_alike(const Timeline& a, const Timeline& b);
+
 }  // namespace rankscope::analysis

@@ -90,7 +90,7 @@ std::optional<Ratio> ratio_of(const WholeTensor* a, const WholeTensor* b) {
   double aa = 0;
   double ab = 0;
   double bb = 0;
-  for (const Part& part : compare(*a, *b, {.whole = true}).parts) {
+  for (const Part& part : compare(*a, *b, {.whole = true, .with_profiles = false}).parts) {
     if (part.a.non_finite + part.b.non_finite > 0) return std::nullopt;
     aa += squared_norm(part.a.sketch);
     ab += dot(part.a.sketch, part.b.sketch);

@@ -19,8 +19,9 @@ struct Pair {
 Shards real_shards(const WholeTensor& tensor) {
   Shards shards;
   for (const Shard& shard : tensor.shards) {
-    const bool known = std::ranges::all_of(
-        shard.copies, [](const Event& copy) { return copy.tensor().has_fingerprint(); });
+    const bool known = !tensor.pending || std::ranges::all_of(shard.copies, [](const Event& copy) {
+      return copy.tensor().has_fingerprint();
+    });
     if (known && shard.first().fingerprint().count() > 0) shards.push_back(&shard);
   }
   return shards;
@@ -89,11 +90,12 @@ bool covers_alike(const Pair& pair) {
   return signature(pair.a) * first.terms == signature(pair.b) * pair.a.front()->terms;
 }
 
-Side side_of(const Shards& shards) {
+Side side_of(const Shards& shards, bool with_profiles) {
   Side side;
   for (const Shard* shard : shards) {
-    const Event event = variants_of(*shard).front().front();
-    side.pieces.push_back({shard, event, Sketch(event.tensor())});
+    const Event event =
+        shard->copies_agree() ? shard->first() : variants_of(*shard).front().front();
+    side.pieces.push_back({shard, event, Sketch(event.tensor(), with_profiles)});
     side.sketch.add(side.pieces.back().sketch);
     side.hash += event.fingerprint().hash();
     side.count += event.fingerprint().count();
@@ -113,14 +115,15 @@ void replace_copy(Side& side, Piece& piece, const Event& copy) {
 // Where b's replicas disagree, keeps the one that the reference bears out and lists the others.
 void choose_replicas(Part& part, Comparison& comparison) {
   for (Piece& piece : part.b.pieces) {
+    if (piece.shard->copies_agree()) continue;
     const auto variants = variants_of(*piece.shard);
-    if (variants.size() == 1) continue;
     // Lower is better: finite where the reference is, then equal in every bit, then close.
     std::vector<std::tuple<bool, bool, double>> scores;
     for (const auto& variant : variants) {
       replace_copy(part.b, piece, variant.front());
       scores.emplace_back(count_non_finite(piece.event.tensor()) > 0 && part.a.non_finite == 0,
-                          part.b.hash != part.a.hash, squared_norm(part.b.sketch - part.a.sketch));
+                          part.b.hash != part.a.hash,
+                          squared_distance(part.b.sketch, part.a.sketch));
     }
     size_t best = std::ranges::min_element(scores) - scores.begin();
     const Sketch best_sketch(variants[best].front().tensor());
@@ -132,7 +135,7 @@ void choose_replicas(Part& part, Comparison& comparison) {
       }
       // By chance alone, two squared distances differ by this much: twice the inner product of the
       // gap between the copies with an unrelated error, at four standard deviations.
-      const double gap = squared_norm(Sketch(variants[i].front().tensor()) - best_sketch);
+      const double gap = squared_distance(Sketch(variants[i].front().tensor()), best_sketch);
       const double chance = 8 * std::sqrt(gap * std::get<2>(scores[best]) /
                                           static_cast<double>(best_sketch.lanes.size()));
       clear = clear && std::get<2>(scores[i]) - std::get<2>(scores[best]) > chance;
@@ -205,7 +208,7 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
       comparison.partial = true;
       continue;
     }
-    Part part{side_of(pair.a), side_of(pair.b)};
+    Part part{side_of(pair.a, pairing.with_profiles), side_of(pair.b, pairing.with_profiles)};
     choose_replicas(part, comparison);
     part.identical = (comparison.by_shard || !terms) && part.a.hash == part.b.hash &&
                      part.a.count == part.b.count && scale_of(a.sample()) == scale_of(b.sample());

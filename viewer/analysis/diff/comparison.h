@@ -64,6 +64,8 @@ struct Pairing {
   bool same_layout = false;
   // Both runs recorded all of the step, so that pieces which do not add up alike are a difference.
   bool whole = false;
+  // Without them, a comparison says how far apart the tensors are, and not where.
+  bool with_profiles = true;
 };
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing);

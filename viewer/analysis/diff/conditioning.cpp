@@ -123,8 +123,17 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
 
 }  // namespace
 
+uint64_t reduction_length_of(const WholeTensor& tensor) {
+  uint64_t longest = 0;
+  for (const Shard& shard : tensor.shards) {
+    if (const Record* operation = shard.first().timeline->operation_of(*shard.first().record))
+      longest = std::max<uint64_t>(longest, operation->scope_begin().reduction_length());
+  }
+  return longest;
+}
+
 double largest_possible_score(const WholeTensor& choices, const Assembly& assembly) {
-  auto score = static_cast<double>(choices.reduction_length);
+  auto score = static_cast<double>(reduction_length_of(choices));
   for (const auto role : {trace::TENSOR_ROLE_ACTIVATION, trace::TENSOR_ROLE_PARAMETER}) {
     const WholeTensor* input = largest_input(choices, role, assembly);
     score *= input == nullptr ? 0 : root_mean_square(*input);

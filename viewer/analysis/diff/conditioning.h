@@ -12,4 +12,7 @@ double conditioning_of(const Comparison& comparison, const Assembly& reference);
 // The largest score that a router could make of its inputs, were they aligned.
 double largest_possible_score(const WholeTensor& choices, const Assembly& assembly);
 
+// The most terms that any rank summed into one of its elements; 0 if unknown.
+uint64_t reduction_length_of(const WholeTensor& tensor);
+
 }  // namespace rankscope::analysis

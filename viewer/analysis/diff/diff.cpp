@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/input_error.h"
+#include "formats/parallel.h"
 #include "viewer/analysis/diff/actions.h"
 #include "viewer/analysis/diff/alignment.h"
 #include "viewer/analysis/diff/settings.h"
@@ -105,9 +106,10 @@ Clue difference_after_gap(Clue first, int64_t step) {
       .kind = Kind::divergence,
       .confidence = Confidence::unknown,
       .place = {.step = step},
-      .message = fmt::format("The runs differ in step {}, the first after those that the size limit "
-                             "deleted, so it is not known where that began",
-                             step),
+      .message =
+          fmt::format("The runs differ in step {}, the first after those that the size limit "
+                      "deleted, so it is not known where that began",
+                      step),
       .details = {fmt::format("What remains shows: {}.", first.finding.message)},
       .advice = "Record both runs with a larger --max-bytes, or bisect with --trace-steps."};
   return first;
@@ -139,6 +141,35 @@ struct Unplaced {
                 "run in the same layout."};
   }
 };
+
+// Nothing says how far healthy runs drift over deleted steps, so the step after them proves no bug.
+// It passes only if the runs are still close.
+void judge_after_gap(StepResult& result, int64_t step) {
+  constexpr double close = 0.01;
+  const bool suspect = !result.divergences.empty() || result.doubt;
+  result.divergences.clear();
+  result.doubt.reset();
+  StepAgreement& agreement = result.agreement;
+  agreement.detectable_error = std::max(agreement.detectable_error, close);
+  if (agreement.worst_error <= (suspect ? close : blinding_error)) return;
+  result.doubt = {
+      .kind = Kind::divergence,
+      .severity = Severity::warning,
+      .confidence = Confidence::unknown,
+      .place = {.step = step},
+      .message =
+          fmt::format("After the deleted steps the runs differ by {:.1e}, in {}. That may be "
+                      "drift or a bug",
+                      agreement.worst_error, agreement.worst_tensor),
+      .evidence = {{"error", agreement.worst_error}},
+      .advice = "To settle it, resume both runs from one checkpoint, without --max-bytes."};
+}
+
+// A program may fuse kernels where nothing records what passes between them.
+bool record_alike(const trace::Header& a, const trace::Header& b) {
+  return a.level() == b.level() && a.filters().steps() == b.filters().steps() &&
+         a.filters().sites() == b.filters().sites();
+}
 
 class RunDiff {
  public:
@@ -200,8 +231,9 @@ class RunDiff {
         if (has_error(report_.findings) || !reference_errors_.empty()) return i;
         examined_alone_.add(between);
       }
-      a.move_to(steps[i]);
-      b.move_to(steps[i]);
+      parallel_for(
+          2, [&](size_t run) { (run == 0 ? a : b).move_to(steps[i]); },
+          estimate_records(b_.process(b_.processes().front()), steps[i]) > 500);
       const bool has_noise = noise && !noise_lacks.contains(steps[i]);
       if (has_noise) noise->move_to(steps[i]);
       compare_step(a, b, has_noise ? &*noise : nullptr);
@@ -230,15 +262,25 @@ class RunDiff {
     add_metrics(b.step, " B", report_.series);
 
     std::vector<Clue> differences;
-    if (settings_.comparable) differences = compare_tensors(a, b, noise);
+    std::vector<Clue> own_a;
+    std::vector<Clue> own_b;
+    parallel_for(
+        3,
+        [&](size_t task) {
+          if (task == 0 && settings_.comparable) differences = compare_tensors(a, b, noise);
+          if (task == 1) own_a = examiner_a_.examine(a);
+          if (task == 2) own_b = examiner_b_.examine(b);
+        },
+        b.step.is_large());
     if (const std::pair patterns(a.pattern(), b.pattern());
         std::exchange(compared_patterns_, patterns) != patterns) {
       for (Clue& clue : compare_decisions(a, b)) {
         if (noted_decisions_.insert(clue.finding.message).second)
           report_.findings.push_back(std::move(clue.finding));
       }
-      if (settings_.repeatable && whole_) add_action_difference(a, b, differences);
     }
+    if (settings_.repeatable && whole_ && record_alike(a_.header(), b_.header()))
+      add_action_difference(a, b, differences);
     if (after_gap_ && !differences.empty())
       differences = {difference_after_gap(std::move(differences.front()), b.step.number)};
     if (!agreement_.exact && trimmed_.overlaps({0, b.step.number})) {
@@ -246,13 +288,13 @@ class RunDiff {
         clue.finding.details.emplace_back("It may have begun in the deleted steps.");
     }
 
-    for (Clue& clue : examiner_a_.examine(a)) {
+    for (Clue& clue : own_a) {
       if (is_error(clue)) reference_errors_.push_back(std::move(clue.finding));
     }
     // A reference that broke off or went wrong is no measure for what follows.
     diverged_ = reference_errors_.empty() && !differences.empty();
     if (!reference_errors_.empty()) differences.clear();
-    for (Clue& clue : merge_clues(std::move(differences), examiner_b_.examine(b))) {
+    for (Clue& clue : merge_clues(std::move(differences), std::move(own_b))) {
       report_.findings.push_back(std::move(clue.finding));
     }
   }
@@ -269,11 +311,7 @@ class RunDiff {
     StepResult result = steps_.compare_step(aligned.a ? *aligned.a : a, aligned.b ? *aligned.b : b,
                                             aligner_.projected() ? nullptr : noise, circumstances,
                                             {settings_.same_layout && aligned.same_cut, whole_});
-    if (after_gap_ && !agreement_.exact) {
-      // Nothing says how far healthy runs drift over the gap, so this step only measures it.
-      result.divergences.clear();
-      result.doubt.reset();
-    }
+    if (after_gap_ && !agreement_.exact) judge_after_gap(result, number);
     unplaced_.add(result);
     if (!doubt_) doubt_ = std::move(result.doubt);
     agreement_.compared += result.compared;
@@ -318,7 +356,7 @@ class RunDiff {
     std::optional<Clue> first;
     for (const Timeline& timeline : b.step.timelines) {
       const Timeline* reference = a.step.timeline_of(timeline.rank());
-      if (reference == nullptr) continue;
+      if (reference == nullptr || act_alike(*reference, timeline)) continue;
       ActionComparison actions =
           compare_actions(*reference, timeline, {.same_data = true, .same_rank = true});
       if (!actions.difference) continue;
@@ -472,7 +510,7 @@ class RunDiff {
   Examiner examiner_b_;
   Aligner aligner_;
   StepDiff steps_;
-  std::optional<std::pair<int64_t, int64_t>> compared_patterns_;
+  std::optional<std::pair<uint64_t, uint64_t>> compared_patterns_;
   std::optional<Finding> parting_;
   std::optional<Finding> doubt_;
   trace::StepSpans trimmed_;  // from either run

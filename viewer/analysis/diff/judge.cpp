@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/trace/values.h"
+#include "viewer/analysis/diff/conditioning.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -52,8 +53,8 @@ Sketch reference_sketch(const Comparison& comparison) {
 }
 
 double rounding_of(const Comparison& comparison, const Judgement& inputs) {
-  const auto terms =
-      static_cast<double>(std::max(comparison.b->reduction_length, comparison.a->reduction_length));
+  const auto terms = static_cast<double>(
+      std::max(reduction_length_of(*comparison.b), reduction_length_of(*comparison.a)));
   return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
 }
 

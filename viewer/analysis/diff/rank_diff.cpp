@@ -11,8 +11,8 @@
 #include "viewer/analysis/explain/examiner.h"
 #include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/explain/replicas.h"
-#include "viewer/analysis/words.h"
 #include "viewer/analysis/trimming.h"
+#include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
 namespace {

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 
+#include "formats/parallel.h"
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
 #include "viewer/analysis/explain/clues.h"
@@ -87,7 +88,16 @@ class Pass {
 
   StepResult run() {
     result_.agreement.step = b_.step.number;
-    for (size_t i = 0; i < order_.size(); ++i) visit(i);
+    // Judging goes in order, but measuring need not. A few at a time bound the memory.
+    constexpr size_t batch = 32;
+    const bool large = b_.step.is_large();
+    for (size_t first = 0; first < order_.size(); first += batch) {
+      std::vector<std::optional<Comparison>> measured(std::min(batch, order_.size() - first));
+      parallel_for(
+          measured.size(),
+          [&](size_t i) { measured[i] = compare_with_reference(order_[first + i], false); }, large);
+      for (size_t i = 0; i < measured.size(); ++i) visit(first + i, measured[i]);
+    }
     std::set<TensorKey> in_b;
     for (const WholeTensor* tensor : order_) in_b.insert(plain(tensor->key));
     for (const WholeTensor* tensor : a_.assembly.in_execution_order()) {
@@ -145,7 +155,8 @@ class Pass {
     }
   }
 
-  [[nodiscard]] std::optional<Comparison> compare_with_reference(const WholeTensor* tensor) const {
+  [[nodiscard]] std::optional<Comparison> compare_with_reference(const WholeTensor* tensor,
+                                                                 bool with_profiles) const {
     const WholeTensor* reference =
         tensor == nullptr ? nullptr : counterpart(a_.assembly, tensor->key);
     if (reference == nullptr) return std::nullopt;
@@ -156,14 +167,16 @@ class Pass {
     // Either run may have recorded such a tensor in only some of its microbatches.
     const bool patchy = hooked_ && is_activation(*tensor) && is_incidental(*tensor) &&
                         !cover_alike(*tensor, *reference);
-    return compare(*reference, *tensor, {pairing_.same_layout, pairing_.whole && !patchy});
+    return compare(*reference, *tensor,
+                   {pairing_.same_layout, pairing_.whole && !patchy, with_profiles});
   }
 
   [[nodiscard]] std::optional<double> noise_of(const WholeTensor& reference) const {
     const WholeTensor* nudged =
         noise_ == nullptr ? nullptr : counterpart(noise_->assembly, reference.key);
     if (nudged == nullptr || nudged->is_local()) return std::nullopt;
-    const Comparison comparison = compare(reference, *nudged, {.whole = noise_->step.finished()});
+    const Comparison comparison =
+        compare(reference, *nudged, {.whole = noise_->step.finished(), .with_profiles = false});
     if (comparison.parts.empty()) return std::nullopt;
     return comparison.error;
   }
@@ -190,7 +203,7 @@ class Pass {
            (any_piece(&tensor, is_over) && any_piece(reference, is_close));
   }
 
-  void visit(size_t index) {
+  void visit(size_t index, const std::optional<Comparison>& comparison) {
     const WholeTensor& tensor = *order_[index];
     const auto is_wrong = [&](const TensorKey& key) { return wrong_.contains(key); };
     const bool inherited = std::ranges::any_of(tensor.inputs, is_wrong);
@@ -200,7 +213,6 @@ class Pass {
       overflowed_.insert(tensor.key);
       return;
     }
-    const std::optional<Comparison> comparison = compare_with_reference(&tensor);
     if (!comparison) return pass_over(tensor);
     if (comparison->partial) note_absent(tensor);
     if (comparison->partial && comparison->parts.empty()) {
@@ -229,8 +241,9 @@ class Pass {
     // One finding an operation, from the first of its results that shows the rank.
     if (is_new ? result_.divergences.size() == most_divergences : !same->finding.ranks.empty())
       return;
-    Clue clue =
-        bug ? std::move(*bug) : describe_divergence(b_, *comparison, judgement, descendants(index));
+    Clue clue = bug ? std::move(*bug)
+                    : describe_divergence(b_, *compare_with_reference(&tensor, true), judgement,
+                                          descendants(index));
     if (!result_.unplaced.empty() && tensor.key.phase >= Phase::forward) {
       clue.finding.confidence = Confidence::likely;
       clue.finding.details.emplace_back(
@@ -252,7 +265,7 @@ class Pass {
         !comparison.identical()) {
       TensorKey margin_key = tensor.key;
       margin_key.name = "margin";
-      const auto margins = compare_with_reference(b_.assembly.find(margin_key));
+      const auto margins = compare_with_reference(b_.assembly.find(margin_key), false);
       const double score_error = judge_.has_parted(tensor)
                                      ? std::numeric_limits<double>::infinity()
                                      : judge_.worst_input(tensor).error *
@@ -369,7 +382,7 @@ class Pass {
         continue;
       reached.insert(tensor.key);
       if (tensor.sample().fingerprint().row_projections().empty()) continue;
-      if (auto comparison = compare_with_reference(&tensor))
+      if (auto comparison = compare_with_reference(&tensor, true))
         comparisons.push_back(std::move(*comparison));
     }
     return comparisons;

@@ -14,9 +14,8 @@
 #include "viewer/analysis/explain/movement.h"
 #include "viewer/analysis/explain/replicas.h"
 #include "viewer/analysis/explain/seams.h"
-#include "viewer/analysis/explain/sums.h"
-#include "viewer/analysis/words.h"
 #include "viewer/analysis/trimming.h"
+#include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -24,26 +23,6 @@ namespace {
 void append(std::vector<Clue>& to, std::vector<Clue> clues) {
   std::ranges::move(clues, std::back_inserter(to));
 }
-
-struct Detector {
-  std::vector<Clue> (*find)(const StepView&);
-  // Otherwise it looks only at the shapes of records, and finds nothing new in a repeated step.
-  bool reads_values;
-};
-
-constexpr std::array<Detector, 13> detectors = {{{find_backend_problems, false},
-                                                 {find_bad_boundaries, true},
-                                                 {find_bad_masks, true},
-                                                 {find_broken_seams, true},
-                                                 {find_illegal_launches, false},
-                                                 {find_failed_kernels, false},
-                                                 {find_collective_mismatches, false},
-                                                 {find_wrong_reductions, true},
-                                                 {find_unreduced_sums, false},
-                                                 {find_missing_movement, false},
-                                                 {find_wrong_gradient_norm, true},
-                                                 {find_recomputation_mismatches, true},
-                                                 {find_replica_mismatches, true}}};
 
 // An overflow makes Inf. It turns to NaN within the same operation only where the inputs were
 // large.
@@ -88,23 +67,38 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
     ++(tensor.pending ? pending_ : tensors_);
   if (view.step.number >= 0) add_metrics(view.step, "", series_);
 
+  // What looks only at the structure of records finds nothing new where a healthy step repeats.
   const bool known = healthy_pattern_ == view.pattern();
-  std::vector<Clue> clues;
+  using Detector = std::function<std::vector<Clue>(const StepView&)>;
+  const auto if_new = [&](Detector detector) { return known ? Detector() : std::move(detector); };
+  constexpr size_t non_finite = 1;
+  const std::array<Detector, 15> detectors = {
+      if_new(find_failed_checks),
+      [&](const StepView&) { return find_non_finite(view, trends_, known); },
+      if_new(find_backend_problems),
+      find_bad_boundaries,
+      find_bad_masks,
+      find_broken_seams,
+      if_new(find_illegal_launches),
+      if_new(find_failed_kernels),
+      if_new(find_collective_mismatches),
+      [&](const StepView&) { return reductions_.examine(view, known); },
+      if_new(find_unreduced_sums),
+      if_new(find_missing_movement),
+      find_wrong_gradient_norm,
+      find_recomputation_mismatches,
+      find_replica_mismatches};
   std::array<std::vector<Clue>, detectors.size()> found;
   parallel_for(
-      found.size() + 1,
+      found.size(),
       [&](size_t i) {
-        if (i == 0) {
-          clues = find_non_finite(view, trends_);
-          trends_.add(view);
-        } else if (detectors[i - 1].reads_values || !known) {
-          found[i - 1] = detectors[i - 1].find(view);
-        }
+        if (detectors[i]) found[i] = detectors[i](view);
+        if (i == non_finite) trends_.add(view);
       },
       view.step.is_large());
-  excuse_skipped_step(view, clues);
-  if (!known)
-    std::ranges::move(find_failed_checks(view), std::inserter(clues, clues.begin()));
+  const bool finite = found[non_finite].empty();
+  excuse_skipped_step(view, found[non_finite]);
+  std::vector<Clue> clues;
   for (std::vector<Clue>& some : found) append(clues, std::move(some));
   append(clues, repeated_data_.examine(view));
   drop_echoes(clues);
@@ -113,11 +107,9 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   });
   std::ranges::stable_sort(
       clues, {}, [](const Clue& clue) { return std::pair(clue.finding.severity, clue.time); });
-  if (!clues.empty() && is_error(clues.front())) {
-    add_consequences(view, clues);
-  } else {
-    healthy_pattern_ = view.pattern();
-  }
+  const bool failed = !clues.empty() && is_error(clues.front());
+  if (failed) add_consequences(view, clues);
+  healthy_pattern_ = finite && !failed ? std::optional(view.pattern()) : std::nullopt;
   for (Clue& clue : clues) weigh_trimmed_past(run_, clue.finding);
   return clues;
 }

@@ -6,6 +6,7 @@
 
 #include "viewer/analysis/explain/batch.h"
 #include "viewer/analysis/explain/non_finite.h"
+#include "viewer/analysis/explain/sums.h"
 
 namespace rankscope::analysis {
 
@@ -34,8 +35,9 @@ class Examiner {
   void conclude(std::vector<Finding>& findings);
 
   const Run& run_;
-  std::optional<int64_t> healthy_pattern_;
+  std::optional<uint64_t> healthy_pattern_;
   Trends trends_;
+  Reductions reductions_;
   RepeatedData repeated_data_;
   std::set<std::pair<Kind, Severity>> said_;
   // Steps that the loss scaler skipped, and what overflowed in the last step if it was one of them.

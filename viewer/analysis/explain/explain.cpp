@@ -8,8 +8,8 @@
 
 #include "viewer/analysis/explain/converted.h"
 #include "viewer/analysis/explain/examiner.h"
-#include "viewer/analysis/words.h"
 #include "viewer/analysis/trimming.h"
+#include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -76,7 +76,7 @@ Report explain(const trace::Reader& trace) {
 
 std::optional<Report> explain(const trace::Reader& trace, const Progress& progress) {
   const std::vector<Run> attempts = Run::attempts(trace);
-  double steps = 0;
+  double steps = 1;  // for verifying
   for (const Run& run : attempts) steps += static_cast<double>(run.steps().size() + 1);
   double done = 0;
   const auto go_on = [&](int begun) { return progress(std::exchange(done, done + begun) / steps); };

@@ -5,8 +5,8 @@
 #include <thread>
 #include <utility>
 
-#include "viewer/analysis/explain/clues.h"
 #include "formats/trace/wall_clock.h"
+#include "viewer/analysis/explain/clues.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -77,7 +77,8 @@ void find_work(const StepView& view, const Timeline& timeline, Fate& fate) {
     const bool begins = record.has_scope_begin() || record.has_collective();
     if (!begins && !record.has_tensor() && !record.has_launch()) continue;
     if (is_capture(record)) continue;
-    fate.busy_until_ns = std::max(fate.busy_until_ns, trace::unix_ns_of(timeline.header(), record.time_ns()));
+    fate.busy_until_ns =
+        std::max(fate.busy_until_ns, trace::unix_ns_of(timeline.header(), record.time_ns()));
     if (recovered(fate, record)) fate.inside_work = false;
     const auto outcome = begins ? timeline.outcome_of(record) : trace::OUTCOME_DONE;
     if (outcome == trace::OUTCOME_DONE || !is_operation(record)) {

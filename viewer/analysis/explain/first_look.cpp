@@ -10,11 +10,11 @@
 #include "formats/parallel.h"
 #include "formats/trace/origin.h"
 #include "formats/trace/record_head.h"
+#include "formats/trace/wall_clock.h"
 #include "viewer/analysis/explain/ending.h"
 #include "viewer/analysis/explain/examiner.h"
-#include "viewer/analysis/words.h"
-#include "formats/trace/wall_clock.h"
 #include "viewer/analysis/trimming.h"
+#include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -71,7 +71,8 @@ std::vector<Sign> first_signs(const Run& run, int64_t from, int64_t to) {
       const size_t index = std::get<1>(chunks[first + i]);
       const size_t at = std::get<2>(chunks[first + i]);
       const trace::Process& process = run.process(index);
-      if (trace::unix_ns_of(process.header, process.chunks[at].first_time_ns()) > earliest + closely_ns)
+      if (trace::unix_ns_of(process.header, process.chunks[at].first_time_ns()) >
+          earliest + closely_ns)
         return;
       run.reader().read_encoded(index, {&at, 1}, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
         const trace::RecordHead head(bytes);

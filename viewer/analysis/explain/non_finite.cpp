@@ -80,7 +80,8 @@ Event bad_padding_before(const StepView& view, const Event& event) {
   if (operation == nullptr) return {};
   std::vector<Event> readers{{event.timeline, operation}};
   for (const Record* call = operation; call < event.record; ++call) {
-    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of({event.timeline, call}) : nullptr;
+    const Exchange* exchange =
+        call->has_collective() ? view.causality.exchange_of({event.timeline, call}) : nullptr;
     for (size_t i = 0; exchange != nullptr && i < exchange->calls.size(); ++i) {
       const Event& peer = exchange->calls[i];
       readers.push_back({peer.timeline, call == operation
@@ -270,7 +271,8 @@ Ranks unseen_peers(const StepView& view, const Event& origin) {
   Ranks unseen;
   for (const Record* call = narrow ? operation : origin.timeline->records().data();
        call < origin.record; ++call) {
-    const Exchange* exchange = call->has_collective() ? view.causality.exchange_of({origin.timeline, call}) : nullptr;
+    const Exchange* exchange =
+        call->has_collective() ? view.causality.exchange_of({origin.timeline, call}) : nullptr;
     if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
     Ranks members{call->collective().peer()};
     const trace::Group* group = find_group(origin.timeline->header(), call->collective().group());
@@ -414,8 +416,9 @@ Clue describe_harmless_padding(const StepView& view, const std::vector<Event>& f
 
 }  // namespace
 
-std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
-  const std::vector<Event> firsts = first_of_each(view, is_non_finite);
+std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bool finite) {
+  const std::vector<Event> firsts =
+      finite ? std::vector<Event>() : first_of_each(view, is_non_finite);
   std::vector<Clue> clues;
   const auto contacts = view.causality.spread_from(firsts);
   std::vector<Event> origins;
@@ -441,7 +444,7 @@ std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends) {
   if (clues.empty()) {
     if (auto clue = find_non_finite_metric(view)) clues.push_back(std::move(*clue));
   }
-  if (clues.empty()) {
+  if (clues.empty() && !finite) {
     const std::vector<Event> padding = first_of_each(view, has_bad_padding);
     if (!padding.empty()) clues.push_back(describe_harmless_padding(view, padding));
   }

@@ -5,7 +5,7 @@
 
 namespace rankscope::analysis {
 
-// `trends` holds the steps before this one.
-std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends);
+// `trends` holds the steps before this one. `finite` says that its tensors are known to be.
+std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bool finite);
 
 }  // namespace rankscope::analysis

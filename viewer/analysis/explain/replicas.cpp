@@ -14,12 +14,6 @@
 namespace rankscope::analysis {
 namespace {
 
-bool differs(const Shard& shard) {
-  return is_declared_replica(shard) && std::ranges::any_of(shard.copies, [&](const Event& copy) {
-           return copy.fingerprint().hash() != shard.first().fingerprint().hash();
-         });
-}
-
 // "They differ by 0.01 of their norm; one is 1.010 times the other."
 std::string how_far(const Event& right, const Event& wrong, Evidence& evidence) {
   const Sketch a(right.tensor());
@@ -119,7 +113,7 @@ std::vector<Clue> find_replica_mismatches(const StepView& view) {
   for (const WholeTensor* tensor : view.assembly.in_execution_order()) {
     std::vector<const Shard*> shards;
     for (const Shard& shard : tensor->shards) {
-      if (differs(shard)) shards.push_back(&shard);
+      if (!shard.copies_agree() && is_declared_replica(shard)) shards.push_back(&shard);
     }
     if (!shards.empty()) return {describe_replica_mismatch(view, *tensor, shards)};
   }

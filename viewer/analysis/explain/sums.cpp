@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <memory>
 
+#include "formats/parallel.h"
 #include "viewer/analysis/explain/clues.h"
+#include "viewer/analysis/record_shape.h"
 #include "viewer/analysis/sketch.h"
 #include "viewer/analysis/words.h"
 
@@ -18,11 +21,7 @@ bool is_usable(const Record* tensor) {
          is_placed(tensor->tensor().placement()) && count_non_finite(tensor->tensor()) == 0;
 }
 
-struct Reduced {
-  Event call;
-  const Record* input = nullptr;
-  const Record* output = nullptr;
-};
+using Reduced = Reductions::Member;
 
 // Each member's one input and its result; empty unless all members recorded both.
 std::vector<Reduced> reduced_by(const Exchange& exchange) {
@@ -51,18 +50,23 @@ std::vector<Reduced> reduced_by(const Exchange& exchange) {
   return members;
 }
 
-std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchange) {
-  const std::vector<Reduced> members = reduced_by(exchange);
+std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchange,
+                                    const std::vector<Reduced>& members) {
   if (members.empty()) return std::nullopt;
+  // The members' records lie far apart. Asked for together, they come from memory together.
+  for (const Reduced& member : members) {
+    prefetch_sketch(member.input->tensor());
+    prefetch_sketch(member.output->tensor());
+  }
   const bool scatters = exchange.collective().kind() == trace::COLLECTIVE_KIND_REDUCE_SCATTER;
   Sketch expected;
   Sketch scattered;
   double terms = 0;
   for (const Reduced& member : members) {
-    const Sketch term(member.input->tensor());
+    const Sketch term(member.input->tensor(), false);
     expected.add(term);
     terms += std::sqrt(squared_norm(term));
-    scattered.add(Sketch(member.output->tensor()));
+    if (scatters) scattered.add(Sketch(member.output->tensor(), false));
   }
   // Each addition rounds once, in the dtype on the wire, and each sketch has a rounding of its own.
   const double epsilon =
@@ -72,8 +76,8 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
   std::vector<Event> wrong;
   Sketch result;
   for (const Reduced& member : members) {
-    Sketch own = scatters ? scattered : Sketch(member.output->tensor());
-    if (squared_norm(own - expected) <= allowed * allowed) continue;
+    Sketch own = scatters ? scattered : Sketch(member.output->tensor(), false);
+    if (squared_distance(own, expected) <= allowed * allowed) continue;
     if (wrong.empty()) result = std::move(own);
     wrong.push_back({member.call.timeline, member.output});
   }
@@ -117,7 +121,7 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
     finding.evidence.emplace_back("factor", factor);
   } else {
     finding.details.push_back(fmt::format("Its result is off by {:.2g} of the inputs' norm.",
-                                          std::sqrt(squared_norm(result - expected)) / terms));
+                                          std::sqrt(squared_distance(result, expected)) / terms));
   }
   if (scatters) leave_open(finding, exchange.members);
   finding.advice =
@@ -161,10 +165,20 @@ bool reads_partial_sum(const Timeline& timeline, const Record& operation, const 
 
 }  // namespace
 
-std::vector<Clue> find_wrong_reductions(const StepView& view) {
+std::vector<Clue> Reductions::examine(const StepView& view, bool repeats) {
+  const std::vector<Exchange>& exchanges = view.causality.exchanges();
+  members_.resize(exchanges.size());
+  std::vector<std::unique_ptr<Clue>> found(exchanges.size());
+  parallel_for(
+      exchanges.size(),
+      [&](size_t i) {
+        if (!repeats) members_[i] = reduced_by(exchanges[i]);
+        if (auto clue = check_reduction(view, exchanges[i], members_[i]))
+          found[i] = std::make_unique<Clue>(std::move(*clue));
+      },
+      view.step.is_large());
   std::vector<Clue> clues;
-  for (const Exchange& exchange : view.causality.exchanges()) {
-    auto clue = check_reduction(view, exchange);
+  for (const std::unique_ptr<Clue>& clue : found) {
     if (!clue) continue;
     if (clues.empty()) {
       clues.push_back(std::move(*clue));

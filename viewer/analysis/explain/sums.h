@@ -6,7 +6,21 @@
 namespace rankscope::analysis {
 
 // A reduction's result must be the sum of what went in.
-std::vector<Clue> find_wrong_reductions(const StepView& view);
+class Reductions {
+ public:
+  // One member's part in a reduction.
+  struct Member {
+    Event call;
+    const Record* input = nullptr;
+    const Record* output = nullptr;
+  };
+
+  // `repeats` says that the view has kept its pattern since the last call.
+  std::vector<Clue> examine(const StepView& view, bool repeats);
+
+ private:
+  std::vector<std::vector<Member>> members_;  // by exchange
+};
 
 // A partial sum must be reduced before use.
 std::vector<Clue> find_unreduced_sums(const StepView& view);
