@@ -27,9 +27,9 @@ inline std::string why_too_small(std::string_view name, uint64_t max_bytes, uint
 // InputError.
 inline uint64_t parse_max_bytes(std::string_view text, uint64_t ranks) {
   double size = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, size, std::chars_format::fixed);
-  std::string unit(rest, end);
+  const auto [rest, error] =
+      std::from_chars(text.data(), text.data() + text.size(), size, std::chars_format::fixed);
+  std::string unit(text.substr(static_cast<size_t>(rest - text.data())));
   for (char& c : unit) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
   if (const size_t power = std::string_view("KMGT").find(unit.c_str()[0]); power != unit.npos) {
     unit.erase(0, 1);

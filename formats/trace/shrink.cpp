@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <stdexcept>
 #include <utility>
 
@@ -16,9 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 
 Bytes latest_header(const std::vector<fs::path>& segments) {
-  for (auto segment = segments.rbegin(); segment != segments.rend(); ++segment) {
+  for (const fs::path& segment : std::views::reverse(segments)) {
     Bytes latest;
-    SegmentScanner scanner(*segment);
+    SegmentScanner scanner(segment);
     while (const auto chunk = scanner.next()) {
       if (Bytes record = read_header_record(scanner.file(), *chunk); !record.empty())
         latest = std::move(record);

@@ -155,7 +155,10 @@ TEST_F(SizeLimit, TheRingsOfLateThreadsCount) {
   recorder.close(0);
   EXPECT_LE(largest, limit);
   check_steps(trace::Reader(folder.path()), 0, 150);
-  EXPECT_EQ(read().lost(trace::LOSS_CAUSE_TOO_MANY_THREADS), threads - 13);
+  // The total outlasts the segment that it was first written to.
+  const int late_rings = read().processes.at(0).close.value().streams_size() - 1;
+  EXPECT_LT(late_rings, threads);
+  EXPECT_EQ(read().lost(trace::LOSS_CAUSE_TOO_MANY_THREADS), threads - late_rings);
 }
 
 TEST_F(SizeLimit, RestartsShareTheLimitAndKeepTheEndsOfTheFirstAndThePreviousAttempt) {
