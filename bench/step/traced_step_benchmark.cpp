@@ -163,7 +163,7 @@ void race(const fs::path& folder, int rounds, int threads) {
   write_data(folder / "data.jsonl", steps);
   const auto plan_with = [&](std::vector<std::string> flags) {
     flags.insert(flags.end(),
-                 {"--quiet", "--model=" MODEL, "--global-batch-size=1",
+                 {"--quiet", "--model", MODEL, "--global-batch-size=1",
                   fmt::format("--seq-length={}", tokens), fmt::format("--steps={}", steps),
                   "--data-path=" + (folder / "data.jsonl").string()});
     return make_plan(parse_options(flags), std::nullopt, 0);
@@ -193,12 +193,17 @@ void race(const fs::path& folder, int rounds, int threads) {
 int main(int count, char** arguments) {
   cpu_set_t cores;
   sched_getaffinity(0, sizeof cores, &cores);
-  const int rounds = count > 1 ? std::atoi(arguments[1]) : 40;
-  const int threads = count > 2 ? std::atoi(arguments[2]) : CPU_COUNT(&cores);
+  // What is no number reads as 0.
+  const auto argument = [&](int index, int usual) {
+    return index < count ? static_cast<int>(std::strtol(arguments[index], nullptr, 10)) : usual;
+  };
+  const int rounds = argument(1, 40);
+  const int threads = argument(2, CPU_COUNT(&cores));
   std::string folder = fs::temp_directory_path() / "rankscope-step-XXXXXX";
   int status = 0;
   try {
-    if (rounds < 6) throw std::runtime_error("usage: [ROUNDS, at least 6 [THREADS]]");
+    if (rounds < 6 || threads < 1)
+      throw std::runtime_error("usage: [ROUNDS, at least 6 [THREADS]]");
     if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot create " + folder);
     fmt::print(
         "traced step over untraced: bench/llama.json, fp32, {} tokens, {} threads\n"

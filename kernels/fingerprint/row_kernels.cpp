@@ -278,8 +278,9 @@ HWY_INLINE void add_group(TileRow* rows, const BlockKeys<count>& block_keys, uin
     ColumnKeys column_keys[block_parts];
 #pragma GCC unroll 4
     for (size_t r = 0; r < count; ++r) {
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values[r]) + ahead));
+      const uintptr_t later = reinterpret_cast<uintptr_t>(values[r]) + ahead;
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the tensor.
+      __builtin_prefetch(reinterpret_cast<const void*>(later));
       auto* bucket = reinterpret_cast<float*>(reinterpret_cast<std::byte*>(sums.buckets) +
                                               block_keys.bucket_bytes[r][block / block_columns]);
       const auto block_weight = hn::Set(floats, block_keys.weights[r][block / block_columns]);
