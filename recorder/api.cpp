@@ -138,6 +138,12 @@ uint32_t anomalies_of(const RankscopeDecision& decision) {
   return !requested.empty() && requested != chosen ? enums::anomaly_fallback : 0;
 }
 
+// Other metrics may be infinite by design, as a best loss is at first.
+uint32_t anomalies_of(std::string_view metric, double value) {
+  const bool bad = !std::isfinite(value) && (metric == "loss" || metric == "grad_norm");
+  return bad ? enums::anomaly_non_finite : 0;
+}
+
 // The record of a failure is worth the ring's headroom.
 Priority priority_for(uint32_t anomalies) {
   return (anomalies & enums::anomaly_failure) != 0 ? Priority::essential : Priority::ordinary;
@@ -303,7 +309,7 @@ void rankscope_failed_check(RankscopeRecorder* recorder, const RankscopeWhere* w
 void rankscope_metric(RankscopeRecorder* recorder, const RankscopeWhere* where, const char* name,
                       double value) {
   with_arguments(recorder, where, [&](const RankscopeWhere& place) {
-    const uint32_t anomalies = std::isfinite(value) ? 0 : enums::anomaly_non_finite;
+    const uint32_t anomalies = anomalies_of(Encoder::view(name), value);
     recorder->write(recorder->thread_ring(), Priority::ordinary, {&place, 0, anomalies},
                     [&](Encoder& out) { put_metric(out, name, value); });
   });

@@ -1,14 +1,13 @@
 #include "recorder/drain.h"
 
 #include <pthread.h>
-#include <sys/vfs.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <csignal>
 #include <exception>
 
+#include "formats/trace/folder.h"
 #include "recorder/abi.h"
 #include "recorder/records.h"
 
@@ -22,24 +21,6 @@ constexpr auto shortest_poll = 1ms;
 constexpr auto longest_poll = 16ms;
 constexpr uint64_t flush_interval_ns = 900'000'000;
 constexpr uint64_t batch_bytes = uint64_t{1} << 20;
-
-// There, written data stays in this host's cache, unseen by other hosts and lost with this one.
-bool is_network_file_system(const std::filesystem::path& folder) {
-  constexpr auto types = std::to_array<uint32_t>({
-      0x00006969,  // NFS
-      0x0bd00bd0,  // Lustre
-      0x47504653,  // GPFS
-      0x19830326,  // BeeGFS
-      0x00c36400,  // Ceph
-      0xff534d42,  // CIFS
-      0xfe534d42,  // SMB2
-      0x01021997,  // 9P
-      0x65735546,  // FUSE
-  });
-  struct statfs status{};
-  return statfs(folder.c_str(), &status) == 0 &&
-         std::ranges::count(types, static_cast<uint32_t>(status.f_type)) != 0;
-}
 
 // The job's handlers must not run on our thread. SIGBUS stays open: a ring can raise it, and a
 // fault whose signal is blocked ends the process.
@@ -106,7 +87,7 @@ bool Drain::attempt(const Write& write) {
 Drain::Drain(const Settings& settings, RingSet& rings, trace::Bytes header)
     : settings_(settings),
       rings_(rings),
-      on_network_(is_network_file_system(settings.folder)),
+      on_network_(trace::is_network_file_system(settings.folder)),
       segments_(settings.folder, settings.identity, settings.segment_bytes) {
   if (on_network_) segments_.make_durable();
   if (settings.max_bytes != 0) {

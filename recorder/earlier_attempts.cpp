@@ -1,12 +1,18 @@
 #include "recorder/earlier_attempts.h"
 
+#include <sys/file.h>
+
+#include <cerrno>
+#include <chrono>
 #include <cinttypes>
 #include <cstdio>
 #include <map>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 #include <tuple>
 
+#include "formats/trace/ring_reader.h"
 #include "formats/trace/shrink.h"
 #include "recorder/ring_set.h"
 
@@ -61,6 +67,38 @@ uint64_t bytes_of(const std::vector<Earlier>& processes) {
   return total;
 }
 
+// Waits until the heartbeat either moves or is too old.
+bool heart_beats(const fs::path& ring) {
+  constexpr uint64_t silence_ns = 3'000'000'000;
+  const auto heartbeat = [&] {
+    return trace::snapshot_ring(ring).value_or(trace::RingSnapshot()).heartbeat_unix_ns;
+  };
+  const uint64_t first = heartbeat();
+  const uint64_t deadline = std::min(first, now_ns(CLOCK_REALTIME)) + silence_ns;
+  while (now_ns(CLOCK_REALTIME) < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    if (heartbeat() != first) return true;
+  }
+  return false;
+}
+
+// Such as the training, when an evaluation starts beside it.
+bool is_running(const Earlier& process) {
+  const fs::path name = process.identity.file_prefix() + "stream" +
+                        std::to_string(trace::process_stream) + std::string(trace::ring_extension);
+  const auto ring = std::ranges::find(process.files.rings, name, &fs::path::filename);
+  if (ring == process.files.rings.end()) return false;
+  try {
+    const trace::File file = trace::File::open(*ring);
+    // Locks may be unsupported, or not reach other hosts.
+    if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0)
+      return errno == EWOULDBLOCK || heart_beats(*ring);
+    return trace::is_network_file_system(ring->parent_path()) && heart_beats(*ring);
+  } catch (const std::exception&) {
+    return true;  // It may be closing, and nothing else can be known.
+  }
+}
+
 void remove_files(const Earlier& process) {
   for (const auto* list : {&process.files.segments, &process.files.rings}) {
     std::error_code ignored;
@@ -74,6 +112,9 @@ uint64_t shrink_earlier_attempts(const Settings& settings) {
   std::vector<Earlier> earlier = find_earlier(settings);
   uint64_t room = settings.max_bytes / 2;
   if (const uint64_t bytes = bytes_of(earlier); bytes <= room) return bytes;
+
+  std::erase_if(earlier, is_running);
+  if (bytes_of(earlier) <= room) return bytes_of(find_earlier(settings));
 
   const uint32_t first = earlier.front().identity.attempt;
   const uint32_t latest = earlier.back().identity.attempt;

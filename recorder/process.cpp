@@ -130,6 +130,11 @@ Enrolment::~Enrolment() {
   while (handlers_at_work != 0) std::this_thread::yield();
 }
 
+void Enrolment::renew_signal_guard() {
+  const std::scoped_lock lock(enrolment_mutex);
+  guard_rings();
+}
+
 ThreadRing* Enrolment::look_up_thread_ring() const {
   const int saved_errno = errno;
   ThreadRing* ring = nullptr;

@@ -19,6 +19,9 @@ class Enrolment {
   Enrolment& operator=(const Enrolment&) = delete;
   ~Enrolment();
 
+  // For handlers that the job has installed since. See `guard_rings`.
+  static void renew_signal_guard();
+
   // The calling thread's ring, or nullptr if it can have none.
   [[nodiscard]] ThreadRing* thread_ring() const {
     const LastUsed& last = last_used;

@@ -32,6 +32,8 @@ Recording::Recording(Settings settings,
 
 // The header goes to disk at once, since a job may crash right after describing itself.
 void Recording::describe(int32_t section, GivenArray<RankscopeAttribute> attributes) {
+  // A job describes itself once it has set up its handlers.
+  Enrolment::renew_signal_guard();
   const std::scoped_lock lock(header_mutex_);
   header_.describe(section, attributes);
   drain_->write_header(header_.next_revision());

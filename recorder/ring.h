@@ -48,6 +48,7 @@ class alignas(64) Ring {
   // The size of the file of a ring that was asked for these bytes.
   static uint64_t file_bytes(uint64_t bytes);
 
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] uint32_t stream() const { return stream_; }
   [[nodiscard]] uint64_t capacity() const { return capacity_; }
   [[nodiscard]] uint64_t head() const { return head_.load(std::memory_order_acquire); }

@@ -134,7 +134,10 @@ class RingSet {
   [[nodiscard]] bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
 
   // The child of a fork shares the parent's files, and must leave them alone.
-  void disown() { disowned_ = true; }
+  void disown() {
+    disowned_ = true;
+    life_sign_.reset();
+  }
   [[nodiscard]] bool disowned() const { return disowned_; }
 
  private:
@@ -150,6 +153,8 @@ class RingSet {
   std::atomic<size_t> thread_count_ = 0;
   std::array<std::unique_ptr<ThreadRing>, max_threads> threads_;
   Ring process_ring_;
+  // Holds a lock on the process ring, which tells later attempts that this process still runs.
+  std::optional<trace::File> life_sign_;
   size_t most_threads_ = count_rings_that_fit();
 };
 

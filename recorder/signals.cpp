@@ -30,6 +30,7 @@ struct Hook {
   Action previous{};
 };
 constinit std::array<Hook, NSIG> hooks{};
+constinit Hook ring_guard{};
 
 void on_signal(int signal, siginfo_t* info, void* context);
 
@@ -222,7 +223,29 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   errno = saved_errno;
 }
 
+// For any other SIGBUS it steps aside, and lets the signal come again.
+void on_guarded_bus_error(int signal, siginfo_t* info, void* /*context*/) {
+  const int saved_errno = errno;
+  const bool from_kernel = (current_action(signal).sa_flags & SA_SIGINFO) != 0 && info->si_code > 0;
+  if (!from_kernel || !rescue_ring(info->si_addr)) {
+    sigaction(signal, &ring_guard.previous, nullptr);
+    if (!from_kernel) raise(signal);
+  }
+  errno = saved_errno;
+}
+
 }  // namespace
+
+void guard_rings() {
+  const Action current = current_action(SIGBUS);
+  // Only once, since a later handler may chain to the guard.
+  if (ring_guard.installed || is_ours(current)) return;
+  ring_guard = {.installed = true, .previous = current};
+  Action action{};
+  action.sa_sigaction = on_guarded_bus_error;
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+  sigaction(SIGBUS, &action, nullptr);
+}
 
 void install_signal_handlers(bool catch_all) {
   install(SIGBUS);
@@ -232,6 +255,10 @@ void install_signal_handlers(bool catch_all) {
 }
 
 void remove_signal_handlers() {
+  if (current_action(SIGBUS).sa_sigaction == on_guarded_bus_error) {
+    sigaction(SIGBUS, &ring_guard.previous, nullptr);
+    ring_guard.installed = false;
+  }
   for (int signal = 1; signal < NSIG; ++signal) {
     Hook& hook = hooks[signal];
     if (!hook.installed || !is_ours(current_action(signal))) continue;

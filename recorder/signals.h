@@ -6,6 +6,10 @@ namespace rankscope::recorder {
 // SIGBUS is always handled, and the other fatal signals if `catch_all`. Calls must not overlap.
 void install_signal_handlers(bool catch_all);
 
+// If the job has put a SIGBUS handler on top of ours, goes above it for the faults of rings.
+// Python's faulthandler passes a signal on without its address.
+void guard_rings();
+
 // Restores the earlier handlers, except where the job has since put one of its own on top.
 void remove_signal_handlers();
 

@@ -1,9 +1,12 @@
 #include "formats/trace/folder.h"
 
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstdint>
 #include <cstdlib>
 #include <string>
 #include <system_error>
@@ -36,6 +39,23 @@ bool is_the_disks_fault(const std::error_code& error) {
 }
 
 }  // namespace
+
+bool is_network_file_system(const fs::path& folder) {
+  constexpr auto types = std::to_array<uint32_t>({
+      0x00006969,  // NFS
+      0x0bd00bd0,  // Lustre
+      0x47504653,  // GPFS
+      0x19830326,  // BeeGFS
+      0x00c36400,  // Ceph
+      0xff534d42,  // CIFS
+      0xfe534d42,  // SMB2
+      0x01021997,  // 9P
+      0x65735546,  // FUSE
+  });
+  struct statfs status{};
+  return statfs(folder.c_str(), &status) == 0 &&
+         std::ranges::count(types, static_cast<uint32_t>(status.f_type)) != 0;
+}
 
 TraceFiles list_trace_files(const fs::path& folder) {
   TraceFiles files;

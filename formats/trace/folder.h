@@ -17,6 +17,9 @@ struct TraceFiles {
   std::vector<std::filesystem::path> rings;
 };
 
+// There, written data stays in this host's cache, unseen by other hosts and lost with this one.
+bool is_network_file_system(const std::filesystem::path& folder);
+
 // Throws InputError if `folder` is missing, is not a folder or cannot be read.
 TraceFiles list_trace_files(const std::filesystem::path& folder);
 

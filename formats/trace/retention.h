@@ -1,6 +1,7 @@
 // Chooses the segments that a process gives up to stay under a size limit.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -57,6 +58,10 @@ class Retention {
   void start_segment(std::filesystem::path path);
   // Of the latest segment.
   void add_chunk(ByteSpan summary, uint64_t bytes);
+  // Never gives up the last `count` segments so far.
+  void keep_latest(size_t count) {
+    segments_.resize(segments_.size() - std::min(count, segments_.size()));
+  }
   // Counts other files against the limit.
   void charge(uint64_t bytes) { used_ += bytes; }
 

@@ -45,16 +45,21 @@ void shrink_process(const TraceFiles& files, const ProcessIdentity& identity, ui
   Retention retention(
       limit, Extent::of_discarded(find_field(header_in(header), field::header::discarded).bytes));
   std::map<uint32_t, uint64_t> ends;
+  // The segments from the last record on hold the losses and the Close.
+  size_t ending = 0;
   for (const fs::path& segment : files.segments) {
     retention.start_segment(segment);
+    ++ending;
     SegmentScanner scanner(segment);
     while (const auto chunk = scanner.next()) {
       retention.add_chunk(chunk->summary,
                           sizeof(ChunkFrame) + chunk->summary.size() + chunk->frame.stored_bytes);
       const Extent::Range range = Extent::of_chunk(chunk->summary).ranges.front();
       ends[range.stream] = std::max(ends[range.stream], range.end);
+      if (range.stream != own_stream) ending = 1;
     }
   }
+  retention.keep_latest(ending);
   std::vector<RingSnapshot> rings;
   for (const fs::path& path : files.rings) {
     auto ring = snapshot_ring(path);

@@ -30,7 +30,7 @@ def dies_of(number):
     tiny.train(model)
 
 
-@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGABRT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGTERM])
 def test_a_signal_is_recorded_with_the_python_stack(number, tmp_path):
     assert run(dies_of, number, trace=tmp_path, check=False).codes == [-number]
     death = records(tmp_path, "death")[-1]

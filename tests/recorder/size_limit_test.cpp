@@ -190,6 +190,38 @@ TEST_F(SizeLimit, RestartsShareTheLimitAndKeepTheEndsOfTheFirstAndThePreviousAtt
   EXPECT_EQ(std::ranges::count_if(read().records, in_ring), 4 * 5);
 }
 
+TEST_F(SizeLimit, AnEarlierAttemptThatStillRunsIsLeftAlone) {
+  Recorder training = open();
+  train(training, 0, 100);
+  options.attempt = 1;
+  EXPECT_EQ(Child([&] { count(open(), 0, 1); }).wait().errors, "");
+  train(training, 100, 110);
+  EXPECT_EQ(training.close(0), RANKSCOPE_OK);
+  EXPECT_LT(check_steps(trace::Reader(folder.path()), 0, 110).spans().at(0).last, 70);
+}
+
+TEST_F(SizeLimit, AShrunkAttemptKeepsItsCloseHoweverLittleRoomItGets) {
+  options.max_bytes = 64 * limit;
+  Recorder first = open();
+  train(first, 0, 90);
+  rankscope_count_lost(first.get(), 3);
+  first.close(7);
+  options.attempt = 1;
+  options.world_size = 64;
+  open().close(0);
+  EXPECT_EQ(read().processes.at(0).close.value().exit_code(), 7);
+  EXPECT_EQ(read().lost(), 3);
+}
+
+TEST_F(SizeLimit, AMetricThatIsInfiniteByDesignIsNoAlarm) {
+  Recorder recorder = open();
+  for (const char* name : {"best_loss", "grad_norm"})
+    rankscope_metric(recorder.get(), nullptr, name, INFINITY);
+  recorder.close(0);
+  EXPECT_EQ(read().records.at(0).anomalies(), 0);
+  EXPECT_EQ(read().records.at(1).anomalies(), trace::ANOMALY_NON_FINITE);
+}
+
 TEST_F(SizeLimit, SmallEarlierAttemptsAreLeftAlone) {
   for (options.attempt = 0; options.attempt < 4; ++options.attempt) train(open(), 0, 5);
   EXPECT_EQ(read().records.size(), 4 * 5 * records_a_step);
