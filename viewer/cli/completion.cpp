@@ -62,9 +62,9 @@ struct Argument {
   std::string description;
 };
 
-// `command` is one of the program's own names, never the user's text.
 std::string help_of(const std::string& command) {
   const std::string line = fmt::format("/proc/{}/exe {} --help 2>/dev/null", getpid(), command);
+  // NOLINTNEXTLINE(bugprone-command-processor): `command` is our own name, never the user's text.
   const std::unique_ptr<FILE, int (*)(FILE*)> pipe(popen(line.c_str(), "r"), pclose);
   std::string text;
   for (int c = 0; pipe && (c = std::fgetc(pipe.get())) != EOF;) text += static_cast<char>(c);
