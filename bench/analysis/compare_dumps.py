@@ -15,11 +15,8 @@ from pathlib import Path
 import numpy as np
 from measure import expect_ok, measure
 
-TOKENS, VOCABULARY = 1024, 4096
-MODEL = (
-    "--hidden-size=512 --ffn-hidden-size=1408 --num-layers=4 --kv-channels=64 "
-    f"--vocab-size={VOCABULARY} --seq-length={TOKENS} --global-batch-size=1"
-)
+MODEL = Path(__file__).parents[1] / "llama.json"
+TOKENS = 1024
 LAYOUTS = {"a": "--tp=1", "b": "--tp=2"}
 ROUNDS = 5
 
@@ -29,7 +26,8 @@ def rankscope(*words: object) -> None:
 
 
 def record(folder: Path, name: str, steps: int) -> None:
-    flags = [*MODEL.split(), LAYOUTS[name], f"--steps={steps}", f"--data-path={folder}/data.jsonl"]
+    flags = [f"--model={MODEL}", LAYOUTS[name], f"--steps={steps}", f"--seq-length={TOKENS}"]
+    flags += ["--global-batch-size=1", f"--data-path={folder}/data.jsonl"]
     rankscope("train", *flags, "--trace", folder / name)
     rankscope("train", *flags, "--trace", folder / "full", "--level=full", "--overwrite")
     rankscope("export", folder / "full", "--format=npy", "-o", folder / f"{name}-dump")
@@ -60,10 +58,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        vocabulary = json.loads(MODEL.read_text())["vocab_size"]
         draw = random.Random(0)
         with (folder / "data.jsonl").open("w") as data:
             for _ in range(options.steps):
-                ids = [draw.randrange(VOCABULARY) for _ in range(TOKENS + 1)]
+                ids = [draw.randrange(vocabulary) for _ in range(TOKENS + 1)]
                 print(json.dumps({"input_ids": ids}), file=data)
         for name in LAYOUTS:
             record(folder, name, options.steps)

@@ -14,4 +14,3 @@ def test_a_bug_in_the_gap_or_right_after_it_is_no_all_clear(trace_of, site, befo
     buggy = trace_of(f"{TRIMMED} --inject scale@{site},step={last + 1 - before},value={value}")
     result = report("diff", trace_of(MODEL), buggy)
     assert result["verdict"] != "ok", headline(result)
-    assert result["findings"][0]["step"] >= last

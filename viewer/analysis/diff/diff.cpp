@@ -146,12 +146,11 @@ struct Unplaced {
 // It passes only if the runs are still close.
 void judge_after_gap(StepResult& result, int64_t step) {
   constexpr double close = 0.01;
-  const bool suspect = !result.divergences.empty() || result.doubt;
   result.divergences.clear();
   result.doubt.reset();
   StepAgreement& agreement = result.agreement;
   agreement.detectable_error = std::max(agreement.detectable_error, close);
-  if (agreement.worst_error <= (suspect ? close : blinding_error)) return;
+  if (agreement.worst_error <= close) return;
   result.doubt = {
       .kind = Kind::divergence,
       .severity = Severity::warning,
