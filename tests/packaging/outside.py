@@ -25,7 +25,6 @@ def check_the_demo(programs, folder):
     shutil.copytree(ROOT / "samples", folder / "samples")
     environment = {
         "PATH": f"{programs}:/usr/bin:/bin",
-        "HOME": str(folder),
         "RANKSCOPE_SAMPLE_FOLDER": str(folder / "demo"),
         "LD_DEBUG": "files",
         "LD_DEBUG_OUTPUT": str(folder / "loaded"),

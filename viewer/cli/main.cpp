@@ -53,6 +53,8 @@ void quicken_start_up() {
   words.push_back(nullptr);
   // A recorded job keeps its own environment.
   if (command != "record") quicken_start_up();
+  // Open MPI refuses to start without a home folder, which `env -i` and some services do not name.
+  if (command == "train") setenv("HOME", "/", 0);
   std::error_code ignored;
   const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
   execv(beside.c_str(), words.data());
