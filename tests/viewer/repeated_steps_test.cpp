@@ -255,7 +255,7 @@ TEST_F(RepeatedSteps, HealthyStepsShareAPatternAndKeepTheirEarlierInputs) {
 
 TEST_F(RepeatedSteps, WrongNumbersShowInAStepOfTheSameShape) {
   const auto print = [](Record& record) { return record.mutable_tensor()->mutable_fingerprint(); };
-  expect_error(Kind::collective_mismatch, [&](auto& step) { print(step[sum])->set_sketch(0, 1); });
+  expect_error(Kind::collective_mismatch, [&](auto& step) { print(step[term])->set_sketch(0, 1); });
   expect_error(Kind::replica_mismatch, [&](auto& step) { print(step[sum])->set_hash(1); });
   expect_error(Kind::non_finite, [](auto& step) { step[loss].mutable_metric()->set_value(NAN); });
   expect_error(Kind::collective_mismatch,

@@ -185,7 +185,7 @@ bool Step::empty() const {
 bool Step::is_large() const {
   size_t records = 0;
   for (const Timeline& timeline : timelines) records += timeline.records().size();
-  return records > 1000;
+  return records > 5000;
 }
 
 std::optional<double> Step::metric(std::string_view name) const {

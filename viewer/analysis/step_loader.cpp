@@ -213,7 +213,7 @@ bool StepLoader::load(int64_t number, Step& step) {
   }
   step.number = number;
   const bool large = !processes.empty() &&
-                     estimate_records(run_->process(processes[0]), number) * processes.size() > 500;
+                     estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
   std::atomic<bool> same = !fresh;
   parallel_for(
       processes.size(),

@@ -50,14 +50,17 @@ std::vector<Reduced> reduced_by(const Exchange& exchange) {
   return members;
 }
 
+// The hash is keyed by global coordinates, as the sketch is.
+bool have_same_bits(const trace::Tensor& a, const trace::Tensor& b) {
+  return a.fingerprint().hash() != 0 && a.fingerprint().hash() == b.fingerprint().hash() &&
+         a.scale() == b.scale();
+}
+
 std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchange,
                                     const std::vector<Reduced>& members) {
   if (members.empty()) return std::nullopt;
   // The members' records lie far apart. Asked for together, they come from memory together.
-  for (const Reduced& member : members) {
-    prefetch_sketch(member.input->tensor());
-    prefetch_sketch(member.output->tensor());
-  }
+  for (const Reduced& member : members) prefetch_sketch(member.input->tensor());
   const bool scatters = exchange.collective().kind() == trace::COLLECTIVE_KIND_REDUCE_SCATTER;
   Sketch expected;
   Sketch scattered;
@@ -75,9 +78,15 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
   const double allowed = 2 * epsilon * std::sqrt(static_cast<double>(members.size())) * terms;
   std::vector<Event> wrong;
   Sketch result;
+  const trace::Tensor* right = nullptr;
   for (const Reduced& member : members) {
-    Sketch own = scatters ? scattered : Sketch(member.output->tensor(), false);
-    if (squared_distance(own, expected) <= allowed * allowed) continue;
+    const trace::Tensor& output = member.output->tensor();
+    if (right != nullptr && (scatters || have_same_bits(output, *right))) continue;
+    Sketch own = scatters ? scattered : Sketch(output, false);
+    if (squared_distance(own, expected) <= allowed * allowed) {
+      right = &output;
+      continue;
+    }
     if (wrong.empty()) result = std::move(own);
     wrong.push_back({member.call.timeline, member.output});
   }
