@@ -17,6 +17,9 @@ set_source_files_properties(abi_test.cpp PROPERTIES COMPILE_DEFINITIONS
 add_library(slow_disk MODULE slow_disk.c)
 set_target_properties(slow_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 
-rankscope_add_test(recorder_hot_path_test
-  SOURCES hot_path_test.cpp
-  LIBRARIES rankscope rankscope_trace_reader)
+# It replaces malloc, as a sanitizer does.
+if(NOT RANKSCOPE_SANITIZE)
+  rankscope_add_test(recorder_hot_path_test
+    SOURCES hot_path_test.cpp
+    LIBRARIES rankscope rankscope_trace_reader)
+endif()
