@@ -121,7 +121,8 @@ class Accumulator {
       }
     });
     add_tile({tile_, count}, columns);
-    fold_columns();
+    // Padding has no global index, and so no band.
+    if (!columns.padding) fold_columns();
   }
 
   // Rows that floats cannot sum are rare, so they are looked for only once they have spoilt a tile.
