@@ -89,6 +89,9 @@ TEST_F(NoRoom, NoRoomForARingFailsTheOpenOrStopsTheRecording) {
 
 // Truncating a mapped file raises SIGBUS just as a full copy-on-write disk does.
 TEST_F(NoRoom, SigbusFromARingDoesNotEndTheJob) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "TSan holds a lock during an atomic store, and hangs if that store faults";
+#endif
   const Child child([&] {
     Recorder recorder = open();
     count(recorder, 0, 5);

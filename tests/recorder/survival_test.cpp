@@ -92,8 +92,11 @@ TEST_F(Survival, AfterSigkillEveryReturnedCallIsRecoveredOrCounted) {
     // With 1, every chunk starts a segment.
     options.segment_bytes = random() % 2 == 0 ? 1 : 32 << 10;
     options.max_bytes = limited ? 4 << 20 : 0;
-    const Child child([&] { count_until_killed(open(), threads, limited, returned); });
-    while (all_returned() <= (limited ? 1400 : 0)) std::this_thread::sleep_for(50us);
+    // Under a sanitizer, small records come too slowly to fill a ring before the kill.
+    const bool bulky = limited || round % 10 == 1;
+    const uint64_t least = limited ? 1400 : bulky ? 200 : 0;
+    const Child child([&] { count_until_killed(open(), threads, bulky, returned); });
+    while (all_returned() <= least) std::this_thread::sleep_for(50us);
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 8000));
     kill(child.pid(), SIGKILL);
     ASSERT_EQ(child.wait().signal, SIGKILL);
