@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measure import expect_ok, measure
+
+from bench.analysis.measure import expect_ok, measure
 
 MODEL = Path(__file__).parents[1] / "llama.json"
 TOKENS = 1024

@@ -8,7 +8,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from measure import Measurement, expect_ok, measure
+from bench.analysis.measure import Measurement, expect_ok, measure
 
 MICROBATCHES = 4
 

@@ -212,8 +212,9 @@ bool StepLoader::load(int64_t number, Step& step) {
     shapes_.assign(processes.size(), {});
   }
   step.number = number;
-  const bool large = !processes.empty() &&
-                     estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
+  const bool large =
+      !processes.empty() &&
+      estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
   std::atomic<bool> same = !fresh;
   parallel_for(
       processes.size(),
