@@ -12,7 +12,6 @@ namespace {
 
 using profile::Entry;
 using profile::Profile;
-using profile::RankProfile;
 using profile::Times;
 
 constexpr size_t most_rows = 4;
