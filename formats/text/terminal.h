@@ -14,4 +14,7 @@ std::string printable(std::string_view text);
 // The printable form of at most the first `max_bytes`, with "..." if there was more.
 std::string excerpt(std::string_view text, size_t max_bytes = 60);
 
+// One word of a POSIX shell command, for commands that a message suggests.
+std::string shell_word(std::string_view text);
+
 }  // namespace rankscope::text

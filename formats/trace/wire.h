@@ -173,70 +173,73 @@ struct WireField {
   ByteSpan bytes;      // of a delimited field
 };
 
-// Walks the top-level fields of a message.
+// Walks the top-level fields of a message. In line, because the drain and the analyses walk every
+// record.
 class Decoder {
  public:
-  explicit Decoder(ByteSpan message) : rest_(message) {}
+  explicit Decoder(ByteSpan message) : at_(message.data()), end_(at_ + message.size()) {}
 
   // Empty at the end, and at malformed bytes.
-  std::optional<WireField> next();
+  std::optional<WireField> next() {
+    WireField field;
+    if (at_ == end_) return std::nullopt;
+    if (read(field)) [[likely]] {
+      return field;
+    }
+    failed_ = true;
+    at_ = end_;
+    return std::nullopt;
+  }
   [[nodiscard]] bool failed() const { return failed_; }
 
  private:
-  uint64_t varint();
-  ByteSpan take(uint64_t size);
+  bool read(WireField& field) {
+    uint64_t tag = 0;
+    if (!varint(tag)) return false;
+    field.number = static_cast<uint32_t>(tag >> 3);
+    const auto type = static_cast<WireType>(tag & 7);
+    if (type == WireType::varint) return varint(field.value);
+    if (type == WireType::delimited) return delimited(field.bytes);
+    if (type == WireType::fixed64) return fixed<uint64_t>(field.value);
+    return type == WireType::fixed32 && fixed<uint32_t>(field.value);
+  }
 
-  ByteSpan rest_;
+  bool varint(uint64_t& value) {
+    if (at_ != end_ && *at_ < 0x80) [[likely]] {
+      value = *at_++;
+      return true;
+    }
+    value = 0;
+    for (unsigned shift = 0; at_ != end_ && shift < 64; shift += 7) {
+      value |= uint64_t{*at_ & 0x7fU} << shift;
+      if (*at_++ < 0x80) return true;
+    }
+    return false;
+  }
+
+  bool delimited(ByteSpan& bytes) {
+    uint64_t size = 0;
+    if (!varint(size) || size > left()) return false;
+    bytes = {at_, size};
+    at_ += size;
+    return true;
+  }
+
+  template <typename Word>
+  bool fixed(uint64_t& value) {
+    if (left() < sizeof(Word)) return false;
+    Word word = 0;
+    std::memcpy(&word, at_, sizeof word);
+    value = word;
+    at_ += sizeof word;
+    return true;
+  }
+
+  [[nodiscard]] size_t left() const { return static_cast<size_t>(end_ - at_); }
+
+  const uint8_t* at_;
+  const uint8_t* end_;
   bool failed_ = false;
 };
-
-// In line, because the drain walks every record.
-
-inline uint64_t Decoder::varint() {
-  uint64_t value = 0;
-  for (size_t i = 0; i < rest_.size() && i < 10; ++i) {
-    value |= uint64_t{rest_[i] & 0x7fU} << (7 * i);
-    if (rest_[i] < 0x80) {
-      rest_ = rest_.subspan(i + 1);
-      return value;
-    }
-  }
-  failed_ = true;
-  return 0;
-}
-
-inline ByteSpan Decoder::take(uint64_t size) {
-  if (size > rest_.size()) {
-    failed_ = true;
-    return {};
-  }
-  const ByteSpan taken = rest_.first(size);
-  rest_ = rest_.subspan(size);
-  return taken;
-}
-
-inline std::optional<WireField> Decoder::next() {
-  if (failed_ || rest_.empty()) return std::nullopt;
-  const uint64_t tag = varint();
-  WireField field{.number = static_cast<uint32_t>(tag >> 3)};
-  switch (const auto type = static_cast<WireType>(tag & 7)) {
-    case WireType::varint:
-      field.value = varint();
-      break;
-    case WireType::delimited:
-      field.bytes = take(varint());
-      break;
-    case WireType::fixed64:
-    case WireType::fixed32: {
-      const ByteSpan bytes = take(type == WireType::fixed64 ? 8 : 4);
-      for (size_t i = 0; i < bytes.size(); ++i) field.value |= uint64_t{bytes[i]} << 8 * i;
-      break;
-    }
-    default:
-      failed_ = true;
-  }
-  if (failed_) return std::nullopt;
-  return field;
-}
 
 }  // namespace rankscope::trace

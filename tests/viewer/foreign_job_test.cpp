@@ -238,11 +238,9 @@ TEST_F(ForeignJob, ASilentFallbackFromTheRequestedBackEndIsAnError) {
               ElementsAre("flash: not installed", "flash: head size 256", "math: usable"));
 }
 
-TEST(Words, ListsRunsAndQuotesForAShell) {
+TEST(Words, ListsRunsAndCounts) {
   EXPECT_EQ(name_ranks({0, 1, 2, 3, 5, 6, 9}), "ranks 0-3, 5, 6, 9");
   EXPECT_EQ(counted(48697, "launch"), "48,697 launches");
-  EXPECT_EQ(shell_word("layers.0"), "layers.0");
-  EXPECT_EQ(shell_word("a'; b*"), "'a'\\''; b*'");
 }
 
 }  // namespace

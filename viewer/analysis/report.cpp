@@ -39,6 +39,13 @@ int exit_code(Verdict verdict) {
   return verdict == Verdict::ok ? 0 : verdict == Verdict::inconclusive ? 2 : 1;
 }
 
+Finding lack_of_evidence(std::string message, std::string advice) {
+  return {.kind = Kind::damaged_trace,
+          .severity = Severity::warning,
+          .message = std::move(message),
+          .advice = std::move(advice)};
+}
+
 bool has_error(const std::vector<Finding>& findings) {
   return std::ranges::find(findings, Severity::error, &Finding::severity) != findings.end();
 }

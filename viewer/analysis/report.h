@@ -123,6 +123,9 @@ std::string_view name_of(Phase phase);
 
 int exit_code(Verdict verdict);
 
+// A warning that the evidence does not suffice for a verdict of `ok`.
+Finding lack_of_evidence(std::string message, std::string advice = {});
+
 bool has_error(const std::vector<Finding>& findings);
 
 // Errors, then warnings, then notes, each in the order given.

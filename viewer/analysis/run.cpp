@@ -70,11 +70,9 @@ std::string_view reason_for(trace::LossCause cause) {
 }
 
 Finding gap(std::string message, const Ranks& ranks, std::string advice) {
-  return {.kind = Kind::damaged_trace,
-          .severity = Severity::warning,
-          .message = std::move(message),
-          .evidence = {{"affected_ranks", ranks}},
-          .advice = std::move(advice)};
+  Finding finding = lack_of_evidence(std::move(message), std::move(advice));
+  finding.evidence = {{"affected_ranks", ranks}};
+  return finding;
 }
 
 std::vector<Finding> find_losses(const Run& run) {

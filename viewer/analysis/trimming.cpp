@@ -82,13 +82,6 @@ bool follows_deleted_attempts(const Run& run) {
          *attempts.rbegin() - *attempts.begin() >= attempts.size();
 }
 
-Finding warning(std::string message, std::string advice) {
-  return {.kind = Kind::damaged_trace,
-          .severity = Severity::warning,
-          .message = std::move(message),
-          .advice = std::move(advice)};
-}
-
 }  // namespace
 
 trace::StepSpans trimmed_steps(const Run& run) {
@@ -123,7 +116,7 @@ std::optional<Finding> note_trimming(const Run& run) {
 std::vector<Finding> find_trimmed_evidence(const Run& run) {
   std::vector<Finding> found;
   if (const Trouble trouble = hidden_trouble(run, trimmed_steps(run)); trouble.anomalies != 0) {
-    found.push_back(warning(
+    found.push_back(lack_of_evidence(
         "The steps that the size limit deleted held " + trouble.text(),
         trouble.step ? fmt::format("To see those, record again with --trace-steps {}-{}.",
                                    std::max<int64_t>(*trouble.step - 1, 0), *trouble.step + 10)
@@ -132,14 +125,14 @@ std::vector<Finding> find_trimmed_evidence(const Run& run) {
     if (trouble.step) found.back().evidence.emplace_back("first_anomalous_step", *trouble.step);
   }
   if (has_trimmed_ending(run)) {
-    found.push_back(warning(trimmed_steps(run).empty()
-                                ? "The size limit deleted records that belong to no step"
-                                : "The size limit was too small to keep the last step whole",
-                            raise_the_limit));
+    found.push_back(lack_of_evidence(
+        trimmed_steps(run).empty() ? "The size limit deleted records that belong to no step"
+                                   : "The size limit was too small to keep the last step whole",
+        raise_the_limit));
   }
   if (follows_deleted_attempts(run)) {
-    found.push_back(warning("Some attempts are missing, which the size limit may have deleted",
-                            raise_the_limit));
+    found.push_back(lack_of_evidence(
+        "Some attempts are missing, which the size limit may have deleted", raise_the_limit));
   }
   return found;
 }

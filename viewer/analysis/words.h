@@ -29,7 +29,4 @@ std::string describe(const Place& place);
 
 std::string text_of(const Value& value);
 
-// One word of a POSIX shell command, for commands that a report suggests.
-std::string shell_word(std::string_view text);
-
 }  // namespace rankscope::analysis

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::check {
@@ -59,7 +60,7 @@ std::optional<SmallRun> plan_small_run(const Job& job, const Layout& layout,
       !data.empty() && vocabulary && *vocabulary <= largest_vocabulary) {
     const auto stray = std::ranges::find_if(data, &DataSummary::has_stray_ids);
     command += fmt::format(" --vocab-size {} --data-path {}", *vocabulary,
-                           analysis::shell_word((stray == data.end() ? data[0] : *stray).path));
+                           text::shell_word((stray == data.end() ? data[0] : *stray).path));
   }
 
   Words differences;

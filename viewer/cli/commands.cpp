@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "formats/input_error.h"
+#include "formats/text/terminal.h"
 #include "viewer/analysis/diff/diff.h"
 #include "viewer/analysis/diff/imported.h"
 #include "viewer/analysis/explain/explain.h"
@@ -22,7 +23,7 @@
 namespace rankscope::cli {
 namespace {
 
-using analysis::shell_word;
+using text::shell_word;
 using Paths = std::vector<std::filesystem::path>;
 
 template <typename Result>

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/words.h"
 #include "viewer/gui/rerun.h"
 #include "viewer/gui/table_view.h"
@@ -26,7 +27,7 @@ class RerunPane : public Pane {
     if (!can_rerun(state.selection)) return;
     arguments_ = rerun_arguments(frame.session->path(state.side), state.selection);
     command_ = "rankscope replay";
-    for (const std::string& word : arguments_) command_ += " " + analysis::shell_word(word);
+    for (const std::string& word : arguments_) command_ += " " + text::shell_word(word);
     result_.emplace();
   }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/diff/step_diff.h"
 #include "viewer/analysis/keys.h"
 #include "viewer/analysis/whole_values.h"
@@ -51,8 +52,7 @@ bool has_values(const WholeTensor& tensor) {
 std::string capture_flags(const Query& query) {
   std::string flags = "--level full";
   if (query.step >= 0) flags += fmt::format(" --trace-steps {}", query.step);
-  if (!query.tensor.site.empty())
-    flags += " --trace-sites " + analysis::shell_word(query.tensor.site);
+  if (!query.tensor.site.empty()) flags += " --trace-sites " + text::shell_word(query.tensor.site);
   return flags;
 }
 

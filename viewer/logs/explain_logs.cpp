@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/words.h"
 #include "viewer/logs/scan.h"
 #include "viewer/logs/suspects.h"
@@ -302,7 +303,7 @@ std::optional<Finding> find_later_run(const Job& job) {
                  .confidence = Confidence::likely,
                  .message = name + " holds several runs, and the cause may be an earlier one's",
                  .advice = fmt::format("For the last alone: tail -n +{} {} | rankscope explain -",
-                                       boundary->line + lines_of_summary, shell_word(name))};
+                                       boundary->line + lines_of_summary, text::shell_word(name))};
 }
 
 std::string extent(const Log& log) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::logs {
@@ -224,8 +225,7 @@ std::string Job::command(std::string_view name) const {
     // Only a whole command that no shell has yet to expand can be repeated as it stands.
     if (contains(line, ".py") && line.find_first_of("$\\'\"|<>&;") == std::string_view::npos &&
         !line.ends_with("...")) {
-      for (const std::string_view word : split(line, ' '))
-        words += " " + analysis::shell_word(word);
+      for (const std::string_view word : split(line, ' ')) words += " " + text::shell_word(word);
     }
     return "rankscope record -o trace --" + (words.empty() ? " YOUR_LAUNCH_COMMAND" : words);
   }
@@ -235,7 +235,7 @@ std::string Job::command(std::string_view name) const {
   if (name == "check_data") {
     const std::string path = text_setting("data_path");
     return fmt::format("rankscope check --data-path {} --vocab-size {}",
-                       path.empty() ? "YOUR_DATA" : analysis::shell_word(path),
+                       path.empty() ? "YOUR_DATA" : text::shell_word(path),
                        vocabulary() ? std::to_string(*vocabulary()) : "N");
   }
   return {};

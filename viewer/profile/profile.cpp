@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/text/terminal.h"
 #include "formats/trace/origin.h"
 #include "viewer/analysis/trimming.h"
 #include "viewer/analysis/words.h"
@@ -28,13 +29,6 @@ void add_point(Series& series, int64_t step, std::optional<double> value) {
     return;
   series.steps.push_back(step);
   series.values.push_back(*value);
-}
-
-Finding doubt(std::string message, std::string advice) {
-  return {.kind = Kind::damaged_trace,
-          .severity = Severity::warning,
-          .message = std::move(message),
-          .advice = std::move(advice)};
 }
 
 // Ranks that waited for a straggler, or for one that did.
@@ -190,21 +184,21 @@ class Profiler {
   [[nodiscard]] std::vector<Finding> doubts() const {
     std::vector<Finding> doubts = find_gaps(run_);
     const std::string explain = fmt::format("`rankscope explain {}` says why.",
-                                            shell_word(run_.reader().folder().string()));
+                                            text::shell_word(run_.reader().folder().string()));
     const bool ended_badly = std::ranges::any_of(run_.processes(), [&](size_t index) {
       const auto& close = run_.process(index).close;
       return !close || (close->exit_code() != 0 && !close->interrupted());
     });
     if (!unfinished_.empty()) {
-      doubts.push_back(doubt(fmt::format("Not every rank finished {}, which is left out",
-                                         numbered("step", unfinished_)),
-                             explain));
+      doubts.push_back(lack_of_evidence(fmt::format("Not every rank finished {}, which is left out",
+                                                    numbered("step", unfinished_)),
+                                        explain));
     } else if (ended_badly) {
-      doubts.push_back(doubt("The run failed, or has not ended yet", explain));
+      doubts.push_back(lack_of_evidence("The run failed, or has not ended yet", explain));
     }
     if (!has_operations_) {
-      doubts.push_back(doubt("No operation was recorded in a finished step",
-                             "Record whole steps, with filters that match them."));
+      doubts.push_back(lack_of_evidence("No operation was recorded in a finished step",
+                                        "Record whole steps, with filters that match them."));
     }
     return doubts;
   }

@@ -128,5 +128,11 @@ TEST_F(TextFileTest, NamesWhatIsNotAFile) {
   EXPECT_THAT(open(folder / "link"), HasSubstr("a link to elsewhere"));
 }
 
+TEST(ShellWord, QuotesAllButPlainText) {
+  EXPECT_EQ(shell_word("layers.0"), "layers.0");
+  EXPECT_EQ(shell_word("a'; b*"), "'a'\\''; b*'");
+  EXPECT_EQ(shell_word(""), "''");
+}
+
 }  // namespace
 }  // namespace rankscope::text

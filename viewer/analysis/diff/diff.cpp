@@ -9,7 +9,9 @@
 #include "formats/input_error.h"
 #include "formats/parallel.h"
 #include "viewer/analysis/diff/actions.h"
+#include "viewer/analysis/diff/after_gap.h"
 #include "viewer/analysis/diff/alignment.h"
+#include "viewer/analysis/diff/merging.h"
 #include "viewer/analysis/diff/settings.h"
 #include "viewer/analysis/diff/step_diff.h"
 #include "viewer/analysis/explain/examiner.h"
@@ -19,13 +21,6 @@
 
 namespace rankscope::analysis {
 namespace {
-
-Finding lack_of_evidence(std::string message, std::string advice) {
-  return {.kind = Kind::damaged_trace,
-          .severity = Severity::warning,
-          .message = std::move(message),
-          .advice = std::move(advice)};
-}
 
 Finding note(std::string message, std::string advice = {}) {
   return {.kind = Kind::divergence,
@@ -39,41 +34,6 @@ void append(std::vector<Finding>& to, std::vector<Finding> findings, std::string
     finding.message.insert(0, prefix);
     to.push_back(std::move(finding));
   }
-}
-
-// Joins what the comparison found with what run b shows by itself, and drops what both say.
-std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> own) {
-  const auto same_place = [](const Clue& one, const Clue& other) {
-    return is_error(one) && is_error(other) && one.finding.place.site == other.finding.place.site &&
-           one.finding.place.phase == other.finding.place.phase;
-  };
-  // Only the reference shows which of two replicas is the wrong one. Anything else that b proves by
-  // itself says more than that a tensor differs.
-  std::erase_if(own, [&](const Clue& clue) {
-    return (clue.finding.kind == Kind::replica_mismatch ||
-            clue.finding.confidence != Confidence::proven) &&
-           std::ranges::any_of(differences, [&](const Clue& other) {
-             return same_place(clue, other) && !other.finding.ranks.empty();
-           });
-  });
-  for (Clue& clue : own) {
-    std::erase_if(differences, [&](const Clue& other) {
-      if (!same_place(clue, other)) return false;
-      clue.time = std::min(clue.time, other.time);
-      return true;
-    });
-  }
-  // The differences are in the order of the dataflow already, which is finer than logical time.
-  std::ranges::stable_sort(own, {}, &Clue::time);
-  std::vector<Clue> merged;
-  auto next = own.begin();
-  for (Clue& difference : differences) {
-    for (; next != own.end() && next->time <= difference.time; ++next)
-      merged.push_back(std::move(*next));
-    merged.push_back(std::move(difference));
-  }
-  std::move(next, own.end(), std::back_inserter(merged));
-  return merged;
 }
 
 void check_noise(const Run& reference, const Run& noise) {
@@ -98,21 +58,6 @@ std::vector<int64_t> steps_lacking(const Run& run, const Run& other) {
   const trace::StepSpans trimmed = trimmed_steps(run);
   std::erase_if(steps, [&](int64_t step) { return step < first || trimmed.contains(step); });
   return steps;
-}
-
-// For runs that had to be identical, and are not once the deleted steps are over.
-Clue difference_after_gap(Clue first, int64_t step) {
-  first.finding = {
-      .kind = Kind::divergence,
-      .confidence = Confidence::unknown,
-      .place = {.step = step},
-      .message =
-          fmt::format("The runs differ in step {}, the first after those that the size limit "
-                      "deleted, so it is not known where that began",
-                      step),
-      .details = {fmt::format("What remains shows: {}.", first.finding.message)},
-      .advice = "Record both runs with a larger --max-bytes, or bisect with --trace-steps."};
-  return first;
 }
 
 // The tensors that both runs have, but whose pieces cannot be related.
@@ -141,28 +86,6 @@ struct Unplaced {
                 "run in the same layout."};
   }
 };
-
-// Nothing says how far healthy runs drift over deleted steps, so the step after them proves no bug.
-// It passes only if the runs are still close.
-void judge_after_gap(StepResult& result, int64_t step) {
-  constexpr double close = 0.01;
-  result.divergences.clear();
-  result.doubt.reset();
-  StepAgreement& agreement = result.agreement;
-  agreement.detectable_error = std::max(agreement.detectable_error, close);
-  if (agreement.worst_error <= close) return;
-  result.doubt = {
-      .kind = Kind::divergence,
-      .severity = Severity::warning,
-      .confidence = Confidence::unknown,
-      .place = {.step = step},
-      .message =
-          fmt::format("After the deleted steps the runs differ by {:.1e}, in {}. That may be "
-                      "drift or a bug",
-                      agreement.worst_error, agreement.worst_tensor),
-      .evidence = {{"error", agreement.worst_error}},
-      .advice = "To settle it, resume both runs from one checkpoint, without --max-bytes."};
-}
 
 // A program may fuse kernels where nothing records what passes between them.
 bool record_alike(const trace::Header& a, const trace::Header& b) {
@@ -217,8 +140,8 @@ class RunDiff {
     for (size_t i = 0; i < steps.size(); ++i) {
       if (options_.progress &&
           !options_.progress(static_cast<double>(i) / static_cast<double>(steps.size()))) {
-        parting_ = lack_of_evidence(
-            fmt::format("The comparison was stopped before step {}", steps[i]), {});
+        parting_ =
+            lack_of_evidence(fmt::format("The comparison was stopped before step {}", steps[i]));
         stopped_ = true;
         return i;
       }

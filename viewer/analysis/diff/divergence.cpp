@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "formats/text/terminal.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/words.h"
 
@@ -200,7 +201,7 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   } else {
     advice +=
         fmt::format("To see the elements, record both runs with --level full --trace-sites {}.",
-                    shell_word(tensor.key.site));
+                    text::shell_word(tensor.key.site));
   }
   if (role == trace::TENSOR_ROLE_PARAMETER && source) {
     finding.message = "The initial weights differ: " + finding.message;

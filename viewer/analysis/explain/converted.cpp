@@ -25,11 +25,10 @@ std::optional<Report> explain_converted(const Run& run) {
     report.summary = fmt::format("The profiler trace of {} shows times, and no failure.", ranks);
     report.findings.insert(
         report.findings.begin(),
-        {.kind = Kind::damaged_trace,
-         .severity = Severity::warning,
-         .message = "A profiler trace holds no values, and does not show how the run ended",
-         .advice = "`rankscope profile` shows where its time goes. To check values, run the job "
-                   "under `rankscope record`."});
+        lack_of_evidence(
+            "A profiler trace holds no values, and does not show how the run ended",
+            "`rankscope profile` shows where its time goes. To check values, run the job "
+            "under `rankscope record`."));
   }
   qualify_for_bundle(run, report);
   return report;

@@ -395,13 +395,10 @@ Ending examine_ending(const Run& run) {
     return ending;
   }
   const bool running = std::ranges::any_of(stopped, &Fate::alive);
-  ending.doubt = Finding{
-      .kind = Kind::damaged_trace,
-      .severity = Severity::warning,
-      .message =
-          running ? "The job is still running"
-                  : fmt::format("The trace does not show how {} ended", name_ranks(ending.stopped)),
-      .advice = running ? "Ask again later." : "Copy the whole folder, with its .ring files."};
+  ending.doubt = lack_of_evidence(
+      running ? "The job is still running"
+              : fmt::format("The trace does not show how {} ended", name_ranks(ending.stopped)),
+      running ? "Ask again later." : "Copy the whole folder, with its .ring files.");
   return ending;
 }
 

@@ -188,10 +188,8 @@ void Examiner::conclude(std::vector<Finding>& findings) {
   if (ending.failure) findings.push_back(std::move(*ending.failure));
   if (ending.doubt) doubts_.push_back(std::move(*ending.doubt));
   if (pending_ > 0) {
-    doubts_.push_back({.kind = Kind::damaged_trace,
-                       .severity = Severity::warning,
-                       .message = fmt::format("The fingerprints of {} never arrived",
-                                              counted(pending_, "tensor"))});
+    doubts_.push_back(lack_of_evidence(
+        fmt::format("The fingerprints of {} never arrived", counted(pending_, "tensor"))));
   }
   if (ending.interrupted) {
     findings.push_back({.kind = Kind::config,

@@ -46,10 +46,9 @@ std::optional<Report> explain_attempt(const Run& run, const std::function<bool(i
   } else {
     lacks.insert(lacks.end(), examiner.doubts().begin(), examiner.doubts().end());
     if (examiner.tensors_seen() == 0) {
-      lacks.push_back({.kind = Kind::damaged_trace,
-                       .severity = Severity::warning,
-                       .message = "No tensor was recorded, so no value could be checked",
-                       .advice = "Record at the fingerprint level, with filters that match."});
+      lacks.push_back(
+          lack_of_evidence("No tensor was recorded, so no value could be checked",
+                           "Record at the fingerprint level, with filters that match."));
     }
     report.verdict = lacks.empty() ? Verdict::ok : Verdict::inconclusive;
     report.summary =

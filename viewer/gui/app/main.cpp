@@ -20,7 +20,7 @@ constexpr int cannot_judge = 2;
 // The command that gives the same answer without a window.
 std::string html_command(const Request& request) {
   const auto word = [](const std::filesystem::path& path) {
-    return analysis::shell_word(path.string());
+    return text::shell_word(path.string());
   };
   std::string command = "explain " + (request.a.empty() ? "TRACE" : word(request.a));
   if (!request.b.empty())

@@ -69,9 +69,7 @@ OpenRun read_run(const fs::path& path, std::vector<analysis::Finding>& warnings)
   // As for `explain`, dumps come before profiles: they say why a job stopped.
   const auto opened = std::make_shared<imports::OpenTrace>(path, imports::Format::flight_recorder);
   for (const std::string& warning : opened->origin().warnings) {
-    warnings.push_back({.kind = analysis::Kind::damaged_trace,
-                        .severity = analysis::Severity::warning,
-                        .message = warning});
+    warnings.push_back(analysis::lack_of_evidence(warning));
   }
   OpenRun run = describe({opened, &opened->reader()}, path.filename().string(), {});
   if (opened->origin().format != imports::Format::trace) {
