@@ -37,7 +37,7 @@ Shard shard_of(const Event& piece, CoverageCache& coverages) {
           find_group(piece.timeline->header(), placement.replicated_over(0));
       if (group != nullptr && !group->ranks().empty()) owner = group->ranks(0);
     }
-    return {{0, {piece.record->microbatch(), owner}}};
+    return {.region = {0, {piece.record->microbatch(), owner}}, .local = true};
   }
   const Coverage& coverage = coverages.of(placement);
   Shard shard{{coverage.signature}, coverage.samples};
@@ -123,13 +123,14 @@ class Collector {
     Entry& entry = entries_[numbers_[piece.index()]];
     WholeTensor& tensor = entry.tensor;
     tensor.pending = tensor.pending || !piece.tensor().has_fingerprint();
+    const Record* operation = timeline.operation_of(*piece.record);
     Shard shard = shard_of(piece, coverages_);
+    shard.operation = operation;
     auto same = entry.shards.find(shard.region);
     if (same == entry.shards.end())
       same = entry.shards.emplace(Region(shard.region), std::move(shard)).first;
     same->second.copies.push_back(piece);
 
-    const Record* operation = timeline.operation_of(*piece.record);
     if (operation != nullptr) {
       for (const uint64_t id : inputs_of(*operation)) {
         if (const Record* input = timeline.find(id); input != nullptr && input->has_tensor()) {
@@ -166,10 +167,7 @@ bool Shard::copies_agree() const {
   });
 }
 
-bool WholeTensor::is_local() const {
-  return std::ranges::any_of(
-      shards, [](const Shard& shard) { return analysis::is_local(shard.first().tensor()); });
-}
+bool WholeTensor::is_local() const { return std::ranges::any_of(shards, &Shard::local); }
 
 bool WholeTensor::has_terms() const {
   return std::ranges::any_of(shards, [](const Shard& shard) { return !shard.region.term.empty(); });

@@ -39,6 +39,9 @@ struct Shard {
   // The number of ranks whose terms add up to these elements.
   uint64_t terms = 1;
   std::vector<Event> copies;  // by rank
+  // Of the first copy. Kept here because the records of a large step lie far apart in memory.
+  bool local = false;
+  const Record* operation = nullptr;
 
   [[nodiscard]] const Event& first() const { return copies.front(); }
   // In every bit.

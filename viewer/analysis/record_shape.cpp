@@ -140,6 +140,15 @@ bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles
   return for_each_field(bytes, copy) && plain;
 }
 
+bool copy_times(ByteSpan bytes, trace::Completion& to) {
+  to.clear_device_start_ns();
+  to.clear_device_end_ns();
+  return for_each_field(bytes, [&](const WireField& field) {
+    if (field.number == f::completion::device_start_ns) to.set_device_start_ns(field.value);
+    if (field.number == f::completion::device_end_ns) to.set_device_end_ns(field.value);
+  });
+}
+
 void copy_ids(ByteSpan message, uint32_t number, google::protobuf::RepeatedField<uint64_t>& to) {
   to.Clear();
   for_each_field(message, [&](const WireField& field) {
@@ -234,7 +243,7 @@ void prefetch_numbers(std::span<const Record> records) {
   if (records[stride].has_tensor()) prefetch_sketch(records[stride].tensor());
 }
 
-bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles) {
+[[gnu::flatten]] bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles) {
   const auto field = [&](uint32_t number) { return trace::find_field(from.body, number); };
   to.set_time_ns(from.time_ns);
   to.set_id(from.id);
@@ -257,9 +266,7 @@ bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles)
     case f::record::tensor_result:
       return false;  // It has handed its fingerprint to its tensor.
     case f::record::completion:
-      to.mutable_completion()->set_device_start_ns(field(f::completion::device_start_ns).value);
-      to.mutable_completion()->set_device_end_ns(field(f::completion::device_end_ns).value);
-      return true;
+      return copy_times(from.body, *to.mutable_completion());
     case f::record::metric:
       to.mutable_metric()->set_value(std::bit_cast<double>(field(f::metric::value).value));
       return true;

@@ -1,5 +1,6 @@
 // The `rankscope` program: parses the command line, and starts its siblings as git does.
 #include <fmt/format.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -276,10 +277,21 @@ int run(std::span<char*> words) {
   return code;
 }
 
+// Each chunk of a trace takes a megabyte or two for a moment. By default glibc hands that back to
+// the kernel every time, which costs a fifth of an analysis in page faults.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  mallopt(M_TOP_PAD, 1 << 20);
+#endif
+}
+
 }  // namespace
 }  // namespace rankscope::cli
 
 int main(int argc, char** argv) {
+  rankscope::cli::keep_freed_memory();
   try {
     return rankscope::cli::run({argv, static_cast<size_t>(argc)});
   } catch (const std::exception& error) {

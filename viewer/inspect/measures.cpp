@@ -297,7 +297,12 @@ WholeTensor shared_replicas(const WholeTensor& tensor, int64_t rank, int64_t oth
         std::ranges::find(shard.copies, other, &Event::rank) == shard.copies.end()) {
       continue;
     }
-    kept.shards.push_back({shard.region, shard.samples, 1, {*own}});
+    kept.shards.push_back({shard.region,
+                           shard.samples,
+                           1,
+                           {*own},
+                           shard.local,
+                           own->timeline->operation_of(*own->record)});
   }
   return kept;
 }

@@ -286,7 +286,7 @@ analysis::WholeTensor only_tensor(const analysis::Step& step) {
     for (const Record& record : timeline.records()) {
       if (!record.has_tensor()) continue;
       captured.key = analysis::TensorKey::of(record);
-      captured.shards.push_back({.copies = {{&timeline, &record}}});
+      captured.shards.push_back({.copies = {{&timeline, &record}}, .local = true});
     }
   }
   return captured;

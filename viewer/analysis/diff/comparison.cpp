@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "viewer/analysis/keys.h"
+#include "viewer/analysis/record_shape.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -92,6 +93,8 @@ bool covers_alike(const Pair& pair) {
 
 Side side_of(const Shards& shards, bool with_profiles) {
   Side side;
+  side.pieces.reserve(shards.size());
+  for (const Shard* shard : shards) prefetch_sketch(shard->first().tensor());
   for (const Shard* shard : shards) {
     const Event event =
         shard->copies_agree() ? shard->first() : variants_of(*shard).front().front();
@@ -170,14 +173,14 @@ double weighty_elements(const trace::Tensor& tensor) {
 }
 
 // What rows have in common gets one projection for them all, which may come out near zero.
-double squared_norm_of(const Side& side, bool terms) {
+double squared_norm_of_rekeyed(const Side& side, bool terms) {
   double squares = 0;
   for (const Piece& piece : side.pieces) {
     const trace::Tensor& tensor = piece.event.tensor();
     if (terms || !is_rekeyed(tensor)) break;
     squares += tensor.fingerprint().sum_of_squares() / std::pow(scale_of(tensor), 2);
   }
-  return std::max(squared_norm(side.sketch), squares);
+  return squares;
 }
 
 double squared_norm_of_terms(const Side& side) {
@@ -186,19 +189,44 @@ double squared_norm_of_terms(const Side& side) {
   return squares;
 }
 
+void add_fits(const Part& part, std::map<int64_t, Fit>& fits) {
+  const auto add = [&](int64_t rank, const Sketch& sketch, double count) {
+    const double squares = squared_norm(sketch);
+    // Among a few numbers, any error looks like a factor.
+    if (squares == 0 || count < 16) return;
+    const double product = dot(part.difference, sketch);
+    const double rest = std::max(part.squared_error - product * product / squares, 0.0);
+    Fit& own = fits[rank];
+    own.product += product;
+    own.squares += squares;
+    own.rest += rest;
+    // Chance correlates the rest with the piece once in the tensor and once more in the sketch.
+    own.variance += rest * squares * (1 / count + 1 / static_cast<double>(sketch.lanes.size()));
+  };
+  double count = 0;
+  for (const Piece& piece : part.b.pieces) {
+    const double own = weighty_elements(piece.event.tensor());
+    add(piece.event.rank(), piece.sketch, own);
+    count = std::max(count, own);
+  }
+  add(-1, part.b.sketch, count);
+}
+
 }  // namespace
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing) {
   Comparison comparison{.a = &a, .b = &b, .partial = a.pending || b.pending};
   const Shards a_shards = real_shards(a);
   const Shards b_shards = real_shards(b);
-  const bool terms = a.has_terms() || b.has_terms();
+  const bool a_terms = a.has_terms();
+  const bool terms = a_terms || b.has_terms();
   const bool alike = pairing.same_layout && a.key.reduction == b.key.reduction;
   comparison.by_shard = (alike && (b.is_local() || !pairing.whole)) ||
                         ((alike || !terms) && same_regions(a_shards, b_shards));
 
   double errors = 0;
   double norms = 0;
+  double sketch_norms = 0;
   double term_norms = 0;
   for (const Pair& pair : comparison.by_shard ? pair_by_region(a_shards, b_shards)
                                               : pair_by_samples(a_shards, b_shards)) {
@@ -216,11 +244,15 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
     part.difference = part.identical ? Sketch() : part.b.sketch - part.a.sketch;
     part.squared_error = squared_norm(part.difference);
     errors += part.squared_error;
-    norms += squared_norm_of(part.a, a.has_terms());
-    term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
+    const double sketch_norm = squared_norm(part.a.sketch);
+    sketch_norms += sketch_norm;
+    norms += std::max(sketch_norm, squared_norm_of_rekeyed(part.a, a_terms));
+    add_fits(part, comparison.fits);
+    if (terms) term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
     comparison.parts.push_back(std::move(part));
   }
   comparison.norm = std::sqrt(norms);
+  comparison.sketch_norm = std::sqrt(sketch_norms);
   comparison.error = norms > 0 ? std::sqrt(errors / norms) : errors > 0 ? 1 : 0;
   // Only as far as the reference's own terms could explain: a huge wrong term excuses nothing.
   if (terms && norms > 0)
@@ -236,47 +268,16 @@ bool Comparison::non_finite_differs() const {
 }
 
 double Comparison::certain_factor(double purity) const {
-  struct Sums {
-    double product = 0;
-    double squares = 0;
-    double rest = 0;
-    double variance = 0;
-  };
-  std::map<int64_t, Sums> sums;
-  for (const Part& part : parts) {
-    const auto add = [&](int64_t rank, const Sketch& sketch, double count) {
-      const double squares = squared_norm(sketch);
-      // Among a few numbers, any error looks like a factor.
-      if (squares == 0 || count < 16) return;
-      const double product = dot(part.difference, sketch);
-      const double rest = std::max(part.squared_error - product * product / squares, 0.0);
-      Sums& own = sums[rank];
-      own.product += product;
-      own.squares += squares;
-      own.rest += rest;
-      // Chance correlates the rest with the piece once in the tensor and once more in the sketch.
-      own.variance += rest * squares * (1 / count + 1 / static_cast<double>(sketch.lanes.size()));
-    };
-    double count = 0;
-    for (const Piece& piece : part.b.pieces) {
-      const double own = weighty_elements(piece.event.tensor());
-      add(piece.event.rank(), piece.sketch, own);
-      count = std::max(count, own);
-    }
-    add(-1, part.b.sketch, count);
-  }
   constexpr double sigmas = 6;
   double largest = 0;
-  for (const auto& [rank, own] : sums) {
+  for (const auto& [rank, own] : fits) {
     // Noise also correlates with the values that hold it, by its own square.
     const double chance =
         sigmas * std::sqrt(own.variance) + own.rest + purity * std::sqrt(own.rest * own.squares);
     largest = std::max(largest, (std::abs(own.product) - chance) / own.squares);
   }
   // By the same chance, a small error along such a projection looks like a large factor.
-  double seen = 0;
-  for (const Part& part : parts) seen += squared_norm(part.a.sketch);
-  return norm > 0 ? largest * std::sqrt(seen) / norm : largest;
+  return norm > 0 ? largest * sketch_norm / norm : largest;
 }
 
 std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {

@@ -35,6 +35,14 @@ struct Part {
   bool identical = false;
 };
 
+// Sums for fitting a difference as a multiple of some of b's pieces.
+struct Fit {
+  double product = 0;
+  double squares = 0;
+  double rest = 0;
+  double variance = 0;
+};
+
 struct Comparison {
   const WholeTensor* a = nullptr;
   const WholeTensor* b = nullptr;
@@ -52,6 +60,8 @@ struct Comparison {
   double error = 0;  // |b - a| / |a|
   // The norm of the terms that were summed over that of the sum; at least 1. It magnifies rounding.
   double cancellation = 1;
+  std::map<int64_t, Fit> fits;  // by rank, and -1 for all of b
+  double sketch_norm = 0;       // of a, by its sketches alone
 
   [[nodiscard]] bool identical() const;
   [[nodiscard]] bool non_finite_differs() const;

@@ -19,8 +19,7 @@ constexpr double largest_score = 100;
 constexpr double hidden_cancellation = 8;
 
 bool holds_softmax(const WholeTensor& tensor) {
-  const Event& piece = tensor.shards.front().first();
-  const Record* operation = piece.timeline->operation_of(*piece.record);
+  const Record* operation = tensor.shards.front().operation;
   std::string name = tensor.key.site.substr(tensor.key.site.rfind('.') + 1);
   if (operation != nullptr) name += " " + operation->scope_begin().name();
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
@@ -100,7 +99,7 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
   const WholeTensor& gradient = *comparison.a;
   const WholeTensor* incoming = assembly.find({Phase::backward, gradient.key.site, "grad_output"});
   const Event& piece = gradient.shards.front().first();
-  const Record* operation = piece.timeline->operation_of(*piece.record);
+  const Record* operation = gradient.shards.front().operation;
   if (incoming == nullptr || operation == nullptr || !has_inferred_inputs(*operation)) return 1;
   double tokens = 0;
   for (const Shard& shard : incoming->shards)
@@ -126,8 +125,8 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
 uint64_t reduction_length_of(const WholeTensor& tensor) {
   uint64_t longest = 0;
   for (const Shard& shard : tensor.shards) {
-    if (const Record* operation = shard.first().timeline->operation_of(*shard.first().record))
-      longest = std::max<uint64_t>(longest, operation->scope_begin().reduction_length());
+    if (shard.operation != nullptr)
+      longest = std::max<uint64_t>(longest, shard.operation->scope_begin().reduction_length());
   }
   return longest;
 }
