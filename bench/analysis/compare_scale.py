@@ -6,11 +6,13 @@ half as many ranks. The full size is `--ranks 1024 --events 1e8`, which needs 45
 
 import argparse
 import tempfile
+from operator import attrgetter
 from pathlib import Path
 
 from bench.analysis.measure import Measurement, expect_ok, measure
 
 MICROBATCHES = 4
+ROUNDS = 3
 
 
 def generate(folder: Path, ranks: int, microbatches: int, events: float) -> Path:
@@ -22,11 +24,13 @@ def generate(folder: Path, ranks: int, microbatches: int, events: float) -> Path
 
 
 def against_decompressing(command: str, traces: list[Path]) -> tuple[Measurement, Measurement]:
-    """Decompressing runs before and after, so that each follows a pass over the same files."""
-    before = measure("decompress_trace", *traces)
-    analysis = expect_ok(measure("rankscope", command, *traces, "--json"))
-    after = measure("decompress_trace", *traces)
-    return analysis, min(before, after, key=lambda each: each.seconds)
+    """They alternate, so that both meet the same page cache. Each side's fastest run counts."""
+    analyses, passes = [], []
+    for _ in range(ROUNDS):
+        passes.append(measure("decompress_trace", *traces))
+        analyses.append(expect_ok(measure("rankscope", command, *traces, "--json")))
+    seconds = attrgetter("seconds")
+    return min(analyses, key=seconds), min(passes, key=seconds)
 
 
 def main() -> None:
