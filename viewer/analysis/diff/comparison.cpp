@@ -212,6 +212,13 @@ void add_fits(const Part& part, std::map<int64_t, Fit>& fits) {
   add(-1, part.b.sketch, count);
 }
 
+void keep_only_sums(Part& part) {
+  part.difference = {};
+  for (Side* side : {&part.a, &part.b}) {
+    for (Piece& piece : side->pieces) piece.sketch = {};
+  }
+}
+
 }  // namespace
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing) {
@@ -249,6 +256,7 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
     norms += std::max(sketch_norm, squared_norm_of_rekeyed(part.a, a_terms));
     add_fits(part, comparison.fits);
     if (terms) term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
+    if (!pairing.with_profiles) keep_only_sums(part);
     comparison.parts.push_back(std::move(part));
   }
   comparison.norm = std::sqrt(norms);

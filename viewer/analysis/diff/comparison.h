@@ -74,7 +74,8 @@ struct Pairing {
   bool same_layout = false;
   // Both runs recorded all of the step, so that pieces which do not add up alike are a difference.
   bool whole = false;
-  // Without them, a comparison says how far apart the tensors are, and not where.
+  // Without them, a comparison says how far apart the tensors are, and not where. It then also
+  // keeps no sketch of a piece or of a difference.
   bool with_profiles = true;
 };
 
