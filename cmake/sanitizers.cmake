@@ -19,9 +19,6 @@ add_link_options(${sanitizers})
 # The rest is not optimised, which halves the time to build it.
 add_compile_options("$<$<IN_LIST:$<TARGET_PROPERTY:NAME>,rankscope_kernels;rankscope_fingerprint;rankscope_reference>:-O1>")
 
-# Highway's own assertions need its library, which librankscope does without.
-add_compile_definitions("$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,rankscope_fingerprint>:HWY_IS_DEBUG_BUILD=0>")
-
 # Every test then fails on a report from any process that it starts. This needs CMake 3.29.
 set(CMAKE_TEST_LAUNCHER ${PROJECT_SOURCE_DIR}/tests/support/sanitized.sh)
 

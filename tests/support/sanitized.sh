@@ -13,6 +13,8 @@ common+=:handle_segv=0:handle_sigbus=0:handle_sigfpe=0:use_sigaltstack=0
 # With GCC, the frames that find a use after return are not aligned for AVX-512.
 address=detect_stack_use_after_return=0:detect_container_overflow=0:verify_asan_link_order=0
 export ASAN_OPTIONS=$common:$address:${ASAN_OPTIONS:-}
+suppressions=$(dirname "$(realpath "$0")")/leaks.supp
+export LSAN_OPTIONS=suppressions=\"$suppressions\":print_suppressions=0:${LSAN_OPTIONS:-}
 # GCC's UBSan, beside ASan, writes only its summary to the file.
 export UBSAN_OPTIONS=$common:print_summary=1:print_stacktrace=1:${UBSAN_OPTIONS:-}
 export TSAN_OPTIONS=$common:die_after_fork=0:${TSAN_OPTIONS:-}
