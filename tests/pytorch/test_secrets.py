@@ -19,6 +19,7 @@ def test_nothing_secret_is_recorded_even_if_an_exception_quotes_it(tmp_path):
 
         tiny.plain()
         quoted = {name: value for name, value in os.environ.items() if "hush" in value}
+        del os.environ["HF_TOKEN"]
         raise RuntimeError(f"cannot log in: {sys.argv[1:]} {quoted}")
         """,
     )
@@ -52,3 +53,27 @@ def test_only_credentials_leave_a_message(text, expected, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["x.py", "--tokenizer", "gpt2-large", "--pad-token=4096"])
     monkeypatch.setenv("USE_AUTH", "false")
     assert without_secrets(text) == (expected or text)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "--api-keys=other-one,hush-hush",
+        "--env=HF_TOKEN=hush-hush",
+        "--set=db.password=hush-hush",
+        '--config={"lr": 1, "api_key": "hush-hush"}',
+        "--store=AccountName=me;AccountKey=hush-hush;Port=1",
+        "APP_SECRETS=hush-hush",
+        "AUTHORIZATION=Basic hush-hush",
+        "GITHUB_PAT=hush-hush",
+    ],
+)
+def test_a_secret_is_found_inside_an_argument(argument, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["x.py", argument])
+    assert without_secrets("refused: hush-hush") == "refused: ***"
+
+
+def test_names_of_fields_and_parts_of_words_stay(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["x.py", "--input-key", "text", "--password", "rang"])
+    said = "KeyError: 'text' in context parallel; out of range"
+    assert without_secrets(f"{said} for rang") == f"{said} for ***"
