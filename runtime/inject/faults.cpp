@@ -14,7 +14,7 @@ namespace rankscope::runtime {
 namespace {
 
 // A real fault, so that the signal has an address and no sender.
-void write_to_nowhere() {
+[[gnu::no_sanitize("undefined")]] void write_to_nowhere() {
   volatile int* volatile nowhere = nullptr;
   *nowhere = 1;
 }

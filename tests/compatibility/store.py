@@ -63,8 +63,11 @@ def record_with_the_frozen_header(folder):
     program = folder / "program"
     linking = [library / "librankscope.so.1", f"-Wl,-rpath,{library}"]
     subprocess.run(["gcc", HERE / "0.1/program.c", *linking, "-o", program], check=True)
+    bare = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
     for mode, expected in (MODES | BOUNDED).items():
-        codes = [subprocess.call([program, mode, rank, mode], cwd=folder, env={}) for rank in "01"]
+        codes = [
+            subprocess.call([program, mode, rank, mode], cwd=folder, env=bare) for rank in "01"
+        ]
         assert codes == expected, mode
     program.unlink()
 

@@ -91,6 +91,9 @@ TEST(Device, PoisonCoversReusedMemory) {
 }
 
 TEST(Device, ARepeatedStepTakesNoPageFaults) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "ASan takes page faults of its own";
+#endif
   const auto device = make_cpu_device();
   const auto faults_of_step = [&](int64_t rows) {
     rusage before{}, after{};
