@@ -6,6 +6,7 @@ half as many ranks. The full size is `--ranks 1024 --events 1e8`, which needs 45
 
 import argparse
 import tempfile
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def against_decompressing(command: str, traces: list[Path]) -> tuple[Measurement
         passes.append(measure("decompress_trace", *traces))
         analyses.append(expect_ok(measure("rankscope", command, *traces, "--json")))
     seconds = attrgetter("seconds")
-    return min(analyses, key=seconds), min(passes, key=seconds)
+    peak = max(each.peak_bytes for each in analyses)
+    return replace(min(analyses, key=seconds), peak_bytes=peak), min(passes, key=seconds)
 
 
 def main() -> None:

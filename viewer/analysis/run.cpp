@@ -227,6 +227,15 @@ std::string Run::describe_layout() const {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
+bool has_lost_tail(const trace::Process& process) {
+  return !process.close && process.heartbeat_unix_ns == 0;
+}
+
+bool has_lost_tail(const Run& run) {
+  return std::ranges::any_of(run.processes(),
+                             [&](size_t index) { return has_lost_tail(run.process(index)); });
+}
+
 const trace::Group* find_group(const trace::Header& header, std::string_view name) {
   for (const trace::Group& group : header.groups()) {
     if (group.name() == name) return &group;

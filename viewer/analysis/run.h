@@ -69,6 +69,10 @@ class Run {
   bool whole_ = false;  // as far as was known on opening
 };
 
+// It did not close, and left no ring: its file may have been cut where a chunk ends.
+bool has_lost_tail(const trace::Process& process);
+bool has_lost_tail(const Run& run);
+
 // Null if the process declared no such group.
 const trace::Group* find_group(const trace::Header& header, std::string_view name);
 

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
 
 namespace rankscope::check {
 

@@ -10,7 +10,6 @@
 #include "viewer/analysis/diff/imported.h"
 #include "viewer/analysis/explain/explain.h"
 #include "viewer/analysis/run.h"
-#include "viewer/analysis/words.h"
 #include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
 #include "viewer/cli/terminal_style.h"

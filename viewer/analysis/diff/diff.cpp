@@ -228,7 +228,8 @@ class RunDiff {
         .first_step = number == a_.steps().front() && number == b_.steps().front(),
         .resumed = number == a_.steps().front() || number == b_.steps().front(),
         .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty(),
-        .hooked = counts_samples(a_) || counts_samples(b_)};
+        .hooked = counts_samples(a_) || counts_samples(b_),
+        .holes = !whole_ || has_lost_tail(a_) || has_lost_tail(b_)};
     const Aligned aligned = aligner_.align(a, b);
     StepResult result = steps_.compare_step(aligned.a ? *aligned.a : a, aligned.b ? *aligned.b : b,
                                             aligner_.projected() ? nullptr : noise, circumstances,
@@ -246,6 +247,7 @@ class RunDiff {
     if (a.step.finished() && b.step.finished())
       parting_ = find_parting(a.step, b.step, result.compared > 0);
     if (result.compared == 0) return {};
+    judged_a_step_ = judged_a_step_ || !after_gap_ || agreement_.exact;
     if (!agreement_.blind_from_step && result.divergences.empty() &&
         (result.parted || result.agreement.detectable_error > blinding_error)) {
       agreement_.blind_from_step = number;
@@ -335,6 +337,10 @@ class RunDiff {
                                                    counted(absent, "tensor")),
                                        "Record both runs with the same level and filters."));
       lacks.back().details = first_unmatched_;
+    }
+    if (agreement_.compared > 0 && !judged_a_step_) {
+      lacks.push_back(lack_of_evidence("The size limit left only steps that follow deleted ones",
+                                       "Record with a larger --max-bytes."));
     }
     if (!unplaced_.bridged) lacks.push_back(unplaced_.finding(Severity::warning));
     return lacks;
@@ -438,6 +444,7 @@ class RunDiff {
   trace::StepSpans trimmed_;  // from either run
   trace::StepSpans examined_alone_;
   bool after_gap_ = false;
+  bool judged_a_step_ = false;
   bool whole_ = false;
   bool stopped_ = false;
   bool diverged_ = false;

@@ -54,6 +54,8 @@ struct Circumstances {
   bool sparse = false;
   // Recorded by hooks on a framework's modules: weights only after each step, and no updates.
   bool hooked = false;
+  // Either trace lacks ranks or records.
+  bool holes = false;
 };
 
 // What else is known about one tensor.

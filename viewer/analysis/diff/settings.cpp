@@ -71,8 +71,13 @@ bool cuts_the_work(const Difference& difference) {
   return std::ranges::find(keys, difference.key) != std::end(keys);
 }
 
-bool same_groups(const trace::Header& a, const trace::Header& b) {
-  return std::ranges::equal(a.groups(), b.groups(), [](const auto& one, const auto& other) {
+// A header holds only its own rank's groups, and either trace may lack a rank.
+bool same_groups(const Run& a, const Run& b) {
+  const Ranks both = without(a.ranks(), without(a.ranks(), b.ranks()));
+  const auto groups = [&](const Run& run) -> const auto& {
+    return (both.empty() ? run.header() : *run.header_of(both.front())).groups();
+  };
+  return std::ranges::equal(groups(a), groups(b), [](const auto& one, const auto& other) {
     return one.name() == other.name() && std::ranges::equal(one.ranks(), other.ranks());
   });
 }
@@ -86,9 +91,12 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   result.comparable = a.sketch().SerializeAsString() == b.sketch().SerializeAsString();
 
   std::vector<Difference> config = differences(a.config(), b.config());
-  // These say which steps were run, and steps are matched by number.
-  std::erase_if(config, [](const Difference& one) {
-    return one.key == "train_iters" || one.key == "first_step";
+  // A damaged trace may hold only an early revision of its header.
+  const auto is_cut = [](const Run& run) { return !run.is_whole() || has_lost_tail(run); };
+  std::erase_if(config, [&](const Difference& one) {
+    // These say which steps were run, and steps are matched by number.
+    return one.key == "train_iters" || one.key == "first_step" || (!one.a && is_cut(run_a)) ||
+           (!one.b && is_cut(run_b));
   });
   if (!config.empty()) {
     result.config = finding_of("The runs are configured differently", config);
@@ -97,7 +105,7 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
 
   const std::vector<Difference> layout = differences(a.layout(), b.layout());
   const auto microbatch = std::ranges::find(layout, "micro_batch_size", &Difference::key);
-  if (config.empty() && microbatch != layout.end() &&
+  if (config.empty() && microbatch != layout.end() && microbatch->a && microbatch->b &&
       find_value(a.config(), "moe_aux_loss_coeff").value_or(0.0) != Value(0.0)) {
     result.config = finding_of(
         "The auxiliary loss balances experts within each microbatch, so it depends on their size",
@@ -114,7 +122,7 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   }
   if (!versions.empty()) result.versions = finding_of("Versions or environment differ", versions);
 
-  result.same_layout = run_a.world_size() == run_b.world_size() && same_groups(a, b) &&
+  result.same_layout = run_a.world_size() == run_b.world_size() && same_groups(run_a, run_b) &&
                        std::ranges::none_of(layout, cuts_the_work);
   // Another host may have another processor, on which libraries choose other code.
   result.repeatable = result.same_layout && layout.empty() && config.empty() && versions.empty() &&

@@ -10,6 +10,7 @@
 #include "formats/parallel.h"
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
+#include "viewer/analysis/diff/holes.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/keys.h"
 #include "viewer/analysis/words.h"
@@ -84,6 +85,7 @@ class Pass {
         judge_(judge),
         exact_(circumstances.exact),
         hooked_(circumstances.hooked),
+        holes_(circumstances.holes),
         order_(b.assembly.in_execution_order()) {}
 
   StepResult run() {
@@ -105,6 +107,7 @@ class Pass {
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_absent(*tensor);
     }
     doubt_excused_gradients();
+    if (holes_) weigh_holes();
     // Of one site's forward and backward findings, the one that names the rank goes first.
     auto& found = result_.divergences;
     const auto named = std::ranges::find_if(found, [&](const Clue& clue) {
@@ -124,6 +127,17 @@ class Pass {
   }
 
  private:
+  // What comes out of a hole may be the echo of a difference that is certain.
+  void weigh_holes() {
+    if (result_.unmatched.empty() && std::ssize(b_.run.ranks()) == b_.run.world_size()) return;
+    std::vector<Clue> certain;
+    for (size_t i = 0; i < diverged_.size(); ++i) {
+      Clue& clue = result_.divergences[i];
+      if (compared_.weigh(b_, *diverged_[i], clue.finding)) certain.push_back(clue);
+    }
+    if (!certain.empty()) result_.divergences = std::move(certain);
+  }
+
   [[nodiscard]] bool is_ignored(const WholeTensor& tensor) const {
     const auto limit = overrides_.limit_for(tensor.key.site, tensor.key.name);
     return is_local_by_nature(&tensor) || (limit && std::isinf(*limit));
@@ -220,6 +234,7 @@ class Pass {
       return;
     }
     ++result_.compared;
+    if (holes_) compared_.add(*comparison);
     compared_activations_ += is_activation(tensor) ? 1 : 0;
     compared_gradients_ =
         compared_gradients_ || tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
@@ -251,8 +266,10 @@ class Pass {
     }
     if (is_new) {
       result_.divergences.push_back(std::move(clue));
+      diverged_.push_back(&tensor);
     } else if (!clue.finding.ranks.empty()) {
       same->finding = std::move(clue.finding);
+      diverged_[same - result_.divergences.begin()] = &tensor;
     }
   }
 
@@ -403,6 +420,7 @@ class Pass {
   Judge& judge_;
   bool exact_;
   bool hooked_;
+  bool holes_;
   std::vector<const WholeTensor*> order_;
   Routing routing_{!hooked_};
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
@@ -410,6 +428,8 @@ class Pass {
   std::map<std::string, Excused> excused_;
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
+  std::vector<const WholeTensor*> diverged_;  // as `result_.divergences`
+  ComparedPieces compared_;                   // only if there are holes
   std::vector<double> allowances_;
   int64_t compared_activations_ = 0;
   bool compared_gradients_ = false;

@@ -111,8 +111,30 @@ std::string dataset_origin(const Event& near, const Token& token) {
   return {};
 }
 
+Ranks unseen_peers(const StepView& view, const Event& origin) {
+  const Record* operation = origin.timeline->operation_of(*origin.record);
+  const bool narrow = operation != nullptr && view.run.header().filters().sites().empty();
+  Ranks unseen;
+  for (const Record* call = narrow ? operation : origin.timeline->records().data();
+       call < origin.record; ++call) {
+    const Exchange* exchange =
+        call->has_collective() ? view.causality.exchange_of({origin.timeline, call}) : nullptr;
+    if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
+    Ranks members{call->collective().peer()};
+    const trace::Group* group = find_group(origin.timeline->header(), call->collective().group());
+    if (call->collective().kind() != trace::COLLECTIVE_KIND_RECEIVE && group != nullptr)
+      members.assign(group->ranks().begin(), group->ranks().end());
+    const Ranks seen = ranks_of(exchange->calls);
+    for (const int64_t rank : members) {
+      if (!has_rank(seen, rank)) add_rank(unseen, rank);
+    }
+  }
+  return unseen;
+}
+
 void leave_open(Finding& finding, const Ranks& candidates) {
   finding.ranks.clear();
+  std::erase_if(finding.evidence, [](const auto& fact) { return fact.first == "candidate_ranks"; });
   finding.evidence.emplace_back("candidate_ranks", candidates);
 }
 

@@ -370,6 +370,39 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
   return std::nullopt;
 }
 
+// The rank at fault may be one whose end the trace does not show. Those that only waited for it, or
+// failed in a collective with it, are then no cause.
+void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnesses,
+                       Finding& finding) {
+  Ranks unseen = without(ranks_of(stopped), ranks_of(witnesses));
+  for (int64_t rank = 0; rank < run.world_size(); ++rank) {
+    if (!has_rank(run.ranks(), rank)) add_rank(unseen, rank);
+  }
+  if (unseen.empty()) return;
+  const Group blamed =
+      select(stopped, [&](const Fate& fate) { return has_rank(finding.ranks, fate.rank); });
+  if (without(finding.ranks, unseen) != finding.ranks) {
+    finding.confidence = std::max(finding.confidence, Confidence::likely);
+    finding.details.emplace_back("Its last records are missing, so it may have got further.");
+    return;
+  }
+  const bool on_its_own =
+      blamed.size() < finding.ranks.size() || finding.kind == Kind::out_of_memory ||
+      std::ranges::any_of(blamed, [](const Fate* fate) { return fate->calls.empty(); });
+  if (on_its_own) return;
+  finding.details.insert(finding.details.begin(),
+                         fmt::format("Taken alone, the other ranks suggest: {}.", finding.message));
+  finding.message = fmt::format("The trace does not show how {} ended, which may be the cause",
+                                name_ranks(unseen));
+  finding.confidence = Confidence::unknown;
+  finding.victims.clear();
+  finding.advice = fmt::format(
+      "Read the log of {}, and copy all files of the trace from every host, with the .ring files.",
+      name_ranks(unseen));
+  for (const int64_t rank : finding.ranks) add_rank(unseen, rank);
+  leave_open(finding, unseen);
+}
+
 }  // namespace
 
 Ending examine_ending(const Run& run) {
@@ -384,14 +417,11 @@ Ending examine_ending(const Run& run) {
   if (stopped.empty()) return ending;
 
   // Without its ring, a trace that merely lost its tail looks just like a kill.
-  const Group witnesses = select(stopped, [](const Fate& fate) {
-    return !vanished(fate) || fate.process->heartbeat_unix_ns != 0;
-  });
+  const Group witnesses =
+      select(stopped, [](const Fate& fate) { return fate.death || !has_lost_tail(*fate.process); });
   if (!witnesses.empty()) ending.failure = find_failure(run, everyone, witnesses);
   if (ending.failure) {
-    // The rank at fault may be one that left no trace.
-    if (std::ssize(run.ranks()) < run.world_size() && ending.failure->ranks.empty())
-      ending.failure->confidence = Confidence::unknown;
+    weigh_unseen_ends(run, stopped, witnesses, *ending.failure);
     return ending;
   }
   const bool running = std::ranges::any_of(stopped, &Fate::alive);

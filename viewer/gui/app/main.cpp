@@ -7,7 +7,6 @@
 
 #include "formats/input_error.h"
 #include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
 #include "viewer/gui/app/options.h"
 #include "viewer/gui/app/probe_file.h"
 #include "viewer/gui/app/window.h"
