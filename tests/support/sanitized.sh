@@ -18,6 +18,9 @@ export LSAN_OPTIONS=suppressions=\"$suppressions\":print_suppressions=0:${LSAN_O
 # GCC's UBSan, beside ASan, writes only its summary to the file.
 export UBSAN_OPTIONS=$common:print_summary=1:print_stacktrace=1:${UBSAN_OPTIONS:-}
 export TSAN_OPTIONS=$common:die_after_fork=0:${TSAN_OPTIONS:-}
+# Open MPI would patch functions that ASan has replaced. And its direct copies between ranks overrun
+# the receiver's buffer when a test plants collectives of different sizes.
+export OMPI_MCA_patcher=^overwrite OMPI_MCA_smsc=^cma
 
 status=0
 "$@" || status=$?

@@ -144,6 +144,7 @@ def test_empty_shards_are_those_that_the_trainer_meets(tmp_path):
     )
 
 
+@pytest.mark.skipif("RANKSCOPE_SANITIZER_REPORTS" in os.environ, reason="ASan takes more memory")
 def test_memory_does_not_grow_with_the_data(tmp_path):
     data = write_indexed(tmp_path / "d", [np.ones(1 << 20, "int32")] * 32)
     # A child's peak starts at its parent's size, so a small shell stands between.
