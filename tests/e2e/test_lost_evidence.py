@@ -47,6 +47,7 @@ def test_diff_blames_no_rank_for_what_it_received(
     assert first["confidence"] != "proven", headline(result)
     assert first["ranks"] in ([], [culprit]), headline(result)
     assert culprit in suspects(first)
+    assert "inputs that agree" not in str(first)
 
 
 @pytest.mark.parametrize(
