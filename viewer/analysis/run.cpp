@@ -77,11 +77,7 @@ Finding gap(std::string message, const Ranks& ranks, std::string advice) {
 
 std::vector<Finding> find_losses(const Run& run) {
   std::vector<Finding> gaps;
-  Ranks missing;
-  for (int64_t rank = 0; rank < run.world_size(); ++rank) {
-    if (!has_rank(run.ranks(), rank)) missing.push_back(rank);
-  }
-  if (!missing.empty()) {
+  if (const Ranks missing = run.missing_ranks(); !missing.empty()) {
     gaps.push_back(gap(
         fmt::format("The trace has nothing from {} of {}", name_ranks(missing), run.world_size()),
         missing, "If the hosts wrote to their own disks, copy all their files into one folder."));
@@ -200,6 +196,14 @@ const trace::Header* Run::header_of(int64_t rank) const {
   return at != processes_.end() && rank_of(*at) == rank ? &process(*at).header : nullptr;
 }
 
+Ranks Run::missing_ranks() const {
+  Ranks missing;
+  for (int64_t rank = 0; rank < world_size_; ++rank) {
+    if (!has_rank(ranks_, rank)) missing.push_back(rank);
+  }
+  return missing;
+}
+
 int64_t Run::parallel_size(std::string_view dimension) const {
   return std::max<int64_t>(find_integer(header().layout(), dimension).value_or(1), 1);
 }
@@ -225,15 +229,6 @@ std::string Run::describe_layout() const {
   if (find_integer(header().layout(), "sp") == 1) parts.emplace_back("sp");
   if (parts.empty()) return world_size_ == 1 ? "one rank" : counted(world_size_, "rank");
   return fmt::to_string(fmt::join(parts, ", "));
-}
-
-bool has_lost_tail(const trace::Process& process) {
-  return !process.close && process.heartbeat_unix_ns == 0;
-}
-
-bool has_lost_tail(const Run& run) {
-  return std::ranges::any_of(run.processes(),
-                             [&](size_t index) { return has_lost_tail(run.process(index)); });
 }
 
 const trace::Group* find_group(const trace::Header& header, std::string_view name) {

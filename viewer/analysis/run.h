@@ -42,6 +42,7 @@ class Run {
   [[nodiscard]] int64_t world_size() const { return world_size_; }
   // Those that left a trace.
   [[nodiscard]] const Ranks& ranks() const { return ranks_; }
+  [[nodiscard]] Ranks missing_ranks() const;
   // Ascending. A step filter can leave some of them without records.
   [[nodiscard]] const std::vector<int64_t>& steps() const { return steps_; }
 
@@ -68,10 +69,6 @@ class Run {
   bool lean_ = false;
   bool whole_ = false;  // as far as was known on opening
 };
-
-// It did not close, and left no ring: its file may have been cut where a chunk ends.
-bool has_lost_tail(const trace::Process& process);
-bool has_lost_tail(const Run& run);
 
 // Null if the process declared no such group.
 const trace::Group* find_group(const trace::Header& header, std::string_view name);

@@ -15,9 +15,7 @@ bool is_sudden(const Clue& clue) {
   constexpr double most_gain = 32;
   constexpr double least_error = 1e-4;
   const auto fact = [&](std::string_view key) {
-    const Evidence& evidence = clue.finding.evidence;
-    const auto at = std::ranges::find(evidence, key, &Evidence::value_type::first);
-    return at == evidence.end() ? 0 : std::get<double>(at->second);
+    return std::get<double>(find_fact(clue.finding, key).value_or(0.0));
   };
   return fact("relative_error") > std::max(most_gain * fact("input_error"), least_error);
 }
@@ -53,7 +51,7 @@ void judge_after_gap(StepResult& result, int64_t step) {
     doubt.confidence = Confidence::unknown;
     doubt.message += ". After the deleted steps, that may be drift or a bug";
     doubt.advice = advice;
-    leave_open(doubt, Ranks(doubt.ranks));
+    if (!doubt.ranks.empty()) leave_open(doubt, Ranks(doubt.ranks));
     return;
   }
   if (agreement.worst_error <= close) return;

@@ -229,7 +229,7 @@ class RunDiff {
         .resumed = number == a_.steps().front() || number == b_.steps().front(),
         .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty(),
         .hooked = counts_samples(a_) || counts_samples(b_),
-        .holes = !whole_ || has_lost_tail(a_) || has_lost_tail(b_)};
+        .holes = !whole_};
     const Aligned aligned = aligner_.align(a, b);
     StepResult result = steps_.compare_step(aligned.a ? *aligned.a : a, aligned.b ? *aligned.b : b,
                                             aligner_.projected() ? nullptr : noise, circumstances,

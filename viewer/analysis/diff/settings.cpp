@@ -92,11 +92,10 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
 
   std::vector<Difference> config = differences(a.config(), b.config());
   // A damaged trace may hold only an early revision of its header.
-  const auto is_cut = [](const Run& run) { return !run.is_whole() || has_lost_tail(run); };
   std::erase_if(config, [&](const Difference& one) {
     // These say which steps were run, and steps are matched by number.
-    return one.key == "train_iters" || one.key == "first_step" || (!one.a && is_cut(run_a)) ||
-           (!one.b && is_cut(run_b));
+    return one.key == "train_iters" || one.key == "first_step" || (!one.a && !run_a.is_whole()) ||
+           (!one.b && !run_b.is_whole());
   });
   if (!config.empty()) {
     result.config = finding_of("The runs are configured differently", config);

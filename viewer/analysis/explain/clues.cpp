@@ -132,6 +132,11 @@ Ranks unseen_peers(const StepView& view, const Event& origin) {
   return unseen;
 }
 
+std::optional<Value> find_fact(const Finding& finding, std::string_view key) {
+  const auto entry = std::ranges::find(finding.evidence, key, &Evidence::value_type::first);
+  return entry == finding.evidence.end() ? std::nullopt : std::optional(entry->second);
+}
+
 void leave_open(Finding& finding, const Ranks& candidates) {
   finding.ranks.clear();
   std::erase_if(finding.evidence, [](const auto& fact) { return fact.first == "candidate_ranks"; });

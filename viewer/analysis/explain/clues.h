@@ -42,6 +42,8 @@ std::string dataset_origin(const Event& near, const Token& token);
 // Members of this rank's earlier collectives whose own calls the trace does not hold.
 Ranks unseen_peers(const StepView& view, const Event& origin);
 
+std::optional<Value> find_fact(const Finding& finding, std::string_view key);
+
 // For ranks that disagree where nothing shows which is right: blames none, and lists them.
 void leave_open(Finding& finding, const Ranks& candidates);
 

@@ -375,9 +375,7 @@ std::optional<Finding> find_failure(const Run& run, const Group& everyone, const
 void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnesses,
                        Finding& finding) {
   Ranks unseen = without(ranks_of(stopped), ranks_of(witnesses));
-  for (int64_t rank = 0; rank < run.world_size(); ++rank) {
-    if (!has_rank(run.ranks(), rank)) add_rank(unseen, rank);
-  }
+  for (const int64_t rank : run.missing_ranks()) add_rank(unseen, rank);
   if (unseen.empty()) return;
   const Group blamed =
       select(stopped, [&](const Fate& fate) { return has_rank(finding.ranks, fate.rank); });
@@ -417,8 +415,9 @@ Ending examine_ending(const Run& run) {
   if (stopped.empty()) return ending;
 
   // Without its ring, a trace that merely lost its tail looks just like a kill.
-  const Group witnesses =
-      select(stopped, [](const Fate& fate) { return fate.death || !has_lost_tail(*fate.process); });
+  const Group witnesses = select(stopped, [](const Fate& fate) {
+    return !vanished(fate) || fate.process->heartbeat_unix_ns != 0;
+  });
   if (!witnesses.empty()) ending.failure = find_failure(run, everyone, witnesses);
   if (ending.failure) {
     weigh_unseen_ends(run, stopped, witnesses, *ending.failure);

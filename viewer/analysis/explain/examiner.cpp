@@ -8,6 +8,7 @@
 
 #include "formats/parallel.h"
 #include "viewer/analysis/explain/checks.h"
+#include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/explain/collectives.h"
 #include "viewer/analysis/explain/device_faults.h"
 #include "viewer/analysis/explain/ending.h"
@@ -28,12 +29,8 @@ void append(std::vector<Clue>& to, std::vector<Clue> clues) {
 // large.
 bool could_be_overflow(const Finding& finding) {
   if (finding.place.phase < Phase::backward) return false;
-  const auto fact = [&](std::string_view key) {
-    const auto entry = std::ranges::find(finding.evidence, key, &Evidence::value_type::first);
-    return entry == finding.evidence.end() ? std::nullopt : std::optional(entry->second);
-  };
-  const auto largest = fact("largest_input");
-  return fact("inf_count") != Value(int64_t{0}) || !largest ||
+  const auto largest = find_fact(finding, "largest_input");
+  return find_fact(finding, "inf_count") != Value(int64_t{0}) || !largest ||
          std::pow(std::get<double>(*largest), 2) > largest_of(trace::DTYPE_F16);
 }
 
