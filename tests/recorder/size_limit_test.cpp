@@ -125,7 +125,8 @@ TEST_F(SizeLimit, TheStepOfTheFirstNanIsSparedWithTheOneBefore) {
 TEST_F(SizeLimit, ANanInAStepTooLargeToSpareIsDeclared) {
   Recorder recorder = open();
   train(recorder, 0, 100);
-  train(recorder, 100, 101, NAN, 64000);
+  // One pass is about a fifth of the limit, which may just be spared.
+  for (int pass = 0; pass < 2; ++pass) train(recorder, 100, 101, NAN, 64000);
   train(recorder, 101, 250);
   recorder.close(0);
   const trace::Reader reader(folder.path());
