@@ -188,10 +188,16 @@ bool draws_random_numbers(const WholeTensor& tensor) {
   return operation != nullptr && operation->scope_begin().name().starts_with("Drop");
 }
 
+bool is_source(const WholeTensor& tensor) {
+  return tensor.inputs.empty() && tensor.earlier_inputs.empty();
+}
+
+bool is_initial_weight(const WholeTensor& tensor) {
+  return tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER && is_source(tensor);
+}
+
 void describe_cause(const Comparison& comparison, const Judgement& judgement, Finding& finding) {
   const WholeTensor& tensor = *comparison.b;
-  const trace::TensorRole role = tensor.sample().role();
-  const bool source = tensor.inputs.empty() && tensor.earlier_inputs.empty();
   const auto has_values = [](const WholeTensor* whole) {
     return whole->shards.front().first().timeline->header().level() == trace::LEVEL_FULL;
   };
@@ -203,7 +209,7 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
         fmt::format("To see the elements, record both runs with --level full --trace-sites {}.",
                     text::shell_word(tensor.key.site));
   }
-  if (role == trace::TENSOR_ROLE_PARAMETER && source) {
+  if (is_initial_weight(tensor)) {
     finding.message = "The initial weights differ: " + finding.message;
     advice =
         "Start both runs from one checkpoint, or make the initialisation independent of the "
@@ -212,8 +218,6 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
     finding.message = "The data differs: " + finding.message;
     advice =
         "Check the sampler, the packing, and what is shifted or built after the batch is split.";
-  } else if (judgement.symptom == Symptom::bits && !source) {
-    finding.details.emplace_back("Its inputs are identical in every bit, so it should be too.");
   } else if (judgement.symptom == Symptom::factor) {
     finding.details.push_back(
         fmt::format("The difference is within the noise of {:.1g}, but noise has no common factor "
@@ -222,12 +226,6 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   } else if (judgement.symptom == Symptom::spot) {
     finding.details.emplace_back(
         "The tensor as a whole is within the noise, but a few of its tokens are far outside.");
-  } else if (judgement.symptom == Symptom::distance) {
-    finding.details.push_back(
-        fmt::format("Relative error {:.1e}, from inputs that agree to {:.1e}; {} rounding explains "
-                    "up to {:.1e}.",
-                    judgement.error, judgement.input_error, name_of(tensor.sample().dtype()),
-                    judgement.allowed));
   }
   const auto shape_of = [](const WholeTensor& whole) {
     return std::pair(whole_rows(whole.sample().placement()),
@@ -342,9 +340,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
       culprits.empty() ? tensor.shards.front().first() : std::ranges::min(culprits, {}, time_of);
   clue.time = time_of(first);
   finding.place = origin_of(first);
-  finding.evidence = {{"relative_error", judgement.error},
-                      {"allowed_error", judgement.allowed},
-                      {"input_error", judgement.input_error}};
+  finding.evidence = {{"relative_error", judgement.error}, {"allowed_error", judgement.allowed}};
 
   const Ranks suspects = ranks_of(culprits);
   std::string where;
@@ -384,6 +380,22 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
       judgement.symptom == Symptom::spot || (judgement.drifted && is_near_the_limit(judgement)))
     finding.confidence = Confidence::likely;
   return clue;
+}
+
+void describe_inputs(const WholeTensor& tensor, const Judgement& judgement, Finding& finding) {
+  finding.evidence.emplace_back("input_error", judgement.input_error);
+  if (is_initial_weight(tensor) || tensor.key.phase == Phase::data) return;
+  if (judgement.symptom == Symptom::bits && !is_source(tensor)) {
+    finding.details.emplace(finding.details.begin(),
+                            "Its inputs are identical in every bit, so it should be too.");
+  } else if (judgement.symptom == Symptom::distance) {
+    finding.details.insert(
+        finding.details.begin(),
+        fmt::format("Relative error {:.1e}, from inputs that agree to {:.1e}; {} rounding explains "
+                    "up to {:.1e}.",
+                    judgement.error, judgement.input_error, name_of(tensor.sample().dtype()),
+                    judgement.allowed));
+  }
 }
 
 }  // namespace rankscope::analysis

@@ -10,4 +10,7 @@ namespace rankscope::analysis {
 Clue describe_divergence(const StepView& view, const Comparison& comparison,
                          const Judgement& judgement, const std::vector<Comparison>& later);
 
+// Adds how well the tensor's inputs agree, which is known only if all of them were compared.
+void describe_inputs(const WholeTensor& tensor, const Judgement& judgement, Finding& finding);
+
 }  // namespace rankscope::analysis

@@ -90,10 +90,6 @@ bool ComparedPieces::weigh(const StepView& view, const WholeTensor& tensor,
 
   finding.advice = "The cause may lie earlier. Compare again with all files of both runs, whole.";
   finding.confidence = Confidence::unknown;
-  // Both speak of the inputs' error, which was not measured.
-  std::erase_if(finding.details,
-                [](const std::string& line) { return line.starts_with("Relative error"); });
-  std::erase_if(finding.evidence, [](const auto& fact) { return fact.first == "input_error"; });
   // Otherwise the sender may only have passed back what these ranks gave it.
   const bool blameless =
       own_inputs && received &&

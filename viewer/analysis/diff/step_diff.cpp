@@ -107,7 +107,7 @@ class Pass {
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_absent(*tensor);
     }
     doubt_excused_gradients();
-    if (holes_) weigh_holes();
+    weigh_inputs();
     // Of one site's forward and backward findings, the one that names the rank goes first.
     auto& found = result_.divergences;
     const auto named = std::ranges::find_if(found, [&](const Clue& clue) {
@@ -128,12 +128,16 @@ class Pass {
 
  private:
   // What comes out of a hole may be the echo of a difference that is certain.
-  void weigh_holes() {
-    if (result_.unmatched.empty() && std::ssize(b_.run.ranks()) == b_.run.world_size()) return;
+  void weigh_inputs() {
+    const bool holes =
+        holes_ && (!result_.unmatched.empty() || std::ssize(b_.run.ranks()) != b_.run.world_size());
     std::vector<Clue> certain;
     for (size_t i = 0; i < diverged_.size(); ++i) {
       Clue& clue = result_.divergences[i];
-      if (compared_.weigh(b_, *diverged_[i], clue.finding)) certain.push_back(clue);
+      const auto [tensor, judgement] = diverged_[i];
+      if (holes && !compared_.weigh(b_, *tensor, clue.finding)) continue;
+      if (judgement->symptom != Symptom::none) describe_inputs(*tensor, *judgement, clue.finding);
+      certain.push_back(clue);
     }
     if (!certain.empty()) result_.divergences = std::move(certain);
   }
@@ -266,10 +270,10 @@ class Pass {
     }
     if (is_new) {
       result_.divergences.push_back(std::move(clue));
-      diverged_.push_back(&tensor);
+      diverged_.emplace_back(&tensor, &judgement);
     } else if (!clue.finding.ranks.empty()) {
       same->finding = std::move(clue.finding);
-      diverged_[same - result_.divergences.begin()] = &tensor;
+      diverged_[same - result_.divergences.begin()] = {&tensor, &judgement};
     }
   }
 
@@ -428,8 +432,9 @@ class Pass {
   std::map<std::string, Excused> excused_;
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
-  std::vector<const WholeTensor*> diverged_;  // as `result_.divergences`
-  ComparedPieces compared_;                   // only if there are holes
+  // As `result_.divergences`.
+  std::vector<std::pair<const WholeTensor*, const Judgement*>> diverged_;
+  ComparedPieces compared_;  // only if there are holes
   std::vector<double> allowances_;
   int64_t compared_activations_ = 0;
   bool compared_gradients_ = false;
