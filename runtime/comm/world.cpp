@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 #include <mpi.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -20,6 +23,17 @@ using namespace std::chrono_literals;
 
 // Long enough for a blocked rank to notice a failure and close its trace.
 constexpr auto time_to_settle = 3s;
+
+// On an abort, mpirun drops whatever it has not yet read from the ranks' pipes.
+void wait_until_errors_are_read() {
+  struct stat status{};
+  if (fstat(STDERR_FILENO, &status) != 0 || !S_ISFIFO(status.st_mode)) return;
+  const auto deadline = std::chrono::steady_clock::now() + time_to_settle;
+  for (int unread = 0; ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread > 0 &&
+                       std::chrono::steady_clock::now() < deadline;) {
+    std::this_thread::sleep_for(1ms);
+  }
+}
 
 }  // namespace
 
@@ -154,7 +168,10 @@ void World::fail(Blame blame, const std::string& message) const {
     }
   }
   print_error(message);
-  if (size_ > 1) MPI_Abort(MPI_COMM_WORLD, exit_failed);
+  if (size_ > 1) {
+    wait_until_errors_are_read();
+    MPI_Abort(MPI_COMM_WORLD, exit_failed);
+  }
   std::_Exit(exit_failed);
 }
 
