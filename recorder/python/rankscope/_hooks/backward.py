@@ -52,9 +52,15 @@ class Watch:
         self._taken = False
         self._shared = False
 
-    def returned_by(self, frame: Frame) -> None:
-        if not self._taken and frame.parent is not None:
-            self.consumer = frame.parent
+    def returned_by(self, frame: Frame, alone: bool) -> None:
+        """A call may return what it was given, as dropout does at p = 0.
+
+        If that is all that it returns, it adds nothing to the gradient.
+        """
+        if frame.parent is None or (self._taken and frame is not self.consumer):
+            return
+        self.consumer = frame.parent
+        self._shared |= self._taken and not alone
 
     def taken_by(self, frame: Frame) -> None:
         if len(self.takers) < 8:

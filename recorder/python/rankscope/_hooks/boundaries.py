@@ -105,7 +105,12 @@ class Boundaries:
         return made
 
     def give_output(
-        self, frame: Frame, name: str, tensor: Any, placement: Placement | None = None
+        self,
+        frame: Frame,
+        name: str,
+        tensor: Any,
+        placement: Placement | None = None,
+        alone: bool = False,
     ) -> None:
         context = self._context
         notes = self._notes_on(frame, tensor)
@@ -134,6 +139,6 @@ class Boundaries:
             watch = _watch_in(notes, tensor)
             if watch is None:
                 watch = notes[id(tensor)] = self._backward.watch(tensor, frame, frame)
-            watch.returned_by(frame)
+            watch.returned_by(frame, alone)
             if piece is not None:
                 watch.names.append((frame, asked, name, piece._replace(tensor=None)))

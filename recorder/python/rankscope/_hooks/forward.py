@@ -191,8 +191,9 @@ class Forward:
         frame.operation = 0
 
     def leave(self, frame: Frame, result: Any) -> None:
-        for name, tensor in outputs_in(result):
-            self._boundaries.give_output(frame, name, tensor)
+        outputs = list(outputs_in(result))
+        for name, tensor in outputs:
+            self._boundaries.give_output(frame, name, tensor, alone=len(outputs) == 1)
         self._close(frame, abi.DONE, "")
 
     def abandon(self, frame: Frame, error: BaseException) -> None:
