@@ -290,3 +290,20 @@ def test_neither_drift_nor_flips_excuse_a_gross_error(diff, settings, layout, fa
     result = diff(f"--bf16 {settings}", f"--bf16 {settings} {layout} --inject {fault}")
     assert result["verdict"] != "ok"
     assert result["findings"][0]["site"] == fault.split("@")[1].split(",")[0]
+
+
+@pytest.mark.parametrize(
+    "site", ["layers.1.attn.proj", "layers.2.moe.combine", "layers.0.moe.experts"]
+)
+def test_flips_do_not_excuse_the_tokens_that_kept_their_experts(trace_of, diff, site):
+    settings = "--bf16 --model tiny-moe --seed 7"
+    layout = f"{settings} --tp 2 --sp"
+    healthy = diff(settings, layout)
+    assert healthy["verdict"] == "ok", headline(healthy)
+    assert "Routers chose other experts" in str(healthy["findings"])
+    faulty = f"{layout} --inject swap-rows@{site},rank=1,step=0,phase=backward"
+    result = diff(settings, faulty)
+    assert result["verdict"] != "ok"
+    assert (result["findings"][0]["site"], result["findings"][0]["step"]) == (site, 0)
+    cause = cause_of(diff(settings, f"{faulty} --route-like {trace_of(settings)}"))
+    assert (cause["site"], cause["ranks"]) == (site, [1])

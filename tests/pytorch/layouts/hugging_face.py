@@ -32,6 +32,18 @@ KINDS = {
 }
 
 
+def sum_products_in_halves():
+    """On a GPU, another batch size gets another kernel, which rounds differently. Not on a CPU."""
+
+    def product(x, matrix, bias):
+        half = len(matrix) // 2
+        result = x[..., :half] @ matrix[:half] + x[..., half:] @ matrix[half:]
+        return result if bias is None else result + bias
+
+    torch.nn.Linear.forward = lambda self, x: product(x, self.weight.T, self.bias)
+    transformers.Conv1D.forward = lambda self, x: product(x, self.weight, self.bias)
+
+
 def batches(step, rank, size, micro_batch, data):
     generator = torch.Generator().manual_seed(step)
     tokens = torch.randint(2, VOCAB, (BATCH, SEQUENCE), generator=generator)
@@ -81,10 +93,14 @@ def train(
     divide_late=False,
     bug=None,
     fault=None,
+    other_kernels=False,
+    sizes=None,
 ):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
+    if other_kernels:
+        sum_products_in_halves()
+    config = transformers.AutoConfig.for_model(kind, **(SIZES | KINDS[kind] | (sizes or {})))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     if fault:
         plant(model, *fault)

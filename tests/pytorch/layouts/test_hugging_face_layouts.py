@@ -62,6 +62,35 @@ def test_rounding_of_other_models_is_no_bug(job, kind, dtype):
     assert_equivalent(job(**model), job(2, wrapper="ddp", micro_batch=1, **model))
 
 
+# Rounding opens and shuts some of OPT's ReLUs. A third of GPT-2's fused bias belongs to the keys.
+@pytest.mark.parametrize(
+    ("kind", "dtype", "sizes"),
+    [
+        ("opt", "bfloat16", {"ffn_dim": 512}),
+        ("opt", "float32", {"ffn_dim": 16384}),
+        ("gpt2", "bfloat16", {"hidden_size": 256}),
+    ],
+)
+def test_kernels_that_round_differently_are_no_bug(job, kind, dtype, sizes):
+    model = {"kind": kind, "dtype": dtype, "sizes": sizes}
+    assert_equivalent(job(**model), job(2, other_kernels=True, **DDP, **model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "site"),
+    [("gpt2", "transformer.h.1.mlp.act"), ("opt", "model.decoder.layers.1.activation_fn")],
+)
+def test_neither_an_idle_dropout_nor_a_relu_hides_a_wrong_gradient(job, kind, site):
+    fault = (1, site, "backward", 1.001)
+    trace = job(2, kind=kind, fault=fault, other_kernels=True, **DDP)
+    assert_found(job(kind=kind), trace, *fault)
+
+
+def test_a_norms_gain_excuses_nothing_in_the_gradient_that_it_is_given(job):
+    trace = job(2, dtype="bfloat16", fault=(1, "model.layers.0.mlp.up_proj", "backward", 2), **TP)
+    assert first_error(job(dtype="bfloat16"), trace)["site"] == "model.layers.0.mlp"
+
+
 @pytest.mark.parametrize("data", ["one prompt", "ragged"])
 def test_samples_are_matched_despite_equal_tokens_or_other_padding(job, data):
     result = assert_equivalent(job(data=data), job(2, data=data, wrapper="ddp", micro_batch=2))

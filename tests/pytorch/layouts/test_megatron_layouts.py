@@ -158,6 +158,19 @@ def test_a_small_error_in_a_gradient_is_not_blamed_on_the_embedding(
     assert_found(job(model), trace, 1, site.format(layer), "backward", factor)
 
 
+@pytest.mark.parametrize(
+    ("layout", "site"),
+    [
+        ("--tp 2", "1.self_attention.core_attention"),
+        ("", "2.self_attention.core_attention"),
+        ("--tp 2 --sp", "1.mlp.linear_fc1"),
+    ],
+)
+def test_a_factor_shows_in_bf16_where_the_backward_pass_can_cancel(job, layout, site):
+    fault = (1, f"{LAYER}.{site}", "backward", 1.05)
+    assert_found(job("--bf16"), job(f"--bf16 {layout}", 2, fault=fault), *fault)
+
+
 def test_advice_names_no_flag_of_the_built_in_runtime(job):
     model = f"{MOE} --bf16"
     result = assert_equivalent(job(model), job(f"{model} --tp 2 --sp --pp 2 --ep 2", 8))

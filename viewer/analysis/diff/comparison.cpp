@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "viewer/analysis/diff/factors.h"
 #include "viewer/analysis/keys.h"
 #include "viewer/analysis/record_shape.h"
 
@@ -154,24 +155,6 @@ void choose_replicas(Part& part, Comparison& comparison) {
   }
 }
 
-// How many elements carry the norm. Trained models have a few outliers that dwarf the rest.
-double weighty_elements(const trace::Tensor& tensor) {
-  const trace::Fingerprint& print = tensor.fingerprint();
-  const double peak = peak_of(print);
-  if (peak == 0) return 0;
-  if (is_rekeyed(tensor)) {
-    double squares = 0;
-    double largest = 0;
-    for (const double projection : print.row_projections()) {
-      squares += projection * projection;
-      largest = std::max(largest, projection * projection);
-    }
-    const double rows = print.row_projections_size();
-    return largest > 0 && std::isfinite(largest) ? std::min(rows, 4 * squares / largest) : 0;
-  }
-  return std::min(static_cast<double>(print.count()), 4 * print.sum_of_squares() / (peak * peak));
-}
-
 // What rows have in common gets one projection for them all, which may come out near zero.
 double squared_norm_of_rekeyed(const Side& side, bool terms) {
   double squares = 0;
@@ -189,29 +172,6 @@ double squared_norm_of_terms(const Side& side) {
   return squares;
 }
 
-void add_fits(const Part& part, std::map<int64_t, Fit>& fits) {
-  const auto add = [&](int64_t rank, const Sketch& sketch, double count) {
-    const double squares = squared_norm(sketch);
-    // Among a few numbers, any error looks like a factor.
-    if (squares == 0 || count < 16) return;
-    const double product = dot(part.difference, sketch);
-    const double rest = std::max(part.squared_error - product * product / squares, 0.0);
-    Fit& own = fits[rank];
-    own.product += product;
-    own.squares += squares;
-    own.rest += rest;
-    // Chance correlates the rest with the piece once in the tensor and once more in the sketch.
-    own.variance += rest * squares * (1 / count + 1 / static_cast<double>(sketch.lanes.size()));
-  };
-  double count = 0;
-  for (const Piece& piece : part.b.pieces) {
-    const double own = weighty_elements(piece.event.tensor());
-    add(piece.event.rank(), piece.sketch, own);
-    count = std::max(count, own);
-  }
-  add(-1, part.b.sketch, count);
-}
-
 void keep_only_sums(Part& part) {
   part.difference = {};
   for (Side* side : {&part.a, &part.b}) {
@@ -220,6 +180,11 @@ void keep_only_sums(Part& part) {
 }
 
 }  // namespace
+
+bool is_activation(const WholeTensor& tensor) {
+  return tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION ||
+         tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+}
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing) {
   Comparison comparison{.a = &a, .b = &b, .partial = a.pending || b.pending};
@@ -231,6 +196,7 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
   comparison.by_shard = (alike && (b.is_local() || !pairing.whole)) ||
                         ((alike || !terms) && same_regions(a_shards, b_shards));
 
+  Fitter fitter;
   double errors = 0;
   double norms = 0;
   double sketch_norms = 0;
@@ -254,11 +220,12 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
     const double sketch_norm = squared_norm(part.a.sketch);
     sketch_norms += sketch_norm;
     norms += std::max(sketch_norm, squared_norm_of_rekeyed(part.a, a_terms));
-    add_fits(part, comparison.fits);
+    fitter.add(part);
     if (terms) term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
     if (!pairing.with_profiles) keep_only_sums(part);
     comparison.parts.push_back(std::move(part));
   }
+  comparison.fits = fitter.finish();
   comparison.norm = std::sqrt(norms);
   comparison.sketch_norm = std::sqrt(sketch_norms);
   comparison.error = norms > 0 ? std::sqrt(errors / norms) : errors > 0 ? 1 : 0;
@@ -273,19 +240,6 @@ bool Comparison::identical() const { return std::ranges::all_of(parts, &Part::id
 bool Comparison::non_finite_differs() const {
   return std::ranges::any_of(
       parts, [](const Part& part) { return (part.a.non_finite > 0) != (part.b.non_finite > 0); });
-}
-
-double Comparison::certain_factor(double purity) const {
-  constexpr double sigmas = 6;
-  double largest = 0;
-  for (const auto& [rank, own] : fits) {
-    // Noise also correlates with the values that hold it, by its own square.
-    const double chance =
-        sigmas * std::sqrt(own.variance) + own.rest + purity * std::sqrt(own.rest * own.squares);
-    largest = std::max(largest, (std::abs(own.product) - chance) / own.squares);
-  }
-  // By the same chance, a small error along such a projection looks like a large factor.
-  return norm > 0 ? largest * sketch_norm / norm : largest;
 }
 
 std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {

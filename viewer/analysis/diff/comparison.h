@@ -65,9 +65,6 @@ struct Comparison {
 
   [[nodiscard]] bool identical() const;
   [[nodiscard]] bool non_finite_differs() const;
-  // The largest common factor, less 1, on all of b or on one rank's pieces, as far as chance
-  // cannot explain it. What is left of the difference counts against it `purity` times.
-  [[nodiscard]] double certain_factor(double purity) const;
 };
 
 struct Pairing {
@@ -78,6 +75,9 @@ struct Pairing {
   // keeps no sketch of a piece or of a difference.
   bool with_profiles = true;
 };
+
+// An activation or its gradient.
+bool is_activation(const WholeTensor& tensor);
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing);
 

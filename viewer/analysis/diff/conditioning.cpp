@@ -1,7 +1,6 @@
 #include "viewer/analysis/diff/conditioning.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <cmath>
 
@@ -18,14 +17,32 @@ constexpr double largest_score = 100;
 // A router's weight gradient holds the backward pass of its softmax, out of the trace's sight.
 constexpr double hidden_cancellation = 8;
 
-bool holds_softmax(const WholeTensor& tensor) {
-  const Record* operation = tensor.shards.front().operation;
-  std::string name = tensor.key.site.substr(tensor.key.site.rfind('.') + 1);
-  if (operation != nullptr) name += " " + operation->scope_begin().name();
+bool has_mark(std::string name, std::initializer_list<const char*> marks) {
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   return std::ranges::any_of(
-      std::array{"attention", "softmax", "entropy", "route"},
-      [&](const char* mark) { return name.find(mark) != std::string::npos; });
+      marks, [&](const char* mark) { return name.find(mark) != std::string::npos; });
+}
+
+// Hooks name a tensor after the module that gets it, but it comes out of another's code.
+const Record* hooked_maker(const WholeTensor& tensor) {
+  const Record* operation = tensor.shards.front().operation;
+  const bool of_weight = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
+  return operation != nullptr && has_inferred_inputs(*operation) && !of_weight ? operation
+                                                                               : nullptr;
+}
+
+// By its operation, or by the last part of that operation's site.
+bool is_named(const WholeTensor& tensor, std::initializer_list<const char*> marks) {
+  const Record* operation = tensor.shards.front().operation;
+  const std::string& site = hooked_maker(tensor) != nullptr ? operation->site() : tensor.key.site;
+  std::string name = site.substr(site.rfind('.') + 1);
+  if (operation != nullptr) name += " " + operation->scope_begin().name();
+  return has_mark(std::move(name), marks);
+}
+
+bool holds_softmax(const WholeTensor& tensor) {
+  return is_named(tensor, {"attention", "softmax", "entropy", "loss", "route"}) &&
+         !is_named(tensor, {"norm"});
 }
 
 // For terms of a sum, that of the sum if they do not cancel.
@@ -38,6 +55,25 @@ double root_mean_square(const WholeTensor& tensor) {
     count += static_cast<double>(piece.fingerprint().count()) / static_cast<double>(shard.terms);
   }
   return count > 0 ? std::sqrt(squares / count) : 0;
+}
+
+double share_of_zeros(const WholeTensor& tensor) {
+  double zeros = 0;
+  double count = 0;
+  for (const Shard& shard : tensor.shards) {
+    zeros += static_cast<double>(shard.first().fingerprint().zero_count());
+    count += static_cast<double>(shard.first().fingerprint().count());
+  }
+  return count > 0 ? zeros / count : 0;
+}
+
+double peak_of_all(const WholeTensor& tensor) {
+  double peak = 0;
+  for (const Shard& shard : tensor.shards) {
+    const Event& piece = shard.first();
+    peak = std::max(peak, peak_of(piece.fingerprint()) / scale_of(piece.tensor()));
+  }
+  return peak;
 }
 
 const WholeTensor* largest_input(const WholeTensor& tensor, trace::TensorRole role,
@@ -58,22 +94,24 @@ double score_size(const WholeTensor& tensor, const Assembly& assembly) {
   if (tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
     return ordinary * hidden_cancellation;
   const WholeTensor* scores = largest_input(tensor, trace::TENSOR_ROLE_ACTIVATION, assembly);
-  double peak = 0;
-  for (size_t i = 0; scores != nullptr && i < scores->shards.size(); ++i) {
-    peak = std::max(peak, peak_of(scores->shards[i].first().fingerprint()));
-  }
-  return std::min(peak, largest_score);
+  return scores == nullptr ? 0 : std::min(peak_of_all(*scores), largest_score);
 }
 
 // Backward passes subtract nearly equal terms. That shrinks the result but not its error, which
 // keeps the size that the incoming gradient would have after the forward pass's gain.
 double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
+  const Record* maker = hooked_maker(gradient);
+  const std::string& site = maker != nullptr ? maker->site() : gradient.key.site;
+  const uint32_t call = maker != nullptr ? maker->call() : gradient.key.call;
+  // Hooks also list the gradients around a module, in case a residual connection adds them.
+  const TensorKey own{Phase::backward, site, "grad_output", call};
   const WholeTensor* incoming =
-      largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION_GRADIENT, assembly);
-  const auto forward = assembly.tensors().lower_bound(
-      {Phase::forward, gradient.key.site, "output", gradient.key.call});
+      maker != nullptr && gradient.inputs.contains(own)
+          ? assembly.find(own)
+          : largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION_GRADIENT, assembly);
+  const auto forward = assembly.tensors().lower_bound({Phase::forward, site, "output", call});
   if (incoming == nullptr || forward == assembly.tensors().end() ||
-      forward->first.phase != Phase::forward || forward->first.site != gradient.key.site ||
+      forward->first.phase != Phase::forward || forward->first.site != site ||
       forward->first.name != "output") {
     return 0;
   }
@@ -121,6 +159,32 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
 }
 
 }  // namespace
+
+double gated_element_of(const Comparison& comparison, const Assembly& reference) {
+  const WholeTensor& gradient = *comparison.a;
+  if (gradient.sample().role() != trace::TENSOR_ROLE_ACTIVATION_GRADIENT || comparison.norm == 0)
+    return 0;
+  // A gate that is no module of its own shows in the zeros that it adds.
+  constexpr double least_added_zeros = 0.1;
+  double zeros_before = 1;
+  for (const TensorKey& key : gradient.inputs) {
+    const WholeTensor& input = *reference.find(key);
+    if (input.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT)
+      zeros_before = std::min(zeros_before, share_of_zeros(input));
+  }
+  const bool gated =
+      is_named(gradient, {"relu", "maxpool"}) ||
+      (hooked_maker(gradient) != nullptr &&
+       share_of_zeros(gradient) > zeros_before + least_added_zeros && !holds_softmax(gradient));
+  return gated ? peak_of_all(gradient) / comparison.norm : 0;
+}
+
+bool may_hold_key_bias(const WholeTensor& weight) {
+  return weight.key.name.ends_with("bias") && has_mark(weight.key.site + " " + weight.key.name,
+                                                       {"qkv", "kv_", "c_attn", "in_proj", "key"});
+}
+
+bool holds_attention(const WholeTensor& tensor) { return is_named(tensor, {"attention"}); }
 
 uint64_t reduction_length_of(const WholeTensor& tensor) {
   uint64_t longest = 0;

@@ -8,6 +8,7 @@
 
 #include "formats/trace/values.h"
 #include "viewer/analysis/diff/conditioning.h"
+#include "viewer/analysis/diff/factors.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -58,9 +59,20 @@ double rounding_of(const Comparison& comparison, const Judgement& inputs) {
   return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
 }
 
+// An input error of e opens or shuts about e of a ReLU's gates, each by a whole element.
+double gate_allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
+  constexpr double least_chance = 1e-3;
+  double elements = 0;
+  for (const Part& part : comparison.parts) elements += static_cast<double>(part.a.count);
+  if (hints.gated_element == 0 || elements * inputs.error < least_chance) return 0;
+  return std::min(2 * (std::sqrt(inputs.error) + hints.gated_element), most_magnified);
+}
+
 void take_worst(Judgement& worst, const Judgement& other) {
   worst.error = std::max(worst.error, other.error);
   worst.upstream_error = std::max(worst.upstream_error, other.upstream_error);
+  worst.steady_error = std::max(worst.steady_error, other.steady_error);
+  worst.steady_upstream_error = std::max(worst.steady_upstream_error, other.steady_upstream_error);
   worst.factor = std::max(worst.factor, other.factor);
   worst.epsilon = std::max(worst.epsilon, other.epsilon);
 }
@@ -154,8 +166,11 @@ double Judge::stepped_weight_allowance(const Comparison& comparison) {
     }
   }
   const double step = std::sqrt(squared_norm(reference_sketch(comparison) - sketch));
+  // The gradient of the keys' bias is nothing but rounding, so a third of a fused bias can take
+  // its steps at random.
+  const double at_random = may_hold_key_bias(tensor) ? std::sqrt(2.0 / 3) : 0;
   return (2 * error * std::sqrt(squared_norm(sketch)) +
-          step * update_allowance(tensor, gradient_error)) /
+          step * (update_allowance(tensor, gradient_error) + at_random)) /
          comparison.norm;
 }
 
@@ -168,9 +183,39 @@ double Judge::usual_error(const Comparison& comparison, const Judgement& inputs)
 
 bool Judge::is_sudden(const Comparison& comparison, const Judgement& inputs,
                       const Hints& hints) const {
-  return is_wild(*comparison.b) && !hints.noise && !hints.limit &&
+  return is_wild(*comparison.b) && !hints.noise && !hints.limit && hints.gated_element == 0 &&
          comparison.error > sudden_gain * usual_error(comparison, inputs) * hints.conditioning &&
          comparison.error > sudden_rise * std::max(previous_worst_errors_[1], worst_errors_[1]);
+}
+
+// Flips widen every later limit, so the tokens that kept their experts are judged again by
+// themselves.
+void Judge::judge_beside_flips(const Comparison& comparison, const Judgement& inputs,
+                               const Hints& hints, Judgement& result) const {
+  const WholeTensor& tensor = *comparison.b;
+  const bool flips = hints.routing->any_flip() && !drifted_;
+  const auto measured = flips ? hints.routing->error_beside_flips(comparison) : std::nullopt;
+  result.steady_error =
+      measured.value_or(flips ? std::min(result.error, inputs.steady_error) : result.error);
+  const bool activation = tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION;
+  result.steady_upstream_error =
+      std::max(inputs.steady_upstream_error, activation ? result.steady_error : 0);
+  if (!flips || result.symptom != Symptom::none || hints.limit || hints.noise ||
+      hints.gated_element > 0)
+    return;
+  const double upstream = upstream_gain * inputs.steady_upstream_error;
+  if (is_activation(tensor) &&
+      result.error > std::max(usual_error(comparison, inputs) * hints.conditioning, upstream)) {
+    result.beyond_flips = {result.error, inputs.error};
+  }
+  Judgement steady = inputs;
+  steady.error = inputs.steady_error;
+  // Attention passes the error of a flipped token on to others.
+  const bool mixes = holds_attention(tensor) || circumstances_.hooked || circumstances_.sparse ||
+                     tensor.inputs_guessed;
+  const double own = std::max(usual_error(comparison, steady), mixes ? 2 * inputs.error : 0);
+  if (measured > std::max(own * hints.conditioning, upstream))
+    result.beyond_flips = {*measured, steady.error};
 }
 
 double Judge::allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
@@ -190,7 +235,8 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
   const double rounding = rounding_of(comparison, inputs);
   if (role == trace::TENSOR_ROLE_UPDATE) return rounding + update_allowance(tensor, inputs.error);
   const double usual = usual_error(comparison, inputs);
-  if (hints.noise) return std::max(usual, noise_margin * *hints.noise);
+  const double gates = gate_allowance(comparison, inputs, hints);
+  if (hints.noise) return std::max({usual, gates, noise_margin * *hints.noise});
   // A few huge rows can dominate an input's norm, and hide the error that its other rows have
   // already shown upstream.
   double magnified = std::max(usual * hints.conditioning, upstream_gain * inputs.upstream_error);
@@ -205,7 +251,7 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
     magnified = std::max(magnified, growth * magnification * (inputs.error + rounding));
   }
   // The last is for a result that cancels to nothing but rounding.
-  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor), wild,
+  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor), wild, gates,
                    hints.conditioning * rounding});
 }
 
@@ -226,7 +272,7 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .input_error = inputs.error,
       .upstream_error = std::max(inputs.upstream_error,
                                  role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
-      .factor = comparison.certain_factor(is_wild(tensor) ? wild_purity : 0),
+      .factor = certain_factor(comparison, is_wild(tensor) ? wild_purity : 0),
       .epsilon = inputs.epsilon,
       .drifted = drifted_};
   const bool hooked_weight = circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER;
@@ -238,6 +284,13 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
     result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
     if (stepped) result.allowed_factor = result.allowed;
+    if (!limit && !drifted_ && is_activation(tensor) && hints.conditioning > 1) {
+      const double plain = factor_allowance(tensor, inputs, {.routing = hints.routing});
+      if (const double even = even_factor(comparison); even > plain) {
+        result.factor = std::max(result.factor, even);
+        result.allowed_factor = plain;
+      }
+    }
   }
   // The hashes of a sum's terms say nothing about the sum.
   const bool hashed = comparison.by_shard || !(tensor.has_terms() || comparison.a->has_terms());
@@ -262,9 +315,10 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
   }
 
   result.sudden = result.symptom == Symptom::none && !state && is_sudden(comparison, inputs, hints);
+  judge_beside_flips(comparison, inputs, hints, result);
 
   // Each step's activations start afresh.
-  if (state) result.upstream_error = 0;
+  if (state) result.upstream_error = result.steady_upstream_error = 0;
   // Weights that the optimizer has changed are first used in the next step.
   if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0)
     (stepped ? weights_differ_ : drifted_) = true;
@@ -288,6 +342,7 @@ void Judge::assume_healthy(const WholeTensor& tensor) {
   Judgement result = worst_input(tensor);
   result.epsilon = std::max(result.epsilon, epsilon_of(tensor.sample().dtype()));
   result.error = std::max({result.error, unseen_epsilons * result.epsilon, least_unseen_error});
+  result.steady_error = std::max(result.steady_error, unseen_epsilons * result.epsilon);
   current_[tensor.key] = result;
 }
 

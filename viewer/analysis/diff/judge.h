@@ -31,6 +31,9 @@ struct Judgement {
   double input_error = 0;
   // The largest error of any activation that it was made from, however indirectly.
   double upstream_error = 0;
+  // The same two for the tokens that kept their experts.
+  double steady_error = 0;
+  double steady_upstream_error = 0;
   // The largest common factor, minus 1, that the tensor is known to carry on any rank.
   double factor = 0;
   double allowed_factor = 0;
@@ -42,6 +45,8 @@ struct Judgement {
   bool drifted = false;
   // It passes only because drift has a long tail, and stands far out from all that came before.
   bool sudden = false;
+  // Its error and its inputs', if it passes only by the limits that flips elsewhere have widened.
+  std::optional<std::pair<double, double>> beyond_flips;
 };
 
 struct Circumstances {
@@ -68,6 +73,8 @@ struct Hints {
   double flip_error = 0;
   // How much more than usual its operation can magnify an error; at least 1.
   double conditioning = 1;
+  // For a gradient that has passed a gate: its largest element over its norm. Otherwise 0.
+  double gated_element = 0;
   const Routing* routing = nullptr;
 };
 
@@ -101,6 +108,8 @@ class Judge {
   [[nodiscard]] double usual_error(const Comparison& comparison, const Judgement& inputs) const;
   [[nodiscard]] bool is_sudden(const Comparison& comparison, const Judgement& inputs,
                                const Hints& hints) const;
+  void judge_beside_flips(const Comparison& comparison, const Judgement& inputs, const Hints& hints,
+                          Judgement& result) const;
   [[nodiscard]] bool is_wild(const WholeTensor& tensor) const;
   [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
 

@@ -22,6 +22,9 @@ constexpr double token_error = 0.2;
 constexpr double exposed_token_error = 1.5;
 constexpr double medians = 30;
 
+// So many numbers estimate an error within a factor of about two.
+constexpr size_t fewest_steady = 16;
+
 struct Margins {
   std::map<int64_t, double> a;
   std::map<int64_t, double> b;
@@ -39,6 +42,50 @@ Margins margins_of(const Comparison* comparison) {
 }
 
 }  // namespace
+
+bool Routing::has_flipped(int64_t key) const {
+  Token token = Token::from_key(key);
+  token.copy = 0;
+  return flipped_.contains(token.key());
+}
+
+std::optional<double> Routing::error_beside_flips(const Comparison& comparison) const {
+  if (!has_tokens(comparison.b->sample().placement())) return std::nullopt;
+  double differences = 0;
+  double squares = 0;
+  size_t kept = 0;
+  const auto add = [&](double a, double b) {
+    differences += (b - a) * (b - a);
+    squares += a * a;
+    ++kept;
+  };
+  for (const Part& part : comparison.parts) {
+    const auto a = token_projections(part.a);
+    const auto b = token_projections(part.b);
+    if (!a.empty() && !b.empty()) {
+      for (const auto& [key, value] : b) {
+        if (!has_flipped(key) && a.contains(key)) add(a.at(key), value);
+      }
+      continue;
+    }
+    const auto& a_bands = part.a.sketch.row_profile;
+    const auto& b_bands = part.b.sketch.row_profile;
+    std::map<size_t, bool> spoilt;
+    for (const Piece& piece : part.b.pieces) {
+      const trace::Placement& placement = piece.event.tensor().placement();
+      const trace::SketchParameters& sketch = piece.event.timeline->header().sketch();
+      for (const int64_t key : row_keys(placement)) {
+        if (key >= 0) spoilt[row_band(placement, sketch, key)] |= has_flipped(key);
+      }
+    }
+    for (const auto& [band, has_flip] : spoilt) {
+      if (!has_flip && band < std::min(a_bands.size(), b_bands.size()))
+        add(a_bands[band], b_bands[band]);
+    }
+  }
+  if (kept < fewest_steady || squares == 0) return std::nullopt;
+  return std::sqrt(differences / squares);
+}
 
 std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) const {
   const trace::Placement& placement = comparison.b->sample().placement();
@@ -61,7 +108,7 @@ std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) c
     const bool exposed = first != spread.end() &&
                          *first < (causal_ ? token : Token{.sample = token.sample + 1}).key();
     const double limit = std::max(exposed ? exposed_token_error : token_error, medians * *middle);
-    if (error > limit && !flipped_.contains(token.key())) tokens.push_back(key);
+    if (error > limit && !has_flipped(key)) tokens.push_back(key);
   }
   return tokens;
 }

@@ -33,9 +33,15 @@ class Routing {
   // tokens that are far off although they did not flip.
   [[nodiscard]] std::vector<int64_t> unexplained_tokens(const Comparison& comparison) const;
 
+  // The relative error of the tokens that did not flip, from row projections or else from the bands
+  // of the row profile that hold no flip. Nothing if too few are left.
+  [[nodiscard]] std::optional<double> error_beside_flips(const Comparison& comparison) const;
+
   [[nodiscard]] bool any_flip() const { return !flipped_.empty(); }
 
  private:
+  [[nodiscard]] bool has_flipped(int64_t key) const;
+
   bool causal_;
   std::set<int64_t> flipped_;
   // The flips of earlier layers, which attention has passed on to the tokens after them.

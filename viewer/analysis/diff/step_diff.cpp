@@ -10,6 +10,7 @@
 #include "formats/parallel.h"
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
+#include "viewer/analysis/diff/factors.h"
 #include "viewer/analysis/diff/holes.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/keys.h"
@@ -40,11 +41,6 @@ bool is_incidental(const WholeTensor& tensor) {
   return tensor.sample().role() == trace::TENSOR_ROLE_DATA || name.ends_with("_norm") ||
          std::ranges::any_of(std::array{"input", "grad_", "eval."},
                              [&](const char* start) { return name.starts_with(start); });
-}
-
-bool is_activation(const WholeTensor& tensor) {
-  return tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION ||
-         tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
 }
 
 // Both hold the same elements, however they are cut.
@@ -249,6 +245,11 @@ class Pass {
       doubt(place_of(tensor.key, b_.step.number), judgement.error, judgement.input_error, "drift",
             "Calibrate with --noise, or train B with --weights-like A.");
     }
+    if (judgement.beyond_flips && wrong_.empty()) {
+      Place place = origin_of(tensor.shards.front().first());
+      place.microbatch.reset();
+      doubt_flips(std::move(place), judgement.beyond_flips->first, judgement.beyond_flips->second);
+    }
     if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
     if (inherited) return;
@@ -309,12 +310,16 @@ class Pass {
       note_excused(comparison);
       return judge_.excuse(tensor.key, comparison.error);
     }
+    const bool look_closer = !judge_.drifted() && is_activation(tensor) &&
+                             (routing_.any_flip() || may_have_even_factor(comparison));
+    const auto profiled = look_closer ? compare_with_reference(&tensor, true) : std::nullopt;
     const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
-    return judge_.judge(comparison,
+    return judge_.judge(profiled ? *profiled : comparison,
                         {.limit = limit,
                          .noise = noise_of(*comparison.a),
                          .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
                          .conditioning = conditioning_of(comparison, a_.assembly),
+                         .gated_element = gated_element_of(comparison, a_.assembly),
                          .routing = &routing_});
   }
 
@@ -331,6 +336,11 @@ class Pass {
                                error, place.tensor, place.site, input_error, excuse),
         .evidence = {{"error", error}, {"input_error", input_error}},
         .advice = hooked_ ? "To settle it, compare both layouts in fp32." : advice};
+  }
+
+  void doubt_flips(Place place, double error, double input_error) {
+    doubt(std::move(place), error, input_error, "the routers' flips",
+          "To settle it, train B with --route-like A.");
   }
 
   void note_excused(const Comparison& comparison) {
@@ -357,8 +367,8 @@ class Pass {
       if (sums.squares == 0 || !wrong_.empty() ||
           error <= std::max(least_doubted_error, flip_gain * sums.input_error))
         continue;
-      doubt(place_of({Phase::backward, site, "the weights' gradients"}, b_.step.number), error,
-            sums.input_error, "the routers' flips", "To settle it, train B with --route-like A.");
+      doubt_flips(place_of({Phase::backward, site, "the weights' gradients"}, b_.step.number),
+                  error, sums.input_error);
     }
   }
 
