@@ -307,3 +307,23 @@ def test_flips_do_not_excuse_the_tokens_that_kept_their_experts(trace_of, diff, 
     assert (result["findings"][0]["site"], result["findings"][0]["step"]) == (site, 0)
     cause = cause_of(diff(settings, f"{faulty} --route-like {trace_of(settings)}"))
     assert (cause["site"], cause["ranks"]) == (site, [1])
+
+
+@pytest.mark.parametrize(
+    ("seed", "fault", "seen_at"),
+    [
+        (6172, "layers.3.mlp.act,phase=forward", "layers.3"),
+        (3898, "layers.2.mlp.fc1,phase=backward", "layers.2.attn"),
+    ],
+)
+def test_two_wrong_tokens_among_thousands_are_not_all_clear(diff, seed, fault, seen_at):
+    batch = "--seq-length 1024 --global-batch-size 16 --micro-batch-size 16"
+    settings = f"--steps 1 --seed {seed} {batch}"
+    faulty = f"{settings} --tp 2 --sp --inject swap-rows@{fault},rank=1"
+    assert diff(f"--bf16 {settings}", f"--bf16 {settings} --tp 2 --sp")["verdict"] == "ok"
+    result = diff(f"--bf16 {settings}", f"--bf16 {faulty}")
+    assert result["verdict"] == "inconclusive", headline(result)
+    doubt = result["findings"][0]
+    assert (doubt["site"], doubt["ranks"]) == (seen_at, [])
+    assert "fp32" in doubt["advice"]
+    assert cause_of(diff(settings, faulty))["site"] == fault.split(",")[0]

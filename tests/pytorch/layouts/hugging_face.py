@@ -61,6 +61,8 @@ def batches(step, rank, size, micro_batch, data):
     for samples in own.split(micro_batch):
         mask = torch.arange(lengths[samples].max()) < lengths[samples, None]
         weights = mask[:, 1:] * rewards[samples, None] * size / (lengths - 1).sum()
+        if data == "one token counts":
+            weights[(samples[:, None] != 3) | (torch.arange(weights.shape[1]) != 0)] *= 1e-3
         yield tokens[samples, : mask.shape[1]] * mask, mask.long(), weights
 
 
@@ -95,6 +97,7 @@ def train(
     fault=None,
     other_kernels=False,
     sizes=None,
+    gelu_bias=None,
 ):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -102,6 +105,9 @@ def train(
         sum_products_in_halves()
     config = transformers.AutoConfig.for_model(kind, **(SIZES | KINDS[kind] | (sizes or {})))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    if gelu_bias:
+        for layer in model.transformer.h:
+            torch.nn.init.normal_(layer.mlp.c_fc.bias, gelu_bias, 0.3)
     if fault:
         plant(model, *fault)
     if recompute:

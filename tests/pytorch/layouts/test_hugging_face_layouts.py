@@ -1,6 +1,7 @@
 """Hugging Face models under PyTorch's wrappers, against one process with the whole batch."""
 
 import functools
+import os
 
 import pytest
 
@@ -74,6 +75,39 @@ def test_rounding_of_other_models_is_no_bug(job, kind, dtype):
 def test_kernels_that_round_differently_are_no_bug(job, kind, dtype, sizes):
     model = {"kind": kind, "dtype": dtype, "sizes": sizes}
     assert_equivalent(job(**model), job(2, other_kernels=True, **DDP, **model))
+
+
+def test_a_gelu_that_drops_most_of_its_input_magnifies_rounding_but_hides_no_factor(job):
+    model = {"kind": "gpt2", "dtype": "bfloat16", "gelu_bias": -3}
+    assert_equivalent(job(**model), job(2, other_kernels=True, **DDP, **model))
+    fault = (1, "transformer.h.0.mlp.act", "forward", 1.2)
+    assert_found(job(**model), job(2, other_kernels=True, fault=fault, **DDP, **model), *fault)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "spread"), [("qwen3", 256, 0.05), ("qwen3", 256, 0.3), ("gpt2", 128, 0.05)]
+)
+def test_the_rounding_of_a_token_that_carries_the_loss_is_no_wrong_token(job, kind, width, spread):
+    sizes = {"hidden_size": width, "initializer_range": spread, "num_hidden_layers": 4}
+    model = {"kind": kind, "dtype": "bfloat16", "sizes": sizes, "data": "one token counts"}
+    assert_equivalent(job(**model), job(other_kernels=True, **model))
+
+
+@pytest.mark.skipif(
+    not os.environ.get("RANKSCOPE_TEST_REAL_MODEL"),
+    reason="set RANKSCOPE_TEST_REAL_MODEL=1 to download T5 and BERT (680 MB)",
+)
+@pytest.mark.parametrize("start", [0, 7, 14, 49])
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
+    ],
+)
+def test_rounding_in_a_pretrained_model_is_no_bug(recorded, name, head, start):
+    job = functools.partial(recorded, "pretrained", name=name, head=head, start=start)
+    assert_equivalent(job(), job(other_kernels=True))
 
 
 @pytest.mark.parametrize(

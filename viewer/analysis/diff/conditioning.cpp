@@ -67,15 +67,6 @@ double share_of_zeros(const WholeTensor& tensor) {
   return count > 0 ? zeros / count : 0;
 }
 
-double peak_of_all(const WholeTensor& tensor) {
-  double peak = 0;
-  for (const Shard& shard : tensor.shards) {
-    const Event& piece = shard.first();
-    peak = std::max(peak, peak_of(piece.fingerprint()) / scale_of(piece.tensor()));
-  }
-  return peak;
-}
-
 const WholeTensor* largest_input(const WholeTensor& tensor, trace::TensorRole role,
                                  const Assembly& assembly) {
   const WholeTensor* largest = nullptr;
@@ -95,6 +86,17 @@ double score_size(const WholeTensor& tensor, const Assembly& assembly) {
     return ordinary * hidden_cancellation;
   const WholeTensor* scores = largest_input(tensor, trace::TENSOR_ROLE_ACTIVATION, assembly);
   return scores == nullptr ? 0 : std::min(peak_of_all(*scores), largest_score);
+}
+
+// A rectifier drops most of a trained layer's output, which is negative, but passes on the error of
+// the rest as it is.
+double shrinking_by_rectifier(const WholeTensor& tensor, const Assembly& assembly) {
+  if (tensor.sample().role() != trace::TENSOR_ROLE_ACTIVATION ||
+      !is_named(tensor, {"relu", "gelu", "silu", "swish", "mish"}))
+    return 1;
+  const WholeTensor* x = largest_input(tensor, trace::TENSOR_ROLE_ACTIVATION, assembly);
+  const double size = root_mean_square(tensor);
+  return x != nullptr && size > 0 ? root_mean_square(*x) / size : 1;
 }
 
 // Backward passes subtract nearly equal terms. That shrinks the result but not its error, which
@@ -160,6 +162,15 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
 
 }  // namespace
 
+double peak_of_all(const WholeTensor& tensor) {
+  double peak = 0;
+  for (const Shard& shard : tensor.shards) {
+    const Event& piece = shard.first();
+    peak = std::max(peak, peak_of(piece.fingerprint()) / scale_of(piece.tensor()));
+  }
+  return peak;
+}
+
 double gated_element_of(const Comparison& comparison, const Assembly& reference) {
   const WholeTensor& gradient = *comparison.a;
   if (gradient.sample().role() != trace::TENSOR_ROLE_ACTIVATION_GRADIENT || comparison.norm == 0)
@@ -206,7 +217,8 @@ double largest_possible_score(const WholeTensor& choices, const Assembly& assemb
 
 double conditioning_of(const Comparison& comparison, const Assembly& reference) {
   const WholeTensor& tensor = *comparison.a;
-  double magnification = holds_softmax(tensor) ? score_size(tensor, reference) : 1;
+  double magnification = holds_softmax(tensor) ? score_size(tensor, reference)
+                                               : shrinking_by_rectifier(tensor, reference);
   if (tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
     // The error is relative to the reference, unless that is exactly zero.
     const double size = root_mean_square(comparison.norm > 0 ? tensor : *comparison.b);

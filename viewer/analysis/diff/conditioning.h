@@ -9,6 +9,9 @@ namespace rankscope::analysis {
 // `reference` holds `comparison.a`: a wrong value in the other run must not excuse itself.
 double conditioning_of(const Comparison& comparison, const Assembly& reference);
 
+// The largest magnitude on any rank.
+double peak_of_all(const WholeTensor& tensor);
+
 // For a gradient that a ReLU or a maximum has let through, its largest element over its norm, which
 // one gate can add or take away. Otherwise 0.
 double gated_element_of(const Comparison& comparison, const Assembly& reference);

@@ -128,6 +128,25 @@ void Fitter::fit(int64_t rank, const Sums& sums) {
   own.variance += rest * sums.squares * (1 / sums.count() + 1 / sums.lanes);
 }
 
+bool has_dominant_token(const WholeTensor& tensor) {
+  if (tensor.sample().role() != trace::TENSOR_ROLE_ACTIVATION_GRADIENT) return false;
+  struct Size {
+    double squares = 0;
+    double peak = 0;
+  };
+  std::map<int64_t, Size> sizes;
+  for (const Shard& shard : tensor.shards) {
+    const trace::Fingerprint& print = shard.first().fingerprint();
+    Size& size = sizes[shard.first().rank()];
+    size.squares += print.sum_of_squares();
+    size.peak = std::max(size.peak, peak_of(print));
+  }
+  const auto columns = static_cast<double>(whole_columns(tensor.sample().placement()));
+  return std::ranges::any_of(sizes, [&](const auto& entry) {
+    return 4 * entry.second.squares < columns * std::pow(entry.second.peak, 2);
+  });
+}
+
 double certain_factor(const Comparison& comparison, double purity) {
   double largest = 0;
   for (const auto& [rank, fit] : comparison.fits)

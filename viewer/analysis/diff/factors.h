@@ -34,6 +34,9 @@ class Fitter {
   std::map<int64_t, Fit> fits_;
 };
 
+// On some rank, about one token may carry the whole norm of this gradient of an activation.
+bool has_dominant_token(const WholeTensor& tensor);
+
 // The largest common factor, less 1, on all of b or on one rank's pieces, as far as chance cannot
 // explain it. What is left of the difference counts against it `purity` times.
 double certain_factor(const Comparison& comparison, double purity);

@@ -122,12 +122,13 @@ bool Judge::has_parted(const WholeTensor& tensor) const {
 
 double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
                                const Hints& hints) const {
-  // Flips and drift fall on a few tokens, and one token can dominate a weight's gradient. The noise
-  // of one token is a factor.
+  // Flips and drift fall on a few tokens, and one token can dominate a gradient. The noise of one
+  // token is a factor.
   double share = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0.5;
-  if (hints.routing->any_flip() || drifted_) share = 3;
-  const double from_noise =
-      inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
+  if (hints.routing->any_flip() || drifted_ || hints.dominant_token) share = 3;
+  double from_noise = inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
+  // Factors are measured against b, so an error of e that has shrunk b looks like e / (1 - e).
+  if (!drifted_ && !hints.routing->any_flip()) from_noise /= 1 - std::min(inputs.error, 0.9);
   // What has cancelled to nothing but rounding can be any multiple of the other run's rounding.
   double from_rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
   // Each token of an activation is rounded apart, so together they make a factor only of the
@@ -284,7 +285,8 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
     result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
     if (stepped) result.allowed_factor = result.allowed;
-    if (!limit && !drifted_ && is_activation(tensor) && hints.conditioning > 1) {
+    if (!limit && !drifted_ && is_activation(tensor) &&
+        (hints.conditioning > 1 || hints.dominant_token)) {
       const double plain = factor_allowance(tensor, inputs, {.routing = hints.routing});
       if (const double even = even_factor(comparison); even > plain) {
         result.factor = std::max(result.factor, even);

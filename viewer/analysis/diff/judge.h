@@ -75,6 +75,7 @@ struct Hints {
   double conditioning = 1;
   // For a gradient that has passed a gate: its largest element over its norm. Otherwise 0.
   double gated_element = 0;
+  bool dominant_token = false;
   const Routing* routing = nullptr;
 };
 

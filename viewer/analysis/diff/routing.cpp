@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "viewer/analysis/diff/elements.h"
+#include "viewer/analysis/diff/spots.h"
 #include "viewer/analysis/words.h"
 
 namespace rankscope::analysis {
@@ -16,11 +17,8 @@ namespace {
 constexpr double sigmas = 10;
 constexpr double sigmas_after_flips = 40;
 
-// A row of other values differs by about 1.4 typical projections. To count as one, a token must be
-// off by this much of that unit, and by this many times the median token.
-constexpr double token_error = 0.2;
+// In typical projections, what a token may be off by if it attends to a flip.
 constexpr double exposed_token_error = 1.5;
-constexpr double medians = 30;
 
 // So many numbers estimate an error within a factor of about two.
 constexpr size_t fewest_steady = 16;
@@ -91,11 +89,8 @@ std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) c
   const trace::Placement& placement = comparison.b->sample().placement();
   if (!any_flip() || whole_columns(placement) < 16) return {};
   const std::map<int64_t, double> errors = token_errors(comparison);
-  std::vector<double> sizes;
-  for (const auto& [key, error] : errors) sizes.push_back(error);
-  if (sizes.empty()) return {};
-  const auto middle = sizes.begin() + std::ssize(sizes) / 2;
-  std::ranges::nth_element(sizes, middle);
+  if (errors.empty()) return {};
+  const double outstanding = outstanding_error(comparison, errors);
   // Until the next router runs, nothing says which flips attention has passed on; so all count.
   const bool in_last_layer =
       comparison.b->key.site.starts_with(last_site_.substr(0, last_site_.rfind('.') + 1));
@@ -107,7 +102,7 @@ std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) c
     const auto first = spread.lower_bound(Token{.sample = token.sample}.key());
     const bool exposed = first != spread.end() &&
                          *first < (causal_ ? token : Token{.sample = token.sample + 1}).key();
-    const double limit = std::max(exposed ? exposed_token_error : token_error, medians * *middle);
+    const double limit = std::max(exposed ? exposed_token_error : 0, outstanding);
     if (error > limit && !has_flipped(key)) tokens.push_back(key);
   }
   return tokens;

@@ -10,8 +10,10 @@
 #include "formats/parallel.h"
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/divergence.h"
+#include "viewer/analysis/diff/doubts.h"
 #include "viewer/analysis/diff/factors.h"
 #include "viewer/analysis/diff/holes.h"
+#include "viewer/analysis/diff/spots.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/keys.h"
 #include "viewer/analysis/words.h"
@@ -21,10 +23,6 @@ namespace {
 
 // Each finding costs a search, and a reader acts on the first.
 constexpr size_t most_divergences = 4;
-
-// Flips leave a site's gradients, taken together, within twice the error of its inputs.
-constexpr double flip_gain = 2.5;
-constexpr double least_doubted_error = 0.1;
 
 // The key with everything that a layout may add taken away.
 TensorKey plain(TensorKey key) {
@@ -102,7 +100,8 @@ class Pass {
       const bool dropped = skipped_ && tensor->key.phase == Phase::optimizer;
       if (!in_b.contains(plain(tensor->key)) && !dropped) note_absent(*tensor);
     }
-    doubt_excused_gradients();
+    if (wrong_.empty()) doubts_.weigh_excused();
+    result_.doubt = doubts_.first();
     weigh_inputs();
     // Of one site's forward and backward findings, the one that names the rank goes first.
     auto& found = result_.divergences;
@@ -241,16 +240,10 @@ class Pass {
     std::optional<Clue> bug;
     const Judgement& judgement = judge(*comparison, bug);
     note_agreement(tensor, judgement);
-    if (judgement.sudden && wrong_.empty()) {
-      doubt(place_of(tensor.key, b_.step.number), judgement.error, judgement.input_error, "drift",
-            "Calibrate with --noise, or train B with --weights-like A.");
+    if (judgement.symptom == Symptom::none && !bug) {
+      if (wrong_.empty()) raise_doubts(*comparison, judgement);
+      return;
     }
-    if (judgement.beyond_flips && wrong_.empty()) {
-      Place place = origin_of(tensor.shards.front().first());
-      place.microbatch.reset();
-      doubt_flips(std::move(place), judgement.beyond_flips->first, judgement.beyond_flips->second);
-    }
-    if (judgement.symptom == Symptom::none && !bug) return;
     wrong_.insert(tensor.key);
     if (inherited) return;
     const std::string site = origin_of(tensor.shards.front().first()).site;
@@ -268,6 +261,10 @@ class Pass {
       clue.finding.confidence = Confidence::likely;
       clue.finding.details.emplace_back(
           "Tensors before it could not be compared, so the cause may lie earlier.");
+    } else if (const auto& doubt = doubts_.first()) {
+      clue.finding.confidence = Confidence::likely;
+      clue.finding.details.push_back(
+          fmt::format("{} is in doubt before it, so the cause may lie there.", doubt->place.site));
     }
     if (is_new) {
       result_.divergences.push_back(std::move(clue));
@@ -320,27 +317,29 @@ class Pass {
                          .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
                          .conditioning = conditioning_of(comparison, a_.assembly),
                          .gated_element = gated_element_of(comparison, a_.assembly),
+                         .dominant_token = has_dominant_token(tensor),
                          .routing = &routing_});
   }
 
-  void doubt(Place place, double error, double input_error, const char* excuse,
-             const char* advice) {
-    if (result_.doubt) return;
-    result_.doubt = {
-        .kind = Kind::divergence,
-        .severity = Severity::warning,
-        .confidence = Confidence::unknown,
-        .place = place,
-        .message = fmt::format("The runs differ by {:.1e} in {} of {}, from inputs that differ by "
-                               "{:.1e}. That is hard to explain by {}",
-                               error, place.tensor, place.site, input_error, excuse),
-        .evidence = {{"error", error}, {"input_error", input_error}},
-        .advice = hooked_ ? "To settle it, compare both layouts in fp32." : advice};
-  }
-
-  void doubt_flips(Place place, double error, double input_error) {
-    doubt(std::move(place), error, input_error, "the routers' flips",
-          "To settle it, train B with --route-like A.");
+  // For a tensor that has passed.
+  void raise_doubts(const Comparison& comparison, const Judgement& judgement) {
+    const WholeTensor& tensor = *comparison.b;
+    const Place place = place_of(tensor.key, b_.step.number);
+    if (judgement.sudden) doubts_.beyond_drift(place, judgement.error, judgement.input_error);
+    if (judgement.beyond_flips) {
+      Place origin = origin_of(tensor.shards.front().first());
+      origin.microbatch.reset();
+      const auto [error, input_error] = *judgement.beyond_flips;
+      doubts_.beyond_flips(std::move(origin), error, input_error);
+    }
+    // Among flips, `Routing` looks at single tokens.
+    if (!is_activation(tensor) || judge_.drifted() || routing_.any_flip()) return;
+    auto spot = spots_.see(comparison, place);
+    if (!spot || overrides_.limit_for(tensor.key.site, tensor.key.name)) return;
+    // These put their ordinary rounding on single tokens.
+    const bool spotty = holds_attention(tensor) || has_dominant_token(*comparison.a) ||
+                        gated_element_of(comparison, a_.assembly) > 0;
+    if (!spotty) doubts_.add(std::move(*spot));
   }
 
   void note_excused(const Comparison& comparison) {
@@ -355,21 +354,7 @@ class Pass {
       site = layer.empty() ? router.first : layer.substr(0, layer.size() - 1);
       input_error = std::max(input_error, error);
     }
-    Excused& sums = excused_[site];
-    sums.differences += std::pow(comparison.error * comparison.norm, 2);
-    sums.squares += std::pow(comparison.norm, 2);
-    sums.input_error = std::max(sums.input_error, input_error);
-  }
-
-  void doubt_excused_gradients() {
-    for (const auto& [site, sums] : excused_) {
-      const double error = std::sqrt(sums.differences / sums.squares);
-      if (sums.squares == 0 || !wrong_.empty() ||
-          error <= std::max(least_doubted_error, flip_gain * sums.input_error))
-        continue;
-      doubt_flips(place_of({Phase::backward, site, "the weights' gradients"}, b_.step.number),
-                  error, sums.input_error);
-    }
+    doubts_.note_excused(site, comparison, input_error);
   }
 
   // One flip can be most of the gradient of a router, or of an expert that got few tokens.
@@ -419,13 +404,6 @@ class Pass {
     return comparisons;
   }
 
-  // Sums over one site's gradients that flips excuse.
-  struct Excused {
-    double differences = 0;
-    double squares = 0;
-    double input_error = 0;
-  };
-
   const StepView& a_;
   const StepView& b_;
   const StepView* noise_;
@@ -437,9 +415,10 @@ class Pass {
   bool holes_;
   std::vector<const WholeTensor*> order_;
   Routing routing_{!hooked_};
+  Spots spots_;
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
   bool skipped_ = a_.step.metric("skipped") == 1 || b_.step.metric("skipped") == 1;
-  std::map<std::string, Excused> excused_;
+  Doubts doubts_{b_.step.number, hooked_};
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;
   // As `result_.divergences`.
