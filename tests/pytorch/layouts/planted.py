@@ -4,20 +4,37 @@ import torch
 import torch.distributed as dist
 
 
-def plant(model, rank, site, phase, factor):
-    """Scales the module's first result, or the gradient that it passes on."""
+def mix_columns(x):
+    return x + 0.002 * x.roll(1, -1)
+
+
+def negate_a_token(x):
+    signs = torch.ones_like(x)
+    signs[0, 3] = -1
+    return x * signs
+
+
+CHANGES = {"mix columns": mix_columns, "negate a token": negate_a_token}
+
+
+def plant(model, rank, site, phase, fault):
+    """Changes the module's first result, or the gradient that it passes on.
+
+    `fault` is a factor, or one of `CHANGES`.
+    """
     if dist.get_rank() != rank:
         return
     module = model.get_submodule(site)
     forward = module.forward
+    change = CHANGES[fault] if isinstance(fault, str) else lambda x: x * fault
 
     def wrong_result(*args, **kwargs):
         result = forward(*args, **kwargs)
-        return result * factor if torch.is_tensor(result) else (result[0] * factor, *result[1:])
+        return change(result) if torch.is_tensor(result) else (change(result[0]), *result[1:])
 
     def wrong_gradient(x, *args, **kwargs):
-        x = x.view_as(x)
-        x.register_hook(lambda gradient: gradient * factor)
+        x = x.clone() if getattr(module, "inplace", False) else x.view_as(x)
+        x.register_hook(change)
         return forward(x, *args, **kwargs)
 
     module.forward = wrong_result if phase == "forward" else wrong_gradient

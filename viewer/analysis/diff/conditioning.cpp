@@ -1,10 +1,10 @@
 #include "viewer/analysis/diff/conditioning.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 
 #include "formats/trace/values.h"
+#include "viewer/analysis/diff/makers.h"
 #include "viewer/analysis/explain/clues.h"
 
 namespace rankscope::analysis {
@@ -17,34 +17,6 @@ constexpr double largest_score = 100;
 // A router's weight gradient holds the backward pass of its softmax, out of the trace's sight.
 constexpr double hidden_cancellation = 8;
 
-bool has_mark(std::string name, std::initializer_list<const char*> marks) {
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  return std::ranges::any_of(
-      marks, [&](const char* mark) { return name.find(mark) != std::string::npos; });
-}
-
-// Hooks name a tensor after the module that gets it, but it comes out of another's code.
-const Record* hooked_maker(const WholeTensor& tensor) {
-  const Record* operation = tensor.shards.front().operation;
-  const bool of_weight = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
-  return operation != nullptr && has_inferred_inputs(*operation) && !of_weight ? operation
-                                                                               : nullptr;
-}
-
-// By its operation, or by the last part of that operation's site.
-bool is_named(const WholeTensor& tensor, std::initializer_list<const char*> marks) {
-  const Record* operation = tensor.shards.front().operation;
-  const std::string& site = hooked_maker(tensor) != nullptr ? operation->site() : tensor.key.site;
-  std::string name = site.substr(site.rfind('.') + 1);
-  if (operation != nullptr) name += " " + operation->scope_begin().name();
-  return has_mark(std::move(name), marks);
-}
-
-bool holds_softmax(const WholeTensor& tensor) {
-  return is_named(tensor, {"attention", "softmax", "entropy", "loss", "route"}) &&
-         !is_named(tensor, {"norm"});
-}
-
 // For terms of a sum, that of the sum if they do not cancel.
 double root_mean_square(const WholeTensor& tensor) {
   double squares = 0;
@@ -55,16 +27,6 @@ double root_mean_square(const WholeTensor& tensor) {
     count += static_cast<double>(piece.fingerprint().count()) / static_cast<double>(shard.terms);
   }
   return count > 0 ? std::sqrt(squares / count) : 0;
-}
-
-double share_of_zeros(const WholeTensor& tensor) {
-  double zeros = 0;
-  double count = 0;
-  for (const Shard& shard : tensor.shards) {
-    zeros += static_cast<double>(shard.first().fingerprint().zero_count());
-    count += static_cast<double>(shard.first().fingerprint().count());
-  }
-  return count > 0 ? zeros / count : 0;
 }
 
 const WholeTensor* largest_input(const WholeTensor& tensor, trace::TensorRole role,
@@ -170,32 +132,6 @@ double peak_of_all(const WholeTensor& tensor) {
   }
   return peak;
 }
-
-double gated_element_of(const Comparison& comparison, const Assembly& reference) {
-  const WholeTensor& gradient = *comparison.a;
-  if (gradient.sample().role() != trace::TENSOR_ROLE_ACTIVATION_GRADIENT || comparison.norm == 0)
-    return 0;
-  // A gate that is no module of its own shows in the zeros that it adds.
-  constexpr double least_added_zeros = 0.1;
-  double zeros_before = 1;
-  for (const TensorKey& key : gradient.inputs) {
-    const WholeTensor& input = *reference.find(key);
-    if (input.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT)
-      zeros_before = std::min(zeros_before, share_of_zeros(input));
-  }
-  const bool gated =
-      is_named(gradient, {"relu", "maxpool"}) ||
-      (hooked_maker(gradient) != nullptr &&
-       share_of_zeros(gradient) > zeros_before + least_added_zeros && !holds_softmax(gradient));
-  return gated ? peak_of_all(gradient) / comparison.norm : 0;
-}
-
-bool may_hold_key_bias(const WholeTensor& weight) {
-  return weight.key.name.ends_with("bias") && has_mark(weight.key.site + " " + weight.key.name,
-                                                       {"qkv", "kv_", "c_attn", "in_proj", "key"});
-}
-
-bool holds_attention(const WholeTensor& tensor) { return is_named(tensor, {"attention"}); }
 
 uint64_t reduction_length_of(const WholeTensor& tensor) {
   uint64_t longest = 0;

@@ -12,13 +12,6 @@ double conditioning_of(const Comparison& comparison, const Assembly& reference);
 // The largest magnitude on any rank.
 double peak_of_all(const WholeTensor& tensor);
 
-// For a gradient that a ReLU or a maximum has let through, its largest element over its norm, which
-// one gate can add or take away. Otherwise 0.
-double gated_element_of(const Comparison& comparison, const Assembly& reference);
-
-bool holds_attention(const WholeTensor& tensor);
-bool may_hold_key_bias(const WholeTensor& weight);
-
 // The largest score that a router could make of its inputs, were they aligned.
 double largest_possible_score(const WholeTensor& choices, const Assembly& assembly);
 

@@ -310,7 +310,6 @@ class RunDiff {
 
   [[nodiscard]] std::vector<Finding> find_lacks() const {
     std::vector<Finding> lacks;
-    if (doubt_) lacks.push_back(*doubt_);
     append(lacks, find_gaps(a_), "A: ");
     append(lacks, find_gaps(b_), "B: ");
     if (has_error(report_.findings) || !reference_errors_.empty()) return lacks;
@@ -391,6 +390,8 @@ class RunDiff {
       finding.evidence.emplace_back("run", std::string("A"));
     }
     append(findings, std::move(reference_errors_), "The reference itself fails: ");
+    // It can decide the verdict, so it goes before other warnings.
+    if (doubt_) findings.insert(findings.begin(), *doubt_);
     if (settings_.config) {
       // Where the results differ, other settings explain that better than any tensor does.
       if (diverged_) settings_.config->severity = Severity::error;

@@ -9,6 +9,8 @@
 #include "formats/trace/values.h"
 #include "viewer/analysis/diff/conditioning.h"
 #include "viewer/analysis/diff/factors.h"
+#include "viewer/analysis/diff/gates.h"
+#include "viewer/analysis/diff/makers.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -26,6 +28,8 @@ constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
 constexpr double resumed_drift = 0.1;
+// From this error on, a backward pass has been magnifying, and may do so in a single token.
+constexpr double chaotic_error = 0.02;
 // In drifted runs magnification has a long tail, first in the backward pass. There a distance must
 // be this many times the usual limit, and a factor this many times what it leaves unexplained.
 constexpr double wild_gain = 32;
@@ -57,15 +61,6 @@ double rounding_of(const Comparison& comparison, const Judgement& inputs) {
   const auto terms = static_cast<double>(
       std::max(reduction_length_of(*comparison.b), reduction_length_of(*comparison.a)));
   return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
-}
-
-// An input error of e opens or shuts about e of a ReLU's gates, each by a whole element.
-double gate_allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
-  constexpr double least_chance = 1e-3;
-  double elements = 0;
-  for (const Part& part : comparison.parts) elements += static_cast<double>(part.a.count);
-  if (hints.gated_element == 0 || elements * inputs.error < least_chance) return 0;
-  return std::min(2 * (std::sqrt(inputs.error) + hints.gated_element), most_magnified);
 }
 
 void take_worst(Judgement& worst, const Judgement& other) {
@@ -125,7 +120,9 @@ double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& input
   // Flips and drift fall on a few tokens, and one token can dominate a gradient. The noise of one
   // token is a factor.
   double share = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0.5;
-  if (hints.routing->any_flip() || drifted_ || hints.dominant_token) share = 3;
+  if (hints.routing->any_flip() || drifted_ ||
+      (hints.dominant_token && inputs.error > chaotic_error))
+    share = 3;
   double from_noise = inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
   // Factors are measured against b, so an error of e that has shrunk b looks like e / (1 - e).
   if (!drifted_ && !hints.routing->any_flip()) from_noise /= 1 - std::min(inputs.error, 0.9);
@@ -159,17 +156,20 @@ double Judge::stepped_weight_allowance(const Comparison& comparison) {
     return std::numeric_limits<double>::infinity();
   const auto& [sketch, error] = before->second;
   double gradient_error = 0;
+  bool coarse = false;
   for (const auto side : {trace::REDUCTION_BEFORE, trace::REDUCTION_AFTER}) {
     for (const Phase phase : {Phase::backward, Phase::optimizer}) {
       const auto gradient =
           current_.find({phase, tensor.key.site, tensor.key.name + ".grad", 0, 0, side});
-      if (gradient != current_.end()) gradient_error = gradient->second.error;
+      if (gradient == current_.end()) continue;
+      gradient_error = gradient->second.error;
+      coarse = coarse || gradient->second.epsilon > FLT_EPSILON;
     }
   }
   const double step = std::sqrt(squared_norm(reference_sketch(comparison) - sketch));
-  // The gradient of the keys' bias is nothing but rounding, so a third of a fused bias can take
-  // its steps at random.
-  const double at_random = may_hold_key_bias(tensor) ? std::sqrt(2.0 / 3) : 0;
+  // The gradient of the keys' bias is nothing but rounding. In 16 bits that is beyond Adam's
+  // epsilon, so a third of a fused bias can take its steps at random.
+  const double at_random = coarse && may_hold_key_bias(tensor) ? std::sqrt(2.0 / 3) : 0;
   return (2 * error * std::sqrt(squared_norm(sketch)) +
           step * (update_allowance(tensor, gradient_error) + at_random)) /
          comparison.norm;
@@ -184,7 +184,7 @@ double Judge::usual_error(const Comparison& comparison, const Judgement& inputs)
 
 bool Judge::is_sudden(const Comparison& comparison, const Judgement& inputs,
                       const Hints& hints) const {
-  return is_wild(*comparison.b) && !hints.noise && !hints.limit && hints.gated_element == 0 &&
+  return is_wild(*comparison.b) && !hints.noise && !hints.limit && !hints.gated &&
          comparison.error > sudden_gain * usual_error(comparison, inputs) * hints.conditioning &&
          comparison.error > sudden_rise * std::max(previous_worst_errors_[1], worst_errors_[1]);
 }
@@ -201,8 +201,7 @@ void Judge::judge_beside_flips(const Comparison& comparison, const Judgement& in
   const bool activation = tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION;
   result.steady_upstream_error =
       std::max(inputs.steady_upstream_error, activation ? result.steady_error : 0);
-  if (!flips || result.symptom != Symptom::none || hints.limit || hints.noise ||
-      hints.gated_element > 0)
+  if (!flips || result.symptom != Symptom::none || hints.limit || hints.noise || hints.gated)
     return;
   const double upstream = upstream_gain * inputs.steady_upstream_error;
   if (is_activation(tensor) &&
@@ -236,7 +235,10 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
   const double rounding = rounding_of(comparison, inputs);
   if (role == trace::TENSOR_ROLE_UPDATE) return rounding + update_allowance(tensor, inputs.error);
   const double usual = usual_error(comparison, inputs);
-  const double gates = gate_allowance(comparison, inputs, hints);
+  const double gates =
+      hints.gated ? std::min(gate_allowance(comparison, inputs.error, usual * hints.conditioning),
+                             most_magnified)
+                  : 0;
   if (hints.noise) return std::max({usual, gates, noise_margin * *hints.noise});
   // A few huge rows can dominate an input's norm, and hide the error that its other rows have
   // already shown upstream.

@@ -73,8 +73,8 @@ struct Hints {
   double flip_error = 0;
   // How much more than usual its operation can magnify an error; at least 1.
   double conditioning = 1;
-  // For a gradient that has passed a gate: its largest element over its norm. Otherwise 0.
-  double gated_element = 0;
+  // As `has_passed_gates` and `has_dominant_token` say.
+  bool gated = false;
   bool dominant_token = false;
   const Routing* routing = nullptr;
 };

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "viewer/analysis/diff/conditioning.h"
+#include "viewer/analysis/diff/makers.h"
 #include "viewer/analysis/keys.h"
 
 namespace rankscope::analysis {
@@ -18,6 +19,8 @@ constexpr double least_error = 0.2;
 constexpr double medians = 30;
 // The rounding of one huge value can outweigh a whole ordinary token, but not this much of itself.
 constexpr double share_of_peak = 0.25;
+// In code that hooks cannot see, a gate may have added or taken a whole element of a gradient.
+constexpr double share_of_gated_peak = 2;
 // How many times the worst token of all earlier tensors.
 constexpr double sudden_rise = 10;
 constexpr uint64_t fewest_columns = 16;
@@ -45,9 +48,11 @@ double outstanding_error(const Comparison& comparison, const std::map<int64_t, d
   for (const auto& [key, error] : errors) sizes.push_back(error);
   const auto middle = sizes.begin() + std::ssize(sizes) / 2;
   std::ranges::nth_element(sizes, middle);
+  const bool unseen_gates =
+      comparison.a->key.phase == Phase::backward && hooked_maker(*comparison.a) != nullptr;
+  const double share = unseen_gates ? share_of_gated_peak : share_of_peak;
   const double typical = comparison.norm / std::sqrt(static_cast<double>(sizes.size()));
-  return std::max(
-      {least_error, medians * *middle, share_of_peak * peak_of_all(*comparison.a) / typical});
+  return std::max({least_error, medians * *middle, share * peak_of_all(*comparison.a) / typical});
 }
 
 std::optional<Finding> Spots::see(const Comparison& comparison, const Place& place) {

@@ -12,7 +12,9 @@
 #include "viewer/analysis/diff/divergence.h"
 #include "viewer/analysis/diff/doubts.h"
 #include "viewer/analysis/diff/factors.h"
+#include "viewer/analysis/diff/gates.h"
 #include "viewer/analysis/diff/holes.h"
+#include "viewer/analysis/diff/makers.h"
 #include "viewer/analysis/diff/spots.h"
 #include "viewer/analysis/explain/clues.h"
 #include "viewer/analysis/keys.h"
@@ -307,8 +309,9 @@ class Pass {
       note_excused(comparison);
       return judge_.excuse(tensor.key, comparison.error);
     }
-    const bool look_closer = !judge_.drifted() && is_activation(tensor) &&
-                             (routing_.any_flip() || may_have_even_factor(comparison));
+    const bool gated = has_passed_gates(*comparison.a, a_.assembly);
+    const bool look_closer = gated || (!judge_.drifted() && is_activation(tensor) &&
+                                       (routing_.any_flip() || may_have_even_factor(comparison)));
     const auto profiled = look_closer ? compare_with_reference(&tensor, true) : std::nullopt;
     const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
     return judge_.judge(profiled ? *profiled : comparison,
@@ -316,7 +319,7 @@ class Pass {
                          .noise = noise_of(*comparison.a),
                          .flip_error = flips_here == flipped_sites_.end() ? 0 : flips_here->second,
                          .conditioning = conditioning_of(comparison, a_.assembly),
-                         .gated_element = gated_element_of(comparison, a_.assembly),
+                         .gated = gated,
                          .dominant_token = has_dominant_token(tensor),
                          .routing = &routing_});
   }
@@ -338,7 +341,7 @@ class Pass {
     if (!spot || overrides_.limit_for(tensor.key.site, tensor.key.name)) return;
     // These put their ordinary rounding on single tokens.
     const bool spotty = holds_attention(tensor) || has_dominant_token(*comparison.a) ||
-                        gated_element_of(comparison, a_.assembly) > 0;
+                        has_passed_gates(*comparison.a, a_.assembly);
     if (!spotty) doubts_.add(std::move(*spot));
   }
 

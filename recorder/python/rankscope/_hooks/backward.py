@@ -24,6 +24,15 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def _fresh_base_of(tensor: Any) -> Any:
+    """The unwatched tensor that this one merely reshapes, as a Linear's result does."""
+    base = tensor._base if type(tensor) is torch.Tensor else None
+    if base is None or base.grad_fn is None or base._backward_hooks or tensor.is_nested:
+        return None
+    same = base.numel() == tensor.numel() and base.dtype == tensor.dtype
+    return base if same and base.is_contiguous() and tensor.is_contiguous() else None
+
+
 class _Hook:
     """Returns None, which leaves the gradient as it is."""
 
@@ -49,6 +58,7 @@ class Watch:
         self.names: list[tuple[Frame, str, str, Piece]] = []
         # The calls that were given it. The first are the last to add to its gradient.
         self.takers: list[Frame] = []
+        self.fired = False
         self._taken = False
         self._shared = False
 
@@ -101,6 +111,9 @@ class Backward:
         if tensor.is_leaf:
             watch.handle = handle
             self._leaves.append(watch)
+        elif (base := _fresh_base_of(tensor)) is not None:
+            action = functools.partial(self._run, self._on_base_gradient, watch, tensor.shape)
+            base.register_hook(_Hook(action))
         return watch
 
     def watch_weight(self, weight: Weight, parameter: Any) -> None:
@@ -164,8 +177,15 @@ class Backward:
         self._at = self._context.ambient = at
         self.frame, self._inputs = frame, inputs
 
+    def _on_base_gradient(self, watch: Watch, shape: Sequence[int], gradient: Any) -> None:
+        """A view that is changed in place drops out of the graph, and its hook with it."""
+        if not watch.fired:
+            self._on_gradient(watch, gradient.reshape(shape))
+        watch.fired = False
+
     def _on_gradient(self, watch: Watch, gradient: Any) -> None:
         context = self._context
+        watch.fired = True
         self._begin()
         self._poll()
         context.microbatch = watch.maker.at.microbatch
