@@ -98,6 +98,7 @@ def test_the_rounding_of_a_token_that_carries_the_loss_is_no_wrong_token(job, ki
     reason="set RANKSCOPE_TEST_REAL_MODEL=1 to download T5 and BERT (680 MB)",
 )
 @pytest.mark.parametrize("start", [0, 7, 14, 49])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("name", "head"),
     [
@@ -105,8 +106,8 @@ def test_the_rounding_of_a_token_that_carries_the_loss_is_no_wrong_token(job, ki
         ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
     ],
 )
-def test_rounding_in_a_pretrained_model_is_no_bug(recorded, name, head, start):
-    job = functools.partial(recorded, "pretrained", name=name, head=head, start=start)
+def test_rounding_in_a_pretrained_model_is_no_bug(recorded, name, head, dtype, start):
+    job = functools.partial(recorded, "pretrained", name=name, head=head, dtype=dtype, start=start)
     assert_equivalent(job(), job(other_kernels=True))
 
 

@@ -28,8 +28,6 @@ constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
 constexpr double resumed_drift = 0.1;
-// From this error on, a backward pass has been magnifying, and may do so in a single token.
-constexpr double chaotic_error = 0.02;
 // In drifted runs magnification has a long tail, first in the backward pass. There a distance must
 // be this many times the usual limit, and a factor this many times what it leaves unexplained.
 constexpr double wild_gain = 32;
@@ -61,6 +59,13 @@ double rounding_of(const Comparison& comparison, const Judgement& inputs) {
   const auto terms = static_cast<double>(
       std::max(reduction_length_of(*comparison.b), reduction_length_of(*comparison.a)));
   return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
+}
+
+// Nothing averages out in a gradient that one token carries. In 16 bits, to allow for that costs
+// too much sensitivity until the errors show that the pass has been magnifying.
+bool may_magnify_a_token(const Judgement& inputs, const Hints& hints) {
+  constexpr double magnified_error = 0.02;
+  return hints.dominant_token && (inputs.epsilon <= FLT_EPSILON || inputs.error > magnified_error);
 }
 
 void take_worst(Judgement& worst, const Judgement& other) {
@@ -120,9 +125,7 @@ double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& input
   // Flips and drift fall on a few tokens, and one token can dominate a gradient. The noise of one
   // token is a factor.
   double share = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0.5;
-  if (hints.routing->any_flip() || drifted_ ||
-      (hints.dominant_token && inputs.error > chaotic_error))
-    share = 3;
+  if (hints.routing->any_flip() || drifted_ || may_magnify_a_token(inputs, hints)) share = 3;
   double from_noise = inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
   // Factors are measured against b, so an error of e that has shrunk b looks like e / (1 - e).
   if (!drifted_ && !hints.routing->any_flip()) from_noise /= 1 - std::min(inputs.error, 0.9);
@@ -243,7 +246,8 @@ double Judge::allowance(const Comparison& comparison, const Judgement& inputs, c
   // A few huge rows can dominate an input's norm, and hide the error that its other rows have
   // already shown upstream.
   double magnified = std::max(usual * hints.conditioning, upstream_gain * inputs.upstream_error);
-  if (drifted_) magnified = std::max(magnified, usual * drift_gain);
+  if (drifted_ || may_magnify_a_token(inputs, hints))
+    magnified = std::max(magnified, usual * drift_gain);
   const double wild =
       is_wild(tensor)
           ? std::max(std::min(wild_gain * usual * hints.conditioning, 2.0), 10 * drift_seen(tensor))
