@@ -15,7 +15,7 @@ RECTIFIERS = {
     "in place": lambda: nn.ReLU(inplace=True),
     "hardtanh": nn.Hardtanh,
 }
-# If DDP is the last owner of a group, it joins gloo's threads while it holds the GIL that they need.
+# As a group's last owner, DDP joins gloo's threads while it holds the GIL that they need.
 KEPT_GROUPS = []
 
 
