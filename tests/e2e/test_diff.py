@@ -284,6 +284,11 @@ def test_a_local_error_in_attentions_backward_pass_shows_in_bf16(trace_of):
             "--tp 2 --sp --ep 2",
             "wipe-accumulation@layers.1.moe.experts",
         ),
+        (
+            "--steps 2 --model tiny-moe --global-batch-size 4 --seq-length 48 --seed 63",
+            "--tp 2 --cp 2 --pp 2 --ep 2 --sp",
+            "scale@final_norm,rank=4,step=1,phase=backward,value=2",
+        ),
     ],
 )
 def test_neither_drift_nor_flips_excuse_a_gross_error(diff, settings, layout, fault):
@@ -327,3 +332,17 @@ def test_two_wrong_tokens_among_thousands_are_not_all_clear(diff, seed, fault, s
     assert (doubt["site"], doubt["ranks"]) == (seen_at, [])
     assert "fp32" in doubt["advice"]
     assert cause_of(diff(settings, faulty))["site"] == fault.split(",")[0]
+
+
+def test_an_overflow_in_one_of_two_parted_runs_is_no_proof(diff):
+    settings = "--fp16 --model tiny-moe --steps 14 --lr 1e-3 --seed 12035"
+    settings += " --global-batch-size 4 --seq-length 100"
+    result = diff(settings, f"{settings} --tp 2 --cp 3 --sp --use-distributed-optimizer")
+    assert result["verdict"] in ("ok", "inconclusive"), headline(result)
+
+
+def test_attention_may_pass_a_flip_on_to_other_tokens(diff):
+    settings = "--fp16 --model tiny-moe --steps 1 --seed 12091"
+    settings += " --global-batch-size 4 --seq-length 48"
+    result = diff(f"{settings} --tp 2 --ep 2 --sp", f"{settings} --cp 4 --ep 2")
+    assert result["verdict"] == "ok", headline(result)

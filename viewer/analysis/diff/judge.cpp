@@ -68,6 +68,13 @@ bool may_magnify_a_token(const Judgement& inputs, const Hints& hints) {
   return hints.dominant_token && (inputs.epsilon <= FLT_EPSILON || inputs.error > magnified_error);
 }
 
+// Flips alone can part two runs, while most of their tensors still agree well enough to show this.
+bool is_gross_factor(const Judgement& result, const Judgement& inputs, const Hints& hints) {
+  return result.drifted && !hints.limit &&
+         result.factor > std::max({blinding_error, sudden_rise * inputs.error * hints.conditioning,
+                                   gain * inputs.factor});
+}
+
 void take_worst(Judgement& worst, const Judgement& other) {
   worst.error = std::max(worst.error, other.error);
   worst.upstream_error = std::max(worst.upstream_error, other.upstream_error);
@@ -216,7 +223,7 @@ void Judge::judge_beside_flips(const Comparison& comparison, const Judgement& in
   // Attention passes the error of a flipped token on to others.
   const bool mixes = holds_attention(tensor) || circumstances_.hooked || circumstances_.sparse ||
                      tensor.inputs_guessed;
-  const double own = std::max(usual_error(comparison, steady), mixes ? 2 * inputs.error : 0);
+  const double own = std::max(usual_error(comparison, steady), mixes ? 3 * inputs.error : 0);
   if (measured > std::max(own * hints.conditioning, upstream))
     result.beyond_flips = {*measured, steady.error};
 }
@@ -322,7 +329,9 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
 
-  result.sudden = result.symptom == Symptom::none && !state && is_sudden(comparison, inputs, hints);
+  result.sudden = result.symptom == Symptom::none && !state &&
+                  (is_sudden(comparison, inputs, hints) ||
+                   (is_activation(tensor) && is_gross_factor(result, inputs, hints)));
   judge_beside_flips(comparison, inputs, hints, result);
 
   // Each step's activations start afresh.

@@ -214,8 +214,10 @@ class Pass {
       return is_over(piece) || peak_of(piece.fingerprint()) > largest_of(trace::DTYPE_F16) / 8;
     };
     const WholeTensor* reference = counterpart(a_.assembly, tensor.key);
+    // Once the runs have parted, the reference's size says little about b's.
     return any_piece(reference, is_over) ||
-           (any_piece(&tensor, is_over) && any_piece(reference, is_close));
+           (any_piece(&tensor, is_over) &&
+            (judge_.has_parted(tensor) || any_piece(reference, is_close)));
   }
 
   void visit(size_t index, const std::optional<Comparison>& comparison) {
