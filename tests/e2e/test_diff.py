@@ -346,3 +346,32 @@ def test_attention_may_pass_a_flip_on_to_other_tokens(diff):
     settings += " --global-batch-size 4 --seq-length 48"
     result = diff(f"{settings} --tp 2 --ep 2 --sp", f"{settings} --cp 4 --ep 2")
     assert result["verdict"] == "ok", headline(result)
+
+
+SMALL_BF16 = "--bf16 --steps 2 --global-batch-size 4 --seq-length 48"
+
+
+def test_a_doubled_gradient_among_drift_and_flips_is_not_all_clear(diff):
+    settings = f"{SMALL_BF16} --model tiny-moe --seed 456"
+    fault = "scale@layers.0.mlp_norm,rank=3,step=1,phase=backward,value=2"
+    result = diff(settings, f"{settings} --tp 4 --sp --inject {fault}")
+    assert result["verdict"] != "ok"
+    assert (result["findings"][0]["site"], result["findings"][0]["step"]) == (
+        "layers.0.mlp_norm",
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout", "site", "rank"),
+    [
+        ("--seed 322 --model tiny-moe", "--tp 2 --sp", "layers.3.attn.core", 1),
+        ("--seed 560", "--cp 2 --cp-comm-type a2a", "embedding", 0),
+    ],
+)
+def test_garbage_after_drift_names_its_own_rank_alone(diff, settings, layout, site, rank):
+    settings = f"{SMALL_BF16} {settings}"
+    fault = f"garbage@{site},rank={rank},step=1,phase=backward"
+    cause = cause_of(diff(settings, f"{settings} {layout} --inject {fault}"))
+    assert (cause["site"], cause["ranks"]) == (site, [rank])
+    assert "factor" not in cause["evidence"]

@@ -155,6 +155,13 @@ double certain_factor(const Comparison& comparison, double purity) {
   return comparison.norm > 0 ? largest * comparison.sketch_norm / comparison.norm : largest;
 }
 
+double apparent_factor(const Comparison& comparison) {
+  double largest = 0;
+  for (const auto& [rank, fit] : comparison.fits)
+    largest = std::max(largest, std::abs(fit.product) / fit.squares);
+  return largest;
+}
+
 double even_factor(const Comparison& comparison) {
   double largest = 0;
   for (const auto& [rank, fit] : comparison.fits) {
@@ -165,8 +172,8 @@ double even_factor(const Comparison& comparison) {
   return largest;
 }
 
-bool may_have_even_factor(const Comparison& comparison) {
-  return certain_factor(comparison, even_purity) > 0;
+bool may_have_even_factor(const Comparison& comparison, double least) {
+  return certain_factor(comparison, even_purity) > least;
 }
 
 }  // namespace rankscope::analysis

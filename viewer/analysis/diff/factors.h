@@ -41,9 +41,12 @@ bool has_dominant_token(const WholeTensor& tensor);
 // explain it. What is left of the difference counts against it `purity` times.
 double certain_factor(const Comparison& comparison, double purity);
 
+// The same, whatever chance could explain.
+double apparent_factor(const Comparison& comparison);
+
 // The same for a factor that stands out of the rest and that the tokens carry alike, as no
 // magnified noise does. It needs the profiles, which are worth making if `may_have_even_factor`.
 double even_factor(const Comparison& comparison);
-bool may_have_even_factor(const Comparison& comparison);
+bool may_have_even_factor(const Comparison& comparison, double least);
 
 }  // namespace rankscope::analysis

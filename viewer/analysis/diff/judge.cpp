@@ -28,6 +28,8 @@ constexpr double growth = 4;
 // However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
 constexpr double most_magnified = 0.6;
 constexpr double resumed_drift = 0.1;
+// Not even runs that have parted make this of inputs that still agree.
+constexpr double absurd_error = 1000;
 // In drifted runs magnification has a long tail, first in the backward pass. There a distance must
 // be this many times the usual limit, and a factor this many times what it leaves unexplained.
 constexpr double wild_gain = 32;
@@ -68,11 +70,17 @@ bool may_magnify_a_token(const Judgement& inputs, const Hints& hints) {
   return hints.dominant_token && (inputs.epsilon <= FLT_EPSILON || inputs.error > magnified_error);
 }
 
-// Flips alone can part two runs, while most of their tensors still agree well enough to show this.
-bool is_gross_factor(const Judgement& result, const Judgement& inputs, const Hints& hints) {
-  return result.drifted && !hints.limit &&
-         result.factor > std::max({blinding_error, sudden_rise * inputs.error * hints.conditioning,
-                                   gain * inputs.factor});
+// Drift and flips can hide any distance, but do not make a large factor in one operation.
+bool is_gross_factor(const Comparison& comparison, const Judgement& result, const Judgement& inputs,
+                     const Hints& hints) {
+  if (!result.drifted || hints.limit || !is_activation(*comparison.b)) return false;
+  if (result.factor > std::max({blinding_error, sudden_rise * inputs.error * hints.conditioning,
+                                gain * inputs.factor}))
+    return true;
+  // Drifted weights make factors too, but in the forward pass or from inputs that are far off.
+  return comparison.b->key.phase == Phase::backward && inputs.error < 1.0 / 3 &&
+         result.apparent_factor > sudden_gain * inputs.apparent_factor * hints.conditioning &&
+         even_factor(comparison) > gross_factor;
 }
 
 void take_worst(Judgement& worst, const Judgement& other) {
@@ -81,6 +89,7 @@ void take_worst(Judgement& worst, const Judgement& other) {
   worst.steady_error = std::max(worst.steady_error, other.steady_error);
   worst.steady_upstream_error = std::max(worst.steady_upstream_error, other.steady_upstream_error);
   worst.factor = std::max(worst.factor, other.factor);
+  worst.apparent_factor = std::max(worst.apparent_factor, other.apparent_factor);
   worst.epsilon = std::max(worst.epsilon, other.epsilon);
 }
 
@@ -287,6 +296,7 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .upstream_error = std::max(inputs.upstream_error,
                                  role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
       .factor = certain_factor(comparison, is_wild(tensor) ? wild_purity : 0),
+      .apparent_factor = apparent_factor(comparison),
       .epsilon = inputs.epsilon,
       .drifted = drifted_};
   const bool hooked_weight = circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER;
@@ -294,6 +304,8 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
   const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
   if (!must_be_identical && !limit && has_parted(tensor) && role != trace::TENSOR_ROLE_PARAMETER) {
     result.allowed = result.allowed_factor = std::numeric_limits<double>::infinity();
+    if (is_activation(tensor) && inputs.error < blinding_error)
+      result.allowed = absurd_error * hints.conditioning;
   } else if (!must_be_identical) {
     result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
     result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
@@ -329,9 +341,9 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     if (!result.tokens.empty()) result.symptom = Symptom::spot;
   }
 
-  result.sudden = result.symptom == Symptom::none && !state &&
-                  (is_sudden(comparison, inputs, hints) ||
-                   (is_activation(tensor) && is_gross_factor(result, inputs, hints)));
+  result.sudden =
+      result.symptom == Symptom::none && !state &&
+      (is_sudden(comparison, inputs, hints) || is_gross_factor(comparison, result, inputs, hints));
   judge_beside_flips(comparison, inputs, hints, result);
 
   // Each step's activations start afresh.

@@ -13,6 +13,8 @@ namespace rankscope::analysis {
 
 // Runs whose healthy tensors differ by this much have gone separate ways.
 inline constexpr double blinding_error = 0.25;
+// In drifted runs, an even factor is in doubt from here on.
+inline constexpr double gross_factor = 0.15;
 
 enum class Symptom {
   none,
@@ -36,6 +38,8 @@ struct Judgement {
   double steady_upstream_error = 0;
   // The largest common factor, minus 1, that the tensor is known to carry on any rank.
   double factor = 0;
+  // The same without regard to chance.
+  double apparent_factor = 0;
   double allowed_factor = 0;
   // For a spot: the keys of its tokens.
   std::vector<int64_t> tokens;

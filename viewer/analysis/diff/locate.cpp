@@ -137,7 +137,7 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool 
   if (largest == 0) return;
   double squares = 0;
   for (const Part* part : parts) squares += squared_norm(part->a.sketch);
-  const double rounding = std::max(judgement.allowed, 16 * judgement.epsilon);
+  const double rounding = std::max(std::min(judgement.allowed, 0.5), 16 * judgement.epsilon);
   const bool explained =
       fit->squared_rest <= rounding * rounding * squares &&
       (judgement.symptom == Symptom::factor || fit->squared_rest < fit->squared_error / 2);
@@ -157,6 +157,8 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool 
     if (!explained && terms &&
         (fit->shares[i] < 0 || fit->sizes[i] < std::ranges::max(fit->sizes) / 4))
       continue;
+    // Beside a huge term, the others only stand in for what it has replaced.
+    if (terms && fit->sizes[i] < std::ranges::max(fit->sizes) / 32) continue;
     ranks.push_back(fit->ranks[i]);
     shares.push_back(fit->shares[i]);
   }

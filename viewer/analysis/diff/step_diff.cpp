@@ -312,8 +312,10 @@ class Pass {
       return judge_.excuse(tensor.key, comparison.error);
     }
     const bool gated = has_passed_gates(*comparison.a, a_.assembly);
-    const bool look_closer = gated || (!judge_.drifted() && is_activation(tensor) &&
-                                       (routing_.any_flip() || may_have_even_factor(comparison)));
+    const bool suspect = judge_.drifted()
+                             ? may_have_even_factor(comparison, gross_factor)
+                             : routing_.any_flip() || may_have_even_factor(comparison, 0);
+    const bool look_closer = gated || (is_activation(tensor) && suspect);
     const auto profiled = look_closer ? compare_with_reference(&tensor, true) : std::nullopt;
     const auto flips_here = flipped_sites_.find({tensor.key.site, tensor.key.recompute_pass});
     return judge_.judge(profiled ? *profiled : comparison,
