@@ -1,4 +1,4 @@
-add_subdirectory(text)
+add_subdirectory(base)
 add_subdirectory(trace)
 add_subdirectory(dataset)
 add_subdirectory(checkpoint)

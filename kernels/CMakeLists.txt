@@ -9,40 +9,13 @@ if(NOT RANKSCOPE_BUILD_RUNTIME)
 endif()
 
 add_library(rankscope_kernels STATIC
-  attention.cpp
-  contract.cpp
-  cross_entropy.cpp
-  cuda_plan.cpp
-  device.cpp
-  elementwise.cpp
-  embedding.cpp
-  launch.cpp
-  linear.cpp
-  moe.cpp
-  norm.cpp
-  optimizer.cpp
-  rope.cpp
-  tensor.cpp
-  cpu/allocator.cpp
-  cpu/attention_call.cpp
-  cpu/attention_merge.cpp
-  cpu/blas.cpp
-  cpu/cpu_device.cpp
-  cpu/cross_entropy.cpp
-  cpu/elementwise.cpp
-  cpu/embedding.cpp
-  cpu/flash_attention.cpp
-  cpu/norm.cpp
-  cpu/optimizer.cpp
-  cpu/panel_product.cpp
-  cpu/permutation.cpp
-  cpu/product.cpp
-  cpu/rope.cpp
-  cpu/router.cpp
-  cpu/rows.cpp
-  cpu/simd/routines.cpp
-  cpu/thread_pool.cpp
-  cpu/unfused_attention.cpp)
+  core/contract.cpp core/device.cpp core/launch.cpp core/tensor.cpp
+  ops/attention.cpp ops/cross_entropy.cpp ops/cuda_plan.cpp ops/elementwise.cpp
+  ops/embedding.cpp ops/linear.cpp ops/moe.cpp ops/norm.cpp ops/optimizer.cpp ops/rope.cpp
+  cpu/allocator.cpp cpu/attention_call.cpp cpu/attention_merge.cpp cpu/blas.cpp cpu/cpu_device.cpp
+  cpu/cross_entropy.cpp cpu/elementwise.cpp cpu/embedding.cpp cpu/flash_attention.cpp cpu/norm.cpp
+  cpu/optimizer.cpp cpu/panel_product.cpp cpu/permutation.cpp cpu/product.cpp cpu/rope.cpp
+  cpu/router.cpp cpu/rows.cpp cpu/thread_pool.cpp cpu/unfused_attention.cpp cpu/simd/routines.cpp)
 target_link_libraries(rankscope_kernels
   PUBLIC rankscope_settings
   PRIVATE fmt::fmt hwy::hwy PkgConfig::OpenBLAS Threads::Threads)

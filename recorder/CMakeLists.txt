@@ -1,7 +1,10 @@
 add_library(rankscope SHARED
-  api.cpp clock.cpp devices.cpp drain.cpp earlier_attempts.cpp filters.cpp gather.cpp
-  process.cpp python_stack.cpp recording.cpp records.cpp ring.cpp
-  ring_set.cpp run_header.cpp settings.cpp signals.cpp surroundings.cpp team.cpp tensors.cpp)
+  api/api.cpp api/gather.cpp api/recording.cpp api/run_header.cpp api/tensors.cpp
+  gpu/devices.cpp
+  process/environment.cpp process/process.cpp process/python_stack.cpp process/signals.cpp
+  storage/clock.cpp storage/drain.cpp storage/earlier_attempts.cpp storage/filters.cpp
+  storage/fingerprint_threads.cpp storage/records.cpp storage/ring.cpp storage/ring_set.cpp
+  storage/settings.cpp)
 target_include_directories(rankscope PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -11,7 +14,7 @@ target_link_libraries(rankscope PRIVATE
 
 # It is loaded into other people's processes: it exports its C ABI alone, and needs only the C
 # library. It is never unloaded, since signal handlers and thread destructors point into it.
-set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 target_link_options(rankscope PRIVATE
   -static-libstdc++ -static-libgcc
   LINKER:--version-script=${exports},--gc-sections,--as-needed,-z,nodelete,-z,now
@@ -30,6 +33,6 @@ install(DIRECTORY include/rankscope TYPE INCLUDE)
 
 add_subdirectory(launch)
 if(RANKSCOPE_HAS_CUDA)
-  add_subdirectory(cuda)
-  add_subdirectory(cupti)
+  add_subdirectory(gpu/cuda)
+  add_subdirectory(gpu/cupti)
 endif()

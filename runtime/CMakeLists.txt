@@ -44,10 +44,10 @@ add_library(rankscope_runtime STATIC
   train/schedule.cpp
   train/trainer.cpp
   # librankscope does not export the parser of its filters, which flags are checked with.
-  ${PROJECT_SOURCE_DIR}/recorder/filters.cpp)
+  ${PROJECT_SOURCE_DIR}/recorder/storage/filters.cpp)
 target_link_libraries(rankscope_runtime
   PUBLIC rankscope rankscope_checkpoint rankscope_kernels rankscope_runtime_data rankscope_settings
-  PRIVATE rankscope_text rankscope_trace_reader rankscope_xxhash CLI11::CLI11 fmt::fmt MPI::MPI_CXX)
+  PRIVATE rankscope_base rankscope_trace_reader rankscope_xxhash CLI11::CLI11 fmt::fmt MPI::MPI_CXX)
 # Ranks must be started by the launcher of the MPI that they are linked to.
 set_source_files_properties(launch/launcher.cpp PROPERTIES
   COMPILE_DEFINITIONS RANKSCOPE_MPIRUN="${MPIEXEC_EXECUTABLE}")

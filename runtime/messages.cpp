@@ -4,7 +4,7 @@
 
 #include <cstdio>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::runtime {
 

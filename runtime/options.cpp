@@ -11,8 +11,8 @@
 #include <limits>
 #include <type_traits>
 
-#include "formats/input_error.h"
-#include "recorder/size_limit.h"
+#include "formats/base/input_error.h"
+#include "formats/trace/size_limit.h"
 
 namespace rankscope::runtime {
 namespace {

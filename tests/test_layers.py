@@ -3,37 +3,68 @@
 import re
 import shutil
 import subprocess
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
+PRODUCT = ("formats", "kernels", "recorder", "runtime", "viewer")
 
-# What each folder may include, besides itself. The longest matching folder decides.
-ALLOWED = {
-    "formats": [],
-    "kernels": [],
-    "recorder": ["formats", "kernels", "rankscope"],
-    "runtime": ["formats", "kernels", "recorder", "rankscope"],
-    "viewer/analysis": ["formats"],
-    "viewer/profile": ["formats", "viewer/analysis"],
-    "viewer/report": ["formats", "viewer/analysis", "viewer/profile"],
-    "viewer/backends": [],
-    "viewer/logs": ["formats", "viewer/analysis", "viewer/backends"],
-    "viewer/check": ["formats", "viewer/analysis", "viewer/backends"],
-    "viewer/import": ["formats"],
-    "viewer/export": ["formats", "viewer/analysis", "viewer/profile"],
-    "viewer/timeline": ["formats", "viewer/analysis", "viewer/profile"],
-    "viewer/inspect": ["formats", "viewer/analysis"],
-    "viewer/tables": ["formats", "kernels", "viewer/analysis"],
-    "viewer/gui": ["formats", "viewer"],
-    "viewer/cli": ["formats", "viewer"],
+# What each folder includes directly. It may also include what those may. A file belongs to the
+# longest folder listed that holds it.
+BELOW = {
+    "formats/base": [],
+    "formats/trace": ["formats/base"],
+    "formats/dataset": ["formats/base"],
+    "formats/checkpoint": ["formats/base"],
+    "kernels/core": ["formats/base"],
+    "kernels/ops": ["kernels/core"],
+    "kernels/fingerprint": ["kernels/core"],
+    "kernels/reference": ["kernels/core"],
+    "kernels/cpu": ["kernels/ops"],
+    "kernels/cuda": ["kernels/ops", "kernels/fingerprint"],
+    "recorder/include": [],
+    "recorder/storage": ["recorder/include", "formats/trace", "kernels/fingerprint"],
+    "recorder/process": ["recorder/storage"],
+    "recorder/gpu": ["recorder/include", "kernels/cuda"],
+    "recorder/api": ["recorder/process", "recorder/gpu"],
+    "recorder/launch": ["formats/trace"],
+    "runtime": [
+        *("formats/trace", "formats/dataset", "formats/checkpoint", "recorder/include"),
+        *("kernels/cpu", "kernels/cuda", "kernels/reference"),
+    ],
+    "viewer/findings": ["formats/base"],
+    "viewer/model/backends": ["formats/base"],
+    "viewer/model/collectives": ["viewer/findings", "formats/trace"],
+    "viewer/model": ["viewer/model/collectives"],
+    "viewer/explain": ["viewer/model"],
+    "viewer/diff/measure": ["viewer/model"],
+    "viewer/diff/align": ["viewer/diff/measure"],
+    "viewer/diff/noise": ["viewer/diff/measure"],
+    "viewer/diff/describe": ["viewer/diff/noise"],
+    "viewer/diff": ["viewer/diff/align", "viewer/diff/describe", "viewer/explain"],
+    "viewer/profile": ["viewer/model"],
+    "viewer/logs": ["viewer/model/backends", "viewer/model/collectives"],
+    "viewer/check": ["viewer/findings", "viewer/model/backends", "formats/dataset"],
+    "viewer/import": ["formats/trace"],
+    "viewer/export": ["viewer/explain", "viewer/profile", "formats/checkpoint"],
+    "viewer/report": ["viewer/profile"],
+    "viewer/cli": [
+        *("viewer/diff", "viewer/logs", "viewer/check"),
+        *("viewer/import", "viewer/export", "viewer/report"),
+    ],
+    "viewer/gui/data": ["viewer/diff", "viewer/import", "viewer/report", "kernels/core"],
+    "viewer/gui/widgets": ["viewer/gui/data"],
+    "viewer/gui/panes": ["viewer/gui/widgets"],
+    "viewer/gui/app": ["viewer/gui/panes"],
 }
 
 
-def sources(folder):
+def sources(*folders):
     found = [
         path
+        for folder in folders
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".h", ".hpp", ".cpp", ".cu", ".cuh")
     ]
@@ -41,26 +72,38 @@ def sources(folder):
     return found
 
 
-@pytest.mark.parametrize("folder", ALLOWED)
-def test_a_layer_includes_only_those_below_it(folder):
-    allowed = tuple(f"{name}/" for name in [folder, *ALLOWED[folder]])
-    ours = ("formats/", "kernels/", "recorder/", "runtime/", "viewer/", "tests/", "rankscope/")
-    wrong = [
-        f"{path.relative_to(ROOT)}: {header}"
-        for path in sources(folder)
-        for quote, header in re.findall(r'#\s*include\s*(["<])([^">]+)', path.read_text())
-        if (quote == '"' or header.startswith(ours)) and not header.startswith(allowed)
-    ]
+def layer_of(name):
+    if name.startswith("rankscope/"):
+        return "recorder/include"
+    return max((layer for layer in BELOW if name.startswith(f"{layer}/")), key=len, default=None)
+
+
+def reachable(layer):
+    return {layer}.union(*map(reachable, BELOW[layer]))
+
+
+def test_the_layers_have_no_cycle():
+    assert set(TopologicalSorter(BELOW).static_order()) == set(BELOW)
+
+
+@pytest.mark.parametrize("top", PRODUCT)
+def test_a_layer_includes_only_those_below_it(top):
+    ours = tuple(f"{folder}/" for folder in (*PRODUCT, "tests", "bench", "rankscope"))
+    wrong = []
+    for path in sources(top):
+        name = str(path.relative_to(ROOT))
+        assert layer_of(name), f"{name} is in no layer"
+        wrong += [
+            f"{name}: {header}"
+            for quote, header in re.findall(r'#\s*include\s*(["<])([^">]+)', path.read_text())
+            if (quote == '"' or header.startswith(ours))
+            and layer_of(header) not in reachable(layer_of(name))
+        ]
     assert wrong == []
 
 
-def test_every_folder_of_the_viewer_has_a_rule():
-    folders = {f"viewer/{path.name}" for path in (ROOT / "viewer").iterdir() if path.is_dir()}
-    assert folders <= set(ALLOWED)
-
-
 def test_the_reading_side_does_not_mention_injection():
-    for path in sources("viewer") + sources("formats"):
+    for path in sources("viewer", "formats"):
         assert "inject" not in path.read_text().lower(), path
 
 

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "formats/parallel.h"
+#include "formats/base/parallel.h"
 #include "formats/trace/chunk.h"
 #include "formats/trace/file.h"
 #include "formats/trace/folder.h"

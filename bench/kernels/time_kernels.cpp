@@ -14,15 +14,15 @@
 #include <numeric>
 #include <sstream>
 
-#include "kernels/attention.h"
-#include "kernels/cross_entropy.h"
-#include "kernels/device.h"
-#include "kernels/elementwise.h"
-#include "kernels/linear.h"
-#include "kernels/moe.h"
-#include "kernels/norm.h"
-#include "kernels/optimizer.h"
-#include "kernels/rope.h"
+#include "kernels/core/device.h"
+#include "kernels/ops/attention.h"
+#include "kernels/ops/cross_entropy.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/moe.h"
+#include "kernels/ops/norm.h"
+#include "kernels/ops/optimizer.h"
+#include "kernels/ops/rope.h"
 
 namespace rankscope::kernels {
 namespace {

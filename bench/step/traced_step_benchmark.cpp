@@ -14,7 +14,7 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/kernel_table.h"
+#include "kernels/ops/kernel_table.h"
 #include "runtime/train/run_header.h"
 #include "runtime/train/trainer.h"
 

@@ -7,7 +7,7 @@
 
 #include "bench/viewer/made_up_records.h"
 #include "bench/viewer/rank_writer.h"
-#include "formats/parallel.h"
+#include "formats/base/parallel.h"
 
 namespace rankscope::bench {
 namespace {
@@ -28,11 +28,11 @@ constexpr std::array<std::string_view, 5> mlp_kernels = {"rms_norm", "sm90_gemm_
 constexpr std::array<int64_t, 5> kernel_ns = {150'000, 2'600'000, 300'000, 2'400'000, 900'000};
 
 // What the replicas' reduction of one stage's gradients needs to know of all of them.
-struct Meeting {
+struct MadeUpCollective {
   int64_t last_arrival = 0;
   bool bad = false;
 };
-using Meetings = std::vector<std::array<Meeting, Shape::pp>>;  // by step
+using Meetings = std::vector<std::array<MadeUpCollective, Shape::pp>>;  // by step
 
 struct Member {
   std::optional<RankWriter> writer;  // none in a rehearsal
@@ -70,7 +70,7 @@ struct Member {
     now += 5000;
   }
 
-  void tensor(Piece piece) {
+  void tensor(MadeUpTensor piece) {
     piece.bad = bad;
     input = add(
         f::record::tensor, [&](Encoder& out) { write_tensor(out, piece); }, 0,
@@ -183,7 +183,7 @@ class Replica {
 
   void run_optimizer(const Meetings& meetings) {
     for (int number = 0; number < Shape::pp; ++number) {
-      const Meeting& meeting = meetings[step_][number];
+      const MadeUpCollective& meeting = meetings[step_][number];
       Stage& stage = stages_[number];
       stage.bad_weights = meeting.bad;
       for (int i = 0; i < Shape::tp; ++i) {
@@ -260,12 +260,13 @@ class Replica {
     const int64_t sample = number_ * shape_.microbatches + microbatch;
     const uint64_t sequence = step_ * shape_.microbatches + microbatch;
     const auto piece_at = [&](int block) {
-      return Piece{.name = forward ? "output" : "grad_input",
-                   .role = forward ? e::tensor_role_activation : e::tensor_role_activation_gradient,
-                   .content = content(2 * sample + forward, block + 100),
-                   .sample = sample,
-                   .group = "tp",
-                   .reduced = true};
+      return MadeUpTensor{
+          .name = forward ? "output" : "grad_input",
+          .role = forward ? e::tensor_role_activation : e::tensor_role_activation_gradient,
+          .content = content(2 * sample + forward, block + 100),
+          .sample = sample,
+          .group = "tp",
+          .reduced = true};
     };
     std::array<uint64_t, Shape::tp> outers{};
     for (int i = 0; i < Shape::tp; ++i) {
@@ -281,7 +282,7 @@ class Replica {
                                                   shape_.rank_of(source, number_, i));
         member.now = std::max(member.now, when) + 1500'000;
         member.bad = bad;
-        Piece piece = piece_at(first - direction);
+        MadeUpTensor piece = piece_at(first - direction);
         piece.name = forward ? "output:received" : "grad_input:received";
         member.tensor(piece);
         member.leave(around);
@@ -315,7 +316,7 @@ class Replica {
   }
 
   // An attention or MLP block, whose terms the group then adds up.
-  void run_block(Stage& stage, int block, bool forward, Piece piece) {
+  void run_block(Stage& stage, int block, bool forward, MadeUpTensor piece) {
     const bool mlp = block % 2 == 1;
     int64_t last_arrival = 0;
     bool bad = false;
@@ -352,7 +353,7 @@ class Replica {
     }
   }
 
-  void reach_optimizer(int number, Meeting& meeting) {
+  void reach_optimizer(int number, MadeUpCollective& meeting) {
     Stage& stage = stages_[number];
     for (int i = 0; i < Shape::tp; ++i) {
       Member& member = stage.members[i];

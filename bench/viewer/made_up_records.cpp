@@ -45,7 +45,7 @@ void write_axis(Encoder& out, uint32_t role, int64_t size, int64_t extent, int64
   });
 }
 
-void write_fingerprint(Encoder& out, const Piece& piece, int64_t count) {
+void write_fingerprint(Encoder& out, const MadeUpTensor& piece, int64_t count) {
   const auto terms = static_cast<float>(piece.terms);
   const float weight =
       piece.term < 0 ? 1 : (static_cast<float>(piece.term) + (terms + 1) / 2) / terms / terms;
@@ -78,7 +78,7 @@ void write_fingerprint(Encoder& out, const Piece& piece, int64_t count) {
 
 }  // namespace
 
-void write_tensor(Encoder& out, const Piece& piece) {
+void write_tensor(Encoder& out, const MadeUpTensor& piece) {
   const bool ids = piece.role == e::tensor_role_data;
   const int64_t rows = piece.sample < 0 ? hidden_size / Shape::tp : sequence_length;
   out.text(f::tensor::name, piece.name);

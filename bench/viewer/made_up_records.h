@@ -18,7 +18,7 @@ inline constexpr int64_t sequence_length = 4096;
 inline constexpr int64_t hidden_size = 8192;
 
 // A whole tensor, or one term of it. The terms' sketches add up to that of the whole.
-struct Piece {
+struct MadeUpTensor {
   std::string_view name;
   uint32_t role = 0;
   uint64_t content = 0;  // equal for all pieces of one tensor
@@ -31,7 +31,7 @@ struct Piece {
   bool bad = false;
 };
 
-void write_tensor(trace::Encoder& out, const Piece& piece);
+void write_tensor(trace::Encoder& out, const MadeUpTensor& piece);
 void write_header(trace::Encoder& out, const Shape& shape, int stage, int replica, int member);
 
 }  // namespace rankscope::bench

@@ -3,4 +3,4 @@ add_library(rankscope_checkpoint STATIC
   safetensors_writer.cpp shards.cpp stored_dtype.cpp weights.cpp)
 target_link_libraries(rankscope_checkpoint
   PUBLIC rankscope_settings
-  PRIVATE rankscope_text fmt::fmt nlohmann_json::nlohmann_json simdjson::simdjson)
+  PRIVATE rankscope_base fmt::fmt nlohmann_json::nlohmann_json simdjson::simdjson)

@@ -12,9 +12,9 @@
 #include <system_error>
 #include <utility>
 
+#include "formats/base/text_file.h"
 #include "formats/checkpoint/json_fields.h"
 #include "formats/checkpoint/output_file.h"
-#include "formats/text/text_file.h"
 
 namespace rankscope::checkpoint {
 namespace {

@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
-#include "formats/text/letters.h"
-#include "formats/text/mapped_file.h"
-#include "formats/text/python_json.h"
-#include "formats/text/terminal.h"
+#include "formats/base/letters.h"
+#include "formats/base/mapped_file.h"
+#include "formats/base/python_json.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::checkpoint {
 namespace {

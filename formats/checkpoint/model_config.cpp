@@ -7,11 +7,11 @@
 #include <cmath>
 #include <numbers>
 
+#include "formats/base/input_error.h"
+#include "formats/base/python_json.h"
+#include "formats/base/text_file.h"
 #include "formats/checkpoint/folder.h"
 #include "formats/checkpoint/json_fields.h"
-#include "formats/input_error.h"
-#include "formats/text/python_json.h"
-#include "formats/text/text_file.h"
 
 namespace rankscope::checkpoint {
 namespace {

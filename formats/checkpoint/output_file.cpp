@@ -7,7 +7,7 @@
 #include <system_error>
 #include <utility>
 
-#include "formats/text/mapped_file.h"
+#include "formats/base/mapped_file.h"
 
 namespace rankscope::checkpoint {
 

@@ -7,10 +7,10 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "formats/base/mapped_file.h"
+#include "formats/base/terminal.h"
 #include "formats/checkpoint/safetensors.h"
 #include "formats/checkpoint/stored_dtype.h"
-#include "formats/text/mapped_file.h"
-#include "formats/text/terminal.h"
 
 namespace rankscope::checkpoint {
 namespace {

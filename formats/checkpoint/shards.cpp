@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "formats/base/terminal.h"
+#include "formats/base/text_file.h"
 #include "formats/checkpoint/folder.h"
-#include "formats/text/terminal.h"
-#include "formats/text/text_file.h"
 
 namespace rankscope::checkpoint {
 namespace {

@@ -9,11 +9,11 @@
 #include <optional>
 #include <stdexcept>
 
+#include "formats/base/mapped_file.h"
+#include "formats/base/terminal.h"
 #include "formats/checkpoint/folder.h"
 #include "formats/checkpoint/shards.h"
 #include "formats/checkpoint/stored_dtype.h"
-#include "formats/text/mapped_file.h"
-#include "formats/text/terminal.h"
 
 namespace rankscope::checkpoint {
 namespace {

@@ -2,4 +2,4 @@ add_library(rankscope_dataset STATIC
   dataset.cpp indexed.cpp indexed_file.cpp json_lines.cpp json_record.cpp plain_text.cpp)
 target_link_libraries(rankscope_dataset
   PUBLIC rankscope_settings
-  PRIVATE rankscope_text fmt::fmt simdjson::simdjson)
+  PRIVATE rankscope_base fmt::fmt simdjson::simdjson)

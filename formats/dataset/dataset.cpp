@@ -7,8 +7,8 @@
 #include <set>
 #include <utility>
 
+#include "formats/base/letters.h"
 #include "formats/dataset/readers.h"
-#include "formats/text/letters.h"
 
 namespace rankscope::dataset {
 namespace {

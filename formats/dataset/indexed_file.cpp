@@ -9,7 +9,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::dataset {
 namespace {

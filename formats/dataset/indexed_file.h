@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "formats/base/mapped_file.h"
 #include "formats/dataset/dataset.h"
-#include "formats/text/mapped_file.h"
 
 namespace rankscope::dataset {
 

@@ -5,9 +5,9 @@
 #include <array>
 #include <utility>
 
+#include "formats/base/terminal.h"
 #include "formats/dataset/json_record.h"
 #include "formats/dataset/readers.h"
-#include "formats/text/terminal.h"
 
 namespace rankscope::dataset {
 namespace {

@@ -9,10 +9,10 @@
 #include <optional>
 #include <string>
 
+#include "formats/base/letters.h"
+#include "formats/base/terminal.h"
+#include "formats/base/utf8.h"
 #include "formats/dataset/readers.h"
-#include "formats/text/letters.h"
-#include "formats/text/terminal.h"
-#include "formats/text/utf8.h"
 
 namespace rankscope::dataset {
 namespace {

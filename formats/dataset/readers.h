@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "formats/base/text_file.h"
 #include "formats/dataset/dataset.h"
-#include "formats/text/text_file.h"
 
 namespace rankscope::dataset {
 

@@ -11,7 +11,7 @@
 #include <memory>
 #include <vector>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/file.h"
 #include "formats/trace/folder.h"
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <system_error>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::trace {
 namespace {

@@ -9,8 +9,8 @@
 #include <tuple>
 #include <utility>
 
-#include "formats/input_error.h"
-#include "formats/parallel.h"
+#include "formats/base/input_error.h"
+#include "formats/base/parallel.h"
 #include "formats/trace/discarded.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/ring_format.h"

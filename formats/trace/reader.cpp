@@ -8,7 +8,7 @@
 #include <system_error>
 #include <utility>
 
-#include "formats/parallel.h"
+#include "formats/base/parallel.h"
 #include "formats/trace/fields.h"
 #include "formats/trace/index.h"
 #include "formats/trace/segment_scanner.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::trace {
 namespace {

@@ -7,7 +7,7 @@
 #include <bit>
 #include <cstdlib>
 
-#include "kernels/error.h"
+#include "kernels/core/error.h"
 
 namespace rankscope::kernels::cpu {
 namespace {

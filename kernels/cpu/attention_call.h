@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/attention.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/ops/attention.h"
 
 // What the two attention back ends share.
 
@@ -32,7 +32,7 @@ struct AttentionCall {
   AttentionCall(const Tensor& queries, const Tensor& keys, const Tensor& values,
                 const AttentionOptions& options);
 
-  [[nodiscard]] Piece head_of(int64_t row, int64_t head) const {
+  [[nodiscard]] RowSpan head_of(int64_t row, int64_t head) const {
     return {row, head * head_size, head_size};
   }
 

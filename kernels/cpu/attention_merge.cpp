@@ -21,11 +21,11 @@ void attention_merge(const Tensor& step_out, const Tensor& step_lse, const Tenso
       const float total = old_share + new_share;
       old_lse = largest + std::log(total);
 
-      const Piece piece{row, head * n, n};
-      float* result = running.destination(piece, scratch[0]);
-      simd.scale(running.read(piece, scratch[0]), old_share / total, n, result);
-      simd.add_scaled(step.read(piece, scratch[1]), new_share / total, n, result);
-      running.write(piece, result);
+      const RowSpan row_span{row, head * n, n};
+      float* result = running.destination(row_span, scratch[0]);
+      simd.scale(running.read(row_span, scratch[0]), old_share / total, n, result);
+      simd.add_scaled(step.read(row_span, scratch[1]), new_share / total, n, result);
+      running.write(row_span, result);
     }
   });
 }

@@ -92,12 +92,12 @@ void CpuDevice::copy_bytes(const Tensor& from, const Tensor& to) {
   const bool whole = from.contiguous() && to.contiguous();
   const Tensor source = whole ? flat(from) : from;
   const Tensor destination = whole ? flat(to) : to;
-  const Pieces pieces(source.rows(), source.columns());
-  pool_.run(pieces.tasks(), [&](int64_t task, int /*slot*/) {
-    pieces.visit(task, [&](Piece piece) {
-      std::memmove(data<std::byte>(destination, piece.row, piece.first),
-                   data<std::byte>(source, piece.row, piece.first),
-                   piece.count * size_of(source.dtype()));
+  const RowSpans row_spans(source.rows(), source.columns());
+  pool_.run(row_spans.tasks(), [&](int64_t task, int /*slot*/) {
+    row_spans.visit(task, [&](RowSpan row_span) {
+      std::memmove(data<std::byte>(destination, row_span.row, row_span.first),
+                   data<std::byte>(source, row_span.row, row_span.first),
+                   row_span.count * size_of(source.dtype()));
     });
   });
 }
@@ -105,15 +105,16 @@ void CpuDevice::copy_bytes(const Tensor& from, const Tensor& to) {
 void CpuDevice::fill_bytes(const Tensor& tensor, std::span<const std::byte> element) {
   const Tensor rows = tensor.contiguous() ? flat(tensor) : tensor;
   const bool one_byte = std::ranges::count(element, element[0]) == std::ssize(element);
-  const Pieces pieces(rows.rows(), rows.columns());
-  pool_.run(pieces.tasks(), [&](int64_t task, int /*slot*/) {
-    pieces.visit(task, [&](Piece piece) {
-      auto* to = data<std::byte>(rows, piece.row, piece.first);
+  const RowSpans row_spans(rows.rows(), rows.columns());
+  pool_.run(row_spans.tasks(), [&](int64_t task, int /*slot*/) {
+    row_spans.visit(task, [&](RowSpan row_span) {
+      auto* to = data<std::byte>(rows, row_span.row, row_span.first);
       if (one_byte) {
-        std::fill_n(to, piece.count * element.size(), element[0]);
+        std::fill_n(to, row_span.count * element.size(), element[0]);
         return;
       }
-      for (int64_t i = 0; i < piece.count; ++i) std::ranges::copy(element, to + i * element.size());
+      for (int64_t i = 0; i < row_span.count; ++i)
+        std::ranges::copy(element, to + i * element.size());
     });
   });
 }

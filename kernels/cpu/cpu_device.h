@@ -4,12 +4,12 @@
 #include <functional>
 #include <string_view>
 
-#include "kernels/contract.h"
+#include "kernels/core/contract.h"
+#include "kernels/ops/kernel_table.h"
+#include "kernels/core/device.h"
 #include "kernels/cpu/allocator.h"
 #include "kernels/cpu/simd/routines.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/device.h"
-#include "kernels/kernel_table.h"
 
 namespace rankscope::kernels::cpu {
 

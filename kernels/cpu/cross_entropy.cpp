@@ -20,8 +20,8 @@ void cross_entropy_local(const Tensor& logits, const Tensor& labels, VocabularyS
     const float largest = simd.max(row, n);
     // Blocks keep the rounding of a large vocabulary's sum at that of a small one.
     double sum = 0;
-    for (int64_t first = 0; first < n; first += Pieces::longest) {
-      sum += simd.sum_of_exp(row + first, largest, std::min(Pieces::longest, n - first));
+    for (int64_t first = 0; first < n; first += RowSpans::longest) {
+      sum += simd.sum_of_exp(row + first, largest, std::min(RowSpans::longest, n - first));
     }
     const int64_t column = data<int32_t>(labels)[token] - shard.first_id;
     const bool missed_nan = std::isnan(sum) && std::isfinite(largest);
@@ -63,17 +63,17 @@ void cross_entropy_backward(const Tensor& logits, const Tensor& labels, const Te
   const Routines& simd = CpuDevice::of(logits).simd();
   const FloatRows in(logits), out(grad_logits);
   const int64_t n = shard.real_columns(logits);
-  launch_pieces("cross_entropy_backward", logits, 1, [&](Piece piece, Scratch scratch) {
-    const int64_t token = piece.row;
-    const int64_t real = std::clamp<int64_t>(n - piece.first, 0, piece.count);
+  launch_pieces("cross_entropy_backward", logits, 1, [&](RowSpan row_span, Scratch scratch) {
+    const int64_t token = row_span.row;
+    const int64_t real = std::clamp<int64_t>(n - row_span.first, 0, row_span.count);
     const float weight = factor * token_weight(labels, mask, token);
-    float* grad = out.destination(piece, scratch[0]);
-    simd.scaled_exp(in.read({token, piece.first, real}, scratch[0]), data<float>(max)[token],
+    float* grad = out.destination(row_span, scratch[0]);
+    simd.scaled_exp(in.read({token, row_span.first, real}, scratch[0]), data<float>(max)[token],
                     weight / *data<float>(sums, token), real, grad);
-    std::fill(grad + real, grad + piece.count, 0.0F);
-    const int64_t column = data<int32_t>(labels)[token] - shard.first_id - piece.first;
+    std::fill(grad + real, grad + row_span.count, 0.0F);
+    const int64_t column = data<int32_t>(labels)[token] - shard.first_id - row_span.first;
     if (column >= 0 && column < real) grad[column] -= weight;
-    out.write(piece, grad);
+    out.write(row_span, grad);
   });
 }
 

@@ -8,27 +8,28 @@ namespace {
 void add(const Tensor& a, const Tensor& b, const Tensor& sum) {
   const Routines& simd = CpuDevice::of(a).simd();
   const FloatRows left(a), right(b), out(sum);
-  launch_pieces("add", sum, 2, [&](Piece piece, Scratch scratch) {
-    float* result = out.destination(piece, scratch[0]);
-    simd.add(left.read(piece, scratch[0]), right.read(piece, scratch[1]), piece.count, result);
-    out.write(piece, result);
+  launch_pieces("add", sum, 2, [&](RowSpan row_span, Scratch scratch) {
+    float* result = out.destination(row_span, scratch[0]);
+    simd.add(left.read(row_span, scratch[0]), right.read(row_span, scratch[1]), row_span.count,
+             result);
+    out.write(row_span, result);
   });
 }
 
 void scale(const Tensor& x, float factor, const Tensor& y) {
   const Routines& simd = CpuDevice::of(x).simd();
   const FloatRows in(x), out(y);
-  launch_pieces("scale", y, 1, [&](Piece piece, Scratch scratch) {
-    float* result = out.destination(piece, scratch[0]);
-    simd.scale(in.read(piece, scratch[0]), factor, piece.count, result);
-    out.write(piece, result);
+  launch_pieces("scale", y, 1, [&](RowSpan row_span, Scratch scratch) {
+    float* result = out.destination(row_span, scratch[0]);
+    simd.scale(in.read(row_span, scratch[0]), factor, row_span.count, result);
+    out.write(row_span, result);
   });
 }
 
 void cast(const Tensor& x, const Tensor& y) {
   const FloatRows in(x), out(y);
-  launch_pieces("cast", y, 1, [&](Piece piece, Scratch scratch) {
-    out.write(piece, in.read(piece, out.destination(piece, scratch[0])));
+  launch_pieces("cast", y, 1, [&](RowSpan row_span, Scratch scratch) {
+    out.write(row_span, in.read(row_span, out.destination(row_span, scratch[0])));
   });
 }
 
@@ -56,8 +57,8 @@ void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) {
 void swiglu(const Tensor& gate_up, const Tensor& y) {
   const Routines& simd = CpuDevice::of(y).simd();
   const FloatRows in(gate_up), out(y);
-  launch_pieces("swiglu", y, 2, [&](Piece gate, Scratch scratch) {
-    const Piece up{gate.row, gate.first + y.columns(), gate.count};
+  launch_pieces("swiglu", y, 2, [&](RowSpan gate, Scratch scratch) {
+    const RowSpan up{gate.row, gate.first + y.columns(), gate.count};
     float* result = out.destination(gate, scratch[0]);
     simd.swiglu(in.read(gate, scratch[0]), in.read(up, scratch[1]), gate.count, result);
     out.write(gate, result);
@@ -67,8 +68,8 @@ void swiglu(const Tensor& gate_up, const Tensor& y) {
 void swiglu_backward(const Tensor& gate_up, const Tensor& grad_y, const Tensor& grad_gate_up) {
   const Routines& simd = CpuDevice::of(grad_y).simd();
   const FloatRows in(gate_up), grad(grad_y), out(grad_gate_up);
-  launch_pieces("swiglu_backward", grad_y, 3, [&](Piece gate, Scratch scratch) {
-    const Piece up{gate.row, gate.first + grad_y.columns(), gate.count};
+  launch_pieces("swiglu_backward", grad_y, 3, [&](RowSpan gate, Scratch scratch) {
+    const RowSpan up{gate.row, gate.first + grad_y.columns(), gate.count};
     float* grad_gate = out.destination(gate, scratch[0]);
     float* grad_up = out.destination(up, scratch[1]);
     simd.swiglu_backward(in.read(gate, scratch[0]), in.read(up, scratch[1]),

@@ -117,10 +117,10 @@ class Forward {
 
     panels_to_rows(call_, out_panels_, queries.count, rows_);
     for (int64_t i = 0; i < queries.count; ++i) {
-      const Piece piece = call_.head_of(first_row + i, head);
-      float* result = out.destination(piece, rows_ + i * n_);
+      const RowSpan row_span = call_.head_of(first_row + i, head);
+      float* result = out.destination(row_span, rows_ + i * n_);
       call_.simd.scale(rows_ + i * n_, 1 / sum_[i], n_, result);
-      out.write(piece, result);
+      out.write(row_span, result);
       *data<float>(lse, first_row + i, head) = max_[i] + std::log(sum_[i]);
     }
   }
@@ -181,9 +181,9 @@ class Backward {
       }
     }
     for (int64_t key = 0; key < segment.keys; ++key) {
-      const Piece piece = call_.head_of(segment.first_key + key, kv_head);
-      arguments_.grad_k.write(piece, grad_k_ + key * stride_, arguments_.write, buffer_);
-      arguments_.grad_v.write(piece, grad_v_ + key * stride_, arguments_.write, buffer_);
+      const RowSpan row_span = call_.head_of(segment.first_key + key, kv_head);
+      arguments_.grad_k.write(row_span, grad_k_ + key * stride_, arguments_.write, buffer_);
+      arguments_.grad_v.write(row_span, grad_v_ + key * stride_, arguments_.write, buffer_);
     }
   }
 

@@ -11,7 +11,7 @@ void rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const Tensor
   device.launch("rms_norm", bands.tasks(), {2, n}, [&](int64_t task, Scratch scratch) {
     const float* w = weights.read({0, 0, n}, scratch[1]);
     for (int64_t row = bands.first(task); row < bands.end(task); ++row) {
-      for (Piece group{row, 0, n}; group.first < x.columns(); group.first += n) {
+      for (RowSpan group{row, 0, n}; group.first < x.columns(); group.first += n) {
         float* result = out.destination(group, scratch[0]);
         device.simd().rms_norm(in.read(group, scratch[0]), w, epsilon, n, result);
         out.write(group, result);
@@ -32,7 +32,7 @@ void rms_norm_backward(const Tensor& x, const Tensor& weight, float epsilon, con
     auto* sum = data<float>(partial_sums, task);
     std::fill_n(sum, n, 0.0F);
     for (int64_t row = bands.first(task); row < bands.end(task); ++row) {
-      for (Piece group{row, 0, n}; group.first < x.columns(); group.first += n) {
+      for (RowSpan group{row, 0, n}; group.first < x.columns(); group.first += n) {
         float* result = out.destination(group, scratch[0]);
         device.simd().rms_norm_backward(in.read(group, scratch[0]), w, epsilon,
                                         grad.read(group, scratch[1]), n, result, sum);

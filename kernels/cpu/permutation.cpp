@@ -36,10 +36,11 @@ void sort_by_expert(const Tensor& choices, const Tensor& slots, const Tensor& so
 
 void permute(const Tensor& x, const Tensor& slots, const Tensor& permuted) {
   const FloatRows in(x), out(permuted);
-  launch_pieces("permute", x, 1, [&](Piece piece, Scratch scratch) {
-    const float* values = in.read(piece, scratch[0]);
-    for (const int32_t slot : std::span(data<int32_t>(slots, piece.row), slots.columns())) {
-      if (in_range(slot, permuted.rows())) out.write({slot, piece.first, piece.count}, values);
+  launch_pieces("permute", x, 1, [&](RowSpan row_span, Scratch scratch) {
+    const float* values = in.read(row_span, scratch[0]);
+    for (const int32_t slot : std::span(data<int32_t>(slots, row_span.row), slots.columns())) {
+      if (in_range(slot, permuted.rows()))
+        out.write({slot, row_span.first, row_span.count}, values);
     }
   });
 }
@@ -50,18 +51,19 @@ void combine(std::string_view kernel, const Tensor& permuted, const Tensor& slot
              const WeightOf& weight_of, const Tensor& y) {
   const Routines& simd = CpuDevice::of(y).simd();
   const FloatRows in(permuted), out(y);
-  launch_pieces(kernel, y, 2, [&](Piece piece, Scratch scratch) {
-    float* sum = out.destination(piece, scratch[0]);
+  launch_pieces(kernel, y, 2, [&](RowSpan row_span, Scratch scratch) {
+    float* sum = out.destination(row_span, scratch[0]);
     bool started = false;
     for (int64_t j = 0; j < slots.columns(); ++j) {
-      const int32_t slot = *data<int32_t>(slots, piece.row, j);
+      const int32_t slot = *data<int32_t>(slots, row_span.row, j);
       if (!in_range(slot, permuted.rows())) continue;
-      const float* values = in.read({slot, piece.first, piece.count}, scratch[1]);
-      (started ? simd.add_scaled : simd.scale)(values, weight_of(piece.row, j), piece.count, sum);
+      const float* values = in.read({slot, row_span.first, row_span.count}, scratch[1]);
+      (started ? simd.add_scaled : simd.scale)(values, weight_of(row_span.row, j), row_span.count,
+                                               sum);
       started = true;
     }
-    if (!started) return out.clear(piece);
-    out.write(piece, sum);
+    if (!started) return out.clear(row_span);
+    out.write(row_span, sum);
   });
 }
 
@@ -93,15 +95,15 @@ void unpermute_backward(const Tensor& permuted, const Tensor& slots, const Tenso
     auto* grad_weight = data<float>(grad_weights, token);
     std::fill_n(grad_weight, grad_weights.columns(), 0.0F);
     for (int64_t j = 0; j < slots.columns(); ++j) {
-      const Piece piece{*data<int32_t>(slots, token, j), 0, n};
-      if (!in_range(piece.row, permuted.rows())) continue;
+      const RowSpan row_span{*data<int32_t>(slots, token, j), 0, n};
+      if (!in_range(row_span.row, permuted.rows())) continue;
       const int32_t expert = *data<int32_t>(choices, token, j);
       if (in_range(expert, weights.columns())) {
-        grad_weight[expert] += simd.dot(grad, in.read(piece, scratch[1]), n);
+        grad_weight[expert] += simd.dot(grad, in.read(row_span, scratch[1]), n);
       }
-      float* result = out.destination(piece, scratch[1]);
+      float* result = out.destination(row_span, scratch[1]);
       simd.scale(grad, chosen_weight(choices, weights, token, j), n, result);
-      out.write(piece, result);
+      out.write(row_span, result);
     }
   });
 }

@@ -92,7 +92,7 @@ void multiply_tile(const Tile& tile, Method method, Write write, Scratch scratch
   float* c = staged ? scratch[2] : data<float>(product.c, tile.first_row, tile.first_column);
   const int64_t stride = staged ? tile.columns : product.c.row_stride();
   const auto row_of_c = [&](int64_t i) {
-    return Piece{tile.first_row + i, tile.first_column, tile.columns};
+    return RowSpan{tile.first_row + i, tile.first_column, tile.columns};
   };
 
   const bool accumulate = write == Write::accumulate;

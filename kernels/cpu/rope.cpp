@@ -11,16 +11,16 @@ void rotate(std::string_view kernel, const Tensor& x, const Tensor& table, const
   const auto boundaries = layout.cu_seqlens_padded;
   const auto local = [&](int32_t boundary) { return int64_t{boundary / layout.cp_size}; };
   launch_rows(kernel, x, 1, [&](int64_t row, Scratch scratch) {
-    const Piece piece{row, 0, x.columns()};
-    const float* values = in.read(piece, scratch[0]);
+    const RowSpan row_span{row, 0, x.columns()};
+    const float* values = in.read(row_span, scratch[0]);
     const auto end = std::ranges::upper_bound(boundaries, row, std::less(), local);
-    if (end == boundaries.begin() || end == boundaries.end()) return out.write(piece, values);
+    if (end == boundaries.begin() || end == boundaries.end()) return out.write(row_span, values);
     const int64_t first = local(end[-1]);
     const int64_t position = layout.position(row - first, local(*end) - first);
-    float* result = out.destination(piece, scratch[0]);
+    float* result = out.destination(row_span, scratch[0]);
     simd.rotate(values, data<float>(table, position), sign, table.columns() / 2,
                 x.columns() / layout.head_size, layout.head_size, result);
-    out.write(piece, result);
+    out.write(row_span, result);
   });
 }
 

@@ -129,13 +129,13 @@ void route_backward(const Tensor& logits, RouterOrder order, const Tensor& choic
     float* p = scratch[1];
     float* grad = scratch[2];
     for (int64_t token = bands.first(task); token < bands.end(task); ++token) {
-      const Piece piece{token, 0, experts};
+      const RowSpan row_span{token, 0, experts};
       const std::span chosen(data<const int32_t>(choices, token), choices.columns());
       if (std::ranges::any_of(chosen, [&](int32_t e) { return e < 0 || e >= experts; })) {
-        out.clear(piece);
+        out.clear(row_span);
         continue;
       }
-      const float* row = in.read(piece, scratch[0]);
+      const float* row = in.read(row_span, scratch[0]);
       const float* grad_weight = data<float>(grad_weights, token);
       std::fill_n(grad, experts, 0.0F);
 
@@ -159,7 +159,7 @@ void route_backward(const Tensor& logits, RouterOrder order, const Tensor& choic
           grad[chosen[j]] += p[j] * (grad_weight[chosen[j]] - mean);
         }
       }
-      out.write(piece, grad);
+      out.write(row_span, grad);
     }
   });
 }

@@ -30,7 +30,7 @@ inline void prefetch(const void* first, size_t bytes) {
 inline Tensor flat(const Tensor& tensor) { return tensor.reshape(1, tensor.size()); }
 
 // Columns first to first + count - 1 of one row.
-struct Piece {
+struct RowSpan {
   int64_t row = 0;
   int64_t first = 0;
   int64_t count = 0;
@@ -46,48 +46,51 @@ class FloatRows {
         element_bytes_(size_of(dtype_)),
         row_stride_(tensor.row_stride()) {}
 
-  const float* read(Piece piece, float* buffer) const {
-    if (dtype_ == DType::f32) return static_cast<const float*>(at(piece));
-    simd_.widen(dtype_, at(piece), piece.count, buffer);
+  const float* read(RowSpan row_span, float* buffer) const {
+    if (dtype_ == DType::f32) return static_cast<const float*>(at(row_span));
+    simd_.widen(dtype_, at(row_span), row_span.count, buffer);
     return buffer;
   }
 
   // Always into the buffer.
-  void copy(Piece piece, float* buffer) const {
-    const float* values = read(piece, buffer);
-    if (values != buffer) std::copy_n(values, piece.count, buffer);
+  void copy(RowSpan row_span, float* buffer) const {
+    const float* values = read(row_span, buffer);
+    if (values != buffer) std::copy_n(values, row_span.count, buffer);
   }
 
-  void prefetch(Piece piece) const { cpu::prefetch(at(piece), piece.count * element_bytes_); }
+  void prefetch(RowSpan row_span) const {
+    cpu::prefetch(at(row_span), row_span.count * element_bytes_);
+  }
 
   // Where to compute the piece, so that `write` has the least to do.
-  float* destination(Piece piece, float* buffer) const {
-    return dtype_ == DType::f32 ? static_cast<float*>(at(piece)) : buffer;
+  float* destination(RowSpan row_span, float* buffer) const {
+    return dtype_ == DType::f32 ? static_cast<float*>(at(row_span)) : buffer;
   }
 
-  void write(Piece piece, const float* values) const {
+  void write(RowSpan row_span, const float* values) const {
     if (dtype_ != DType::f32) {
-      simd_.narrow(dtype_, values, piece.count, at(piece));
-    } else if (values != at(piece)) {
-      std::copy_n(values, piece.count, static_cast<float*>(at(piece)));
+      simd_.narrow(dtype_, values, row_span.count, at(row_span));
+    } else if (values != at(row_span)) {
+      std::copy_n(values, row_span.count, static_cast<float*>(at(row_span)));
     }
   }
 
-  void write(Piece piece, const float* values, Write mode, float* buffer) const {
-    if (mode == Write::overwrite) return write(piece, values);
-    float* sum = destination(piece, buffer);
-    simd_.add(read(piece, buffer), values, piece.count, sum);
-    write(piece, sum);
+  void write(RowSpan row_span, const float* values, Write mode, float* buffer) const {
+    if (mode == Write::overwrite) return write(row_span, values);
+    float* sum = destination(row_span, buffer);
+    simd_.add(read(row_span, buffer), values, row_span.count, sum);
+    write(row_span, sum);
   }
 
   // All three formats spell zero with zero bits.
-  void clear(Piece piece) const {
-    std::fill_n(static_cast<std::byte*>(at(piece)), piece.count * element_bytes_, std::byte{0});
+  void clear(RowSpan row_span) const {
+    std::fill_n(static_cast<std::byte*>(at(row_span)), row_span.count * element_bytes_,
+                std::byte{0});
   }
 
  private:
-  [[nodiscard]] void* at(Piece piece) const {
-    return base_ + (piece.row * row_stride_ + piece.first) * element_bytes_;
+  [[nodiscard]] void* at(RowSpan row_span) const {
+    return base_ + (row_span.row * row_stride_ + row_span.first) * element_bytes_;
   }
 
   const Routines& simd_;
@@ -101,11 +104,11 @@ class FloatRows {
 inline constexpr int64_t task_elements = 32768;
 
 // Cuts a matrix into pieces that fit the first-level cache, and deals them out to tasks.
-class Pieces {
+class RowSpans {
  public:
   static constexpr int64_t longest = 2048;
 
-  Pieces(int64_t rows, int64_t columns)
+  RowSpans(int64_t rows, int64_t columns)
       : columns_(columns),
         per_row_(ceil_div(columns, longest)),
         total_(rows * per_row_),
@@ -117,7 +120,7 @@ class Pieces {
   void visit(int64_t task, const Body& body) const {
     for (int64_t i = task * per_task_; i < std::min(total_, (task + 1) * per_task_); ++i) {
       const int64_t first = i % per_row_ * longest;
-      body(Piece{i / per_row_, first, std::min(longest, columns_ - first)});
+      body(RowSpan{i / per_row_, first, std::min(longest, columns_ - first)});
     }
   }
 
@@ -132,12 +135,12 @@ class Pieces {
 template <class Body>
 void launch_pieces(std::string_view kernel, const Tensor& shape, int64_t buffers,
                    const Body& body) {
-  const Pieces pieces(shape.rows(), shape.columns());
-  CpuDevice::of(shape).launch(kernel, pieces.tasks(),
-                              {buffers, std::min(shape.columns(), Pieces::longest)},
-                              [&](int64_t task, Scratch scratch) {
-                                pieces.visit(task, [&](Piece piece) { body(piece, scratch); });
-                              });
+  const RowSpans row_spans(shape.rows(), shape.columns());
+  CpuDevice::of(shape).launch(
+      kernel, row_spans.tasks(), {buffers, std::min(shape.columns(), RowSpans::longest)},
+      [&](int64_t task, Scratch scratch) {
+        row_spans.visit(task, [&](RowSpan row_span) { body(row_span, scratch); });
+      });
 }
 
 // Deals whole rows out to tasks.

@@ -77,9 +77,9 @@ class Unfused {
       }
     }
     for (int64_t key = 0; key < keys; ++key) {
-      const Piece piece = call_.head_of(first_key + key, kv_head);
-      arguments.grad_k.write(piece, grad_k_ + key * n_, arguments.write, buffer_);
-      arguments.grad_v.write(piece, grad_v_ + key * n_, arguments.write, buffer_);
+      const RowSpan row_span = call_.head_of(first_key + key, kv_head);
+      arguments.grad_k.write(row_span, grad_k_ + key * n_, arguments.write, buffer_);
+      arguments.grad_v.write(row_span, grad_v_ + key * n_, arguments.write, buffer_);
     }
   }
 

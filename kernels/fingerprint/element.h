@@ -7,7 +7,7 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
 
 #ifdef __CUDACC__
 #define RANKSCOPE_ANYWHERE __host__ __device__

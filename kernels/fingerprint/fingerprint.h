@@ -6,7 +6,7 @@
 #include <limits>
 #include <span>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
 
 namespace rankscope::kernels {
 

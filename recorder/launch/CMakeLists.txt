@@ -1,8 +1,8 @@
 # librankscope does not export the parser of its filters, which flags are checked with.
-add_executable(rankscope-record environment.cpp job.cpp main.cpp reach.cpp ../filters.cpp)
+add_executable(rankscope-record environment.cpp job.cpp main.cpp reach.cpp ../storage/filters.cpp)
 target_include_directories(rankscope-record PRIVATE ../include)
 target_link_libraries(rankscope-record PRIVATE
-  rankscope_settings rankscope_text rankscope_trace_folder CLI11::CLI11 fmt::fmt)
+  rankscope_settings rankscope_base rankscope_trace_folder CLI11::CLI11 fmt::fmt)
 add_dependencies(rankscope-record rankscope)
 
 # The build tree has the shape of an installation, so that one look-up serves both.

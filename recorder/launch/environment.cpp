@@ -8,8 +8,8 @@
 #include <initializer_list>
 #include <random>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::launch {
 namespace {

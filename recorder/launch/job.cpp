@@ -12,7 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::launch {
 namespace {

@@ -7,14 +7,14 @@
 #include <filesystem>
 #include <span>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "formats/trace/folder.h"
-#include "recorder/filters.h"
+#include "formats/trace/size_limit.h"
 #include "recorder/launch/environment.h"
 #include "recorder/launch/job.h"
 #include "recorder/launch/reach.h"
-#include "recorder/size_limit.h"
+#include "recorder/storage/filters.h"
 
 namespace rankscope::launch {
 namespace {

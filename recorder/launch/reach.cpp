@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "formats/trace/folder.h"
 
 namespace rankscope::launch {

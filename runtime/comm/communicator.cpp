@@ -22,7 +22,7 @@ Communicator::Communicator(const Layout& layout, int rank, std::unique_ptr<Trans
   }
 }
 
-Scope Communicator::begin(const Call& call) {
+Scope Communicator::begin(const CollectiveCall& call) {
   const Transfer& transfer = call.transfer;
   GroupState& group = groups_.at(static_cast<size_t>(transfer.group));
   auto record = sized<RankscopeCollective>();
@@ -67,10 +67,10 @@ std::string Communicator::describe(const Transfer& transfer) const {
   return {};
 }
 
-std::vector<Scope> Communicator::run(std::span<const Call> calls) {
+std::vector<Scope> Communicator::run(std::span<const CollectiveCall> calls) {
   std::vector<Scope> scopes;
   std::vector<Transfer> transfers;
-  for (const Call& call : calls) {
+  for (const CollectiveCall& call : calls) {
     scopes.push_back(begin(call));
     transfers.push_back(call.transfer);
   }
@@ -93,7 +93,7 @@ std::vector<Scope> Communicator::run(std::span<const Call> calls) {
                     reason.c_str());
     }
   }
-  const Call& call = calls[failed - results.begin()];
+  const CollectiveCall& call = calls[failed - results.begin()];
   give_up_(*failed, call.where, fmt::format("{} {}", describe(call.transfer), reason));
   std::abort();
 }

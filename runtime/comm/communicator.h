@@ -13,7 +13,7 @@
 
 namespace rankscope::runtime {
 
-struct Call {
+struct CollectiveCall {
   Transfer transfer;
   RankscopeWhere where{};
   RankscopeId input = 0;  // the tensor record of what is sent, if it has one
@@ -36,7 +36,7 @@ class Communicator {
 
   // Runs the calls together, on groups of more than one rank. Their scopes are still open, so that
   // what they produced can be recorded inside.
-  std::vector<Scope> run(std::span<const Call> calls);
+  std::vector<Scope> run(std::span<const CollectiveCall> calls);
 
  private:
   struct GroupState {
@@ -50,7 +50,7 @@ class Communicator {
   [[nodiscard]] const GroupState& state(Group group) const {
     return groups_.at(static_cast<size_t>(group));
   }
-  Scope begin(const Call& call);
+  Scope begin(const CollectiveCall& call);
   [[nodiscard]] std::string describe(const Transfer& transfer) const;
 
   std::array<GroupState, group_count> groups_;

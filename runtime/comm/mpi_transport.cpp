@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/rounding.h"
+#include "kernels/core/rounding.h"
 #include "runtime/comm/waiting.h"
 
 namespace rankscope::runtime {

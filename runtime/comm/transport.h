@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
 #include "runtime/parallel/layout.h"
 
 namespace rankscope::runtime {

@@ -12,7 +12,7 @@
 #include <thread>
 #include <utility>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "runtime/comm/mpi_transport.h"
 #include "runtime/messages.h"
 

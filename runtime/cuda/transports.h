@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/comm/transport.h"
 
 namespace rankscope::runtime {

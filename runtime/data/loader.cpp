@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "runtime/data/sample_text.h"
 
 namespace rankscope::runtime {

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <stdexcept>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::runtime {
 namespace {

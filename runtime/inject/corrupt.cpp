@@ -7,8 +7,8 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/device.h"
-#include "kernels/elementwise.h"
+#include "kernels/core/device.h"
+#include "kernels/ops/elementwise.h"
 
 namespace rankscope::runtime {
 namespace {

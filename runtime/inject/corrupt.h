@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/tensor.h"
+#include "kernels/core/tensor.h"
 #include "runtime/inject/injection.h"
 #include "runtime/parallel/placement.h"
 

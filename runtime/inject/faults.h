@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/data/microbatch.h"
 #include "runtime/inject/injection.h"
 #include "runtime/parallel/placement.h"

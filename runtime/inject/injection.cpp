@@ -10,7 +10,7 @@
 #include <map>
 #include <vector>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::runtime {
 namespace {

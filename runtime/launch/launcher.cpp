@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "runtime/launch/supervisor.h"
 #include "runtime/messages.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/rope.h"
+#include "kernels/ops/rope.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/elementwise.h"
+#include "kernels/ops/elementwise.h"
 #include "runtime/op/collectives.h"
 
 namespace rankscope::runtime {

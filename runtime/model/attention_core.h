@@ -2,7 +2,7 @@
 // inside one operation, and their tensors are its temporaries.
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/ops/attention.h"
 #include "runtime/data/microbatch.h"
 #include "runtime/op/context.h"
 

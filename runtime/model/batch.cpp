@@ -29,7 +29,7 @@ Batch::Batch(Microbatch loaded, const dataset::Dataset& from, int64_t seq_length
 }
 
 void Batch::publish(Context& context) {
-  Place place(context);
+  ScopeGuard place(context);
   place.phase(Phase::data);
   Operation op(context, "batch", "load", {});
   kernels::Device& device = context.device();

@@ -1,8 +1,8 @@
 #include "runtime/model/layers.h"
 
-#include "kernels/elementwise.h"
-#include "kernels/linear.h"
-#include "kernels/norm.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/norm.h"
 
 namespace rankscope::runtime {
 

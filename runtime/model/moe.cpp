@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/elementwise.h"
-#include "kernels/linear.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/linear.h"
 
 namespace rankscope::runtime {
 namespace {

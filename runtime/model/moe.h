@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/moe.h"
+#include "kernels/ops/moe.h"
 #include "runtime/model/layers.h"
 #include "runtime/op/collectives.h"
 

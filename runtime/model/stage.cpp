@@ -84,7 +84,7 @@ Value Stage::backward(const Batch& batch, Saved saved, Value grad) const {
   for (const Block& block : std::views::reverse(blocks_)) {
     Block::Saved& kept = saved.blocks.back();
     if (options_.recompute) {
-      Place place(context_);
+      ScopeGuard place(context_);
       place.recomputation();
       block.forward(batch, Value(kept.input), kept);
     }

@@ -6,8 +6,8 @@
 #include <array>
 #include <optional>
 
-#include "kernels/elementwise.h"
-#include "kernels/embedding.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/embedding.h"
 #include "runtime/op/collectives.h"
 
 namespace rankscope::runtime {

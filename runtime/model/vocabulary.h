@@ -1,7 +1,7 @@
 // The two ends of the model, where each TP rank holds a share of the vocabulary.
 #pragma once
 
-#include "kernels/cross_entropy.h"
+#include "kernels/ops/cross_entropy.h"
 #include "runtime/model/layers.h"
 
 namespace rankscope::runtime {

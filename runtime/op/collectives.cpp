@@ -40,8 +40,9 @@ Transfer receiving(const Tensor& tensor, Group group, int peer) {
 }
 
 // A collective on a value belongs to the value's site. One on a temporary has no `input`.
-Call call_of(const Context& context, const Transfer& transfer, const Value* input = nullptr) {
-  Call call{transfer, context.where()};
+CollectiveCall call_of(const Context& context, const Transfer& transfer,
+                       const Value* input = nullptr) {
+  CollectiveCall call{transfer, context.where()};
   if (input != nullptr) {
     call.where.site = input->site;
     call.input = input->id;
@@ -49,12 +50,12 @@ Call call_of(const Context& context, const Transfer& transfer, const Value* inpu
   return call;
 }
 
-Scope run_once(Context& context, const Call& call) {
+Scope run_once(Context& context, const CollectiveCall& call) {
   return std::move(context.communicator().run({&call, 1}).front());
 }
 
 // Faults spare the counts and keys, which decide the sizes of later buffers.
-bool planted(const Context& context, Fault fault, const Call& call) {
+bool planted(const Context& context, Fault fault, const CollectiveCall& call) {
   return !kernels::is_integer(call.transfer.dtype) && context.faults().planted(fault, call.where);
 }
 
@@ -73,7 +74,7 @@ void drop_last_element(Transfer& transfer, std::vector<uint64_t>& splits) {
 using Outcome = std::optional<Scope>;
 
 Outcome run(Context& context, const Transfer& transfer, const Tensor& result, const Value* input) {
-  Call call = call_of(context, transfer, input);
+  CollectiveCall call = call_of(context, transfer, input);
   if (planted(context, Fault::skip_collective, call)) {
     if (transfer.kind != TransferKind::all_reduce) context.device().fill(result, 0);
     return std::nullopt;
@@ -139,8 +140,8 @@ Value record_moved(Context& context, const Scope& scope, Value value, const char
   return value;
 }
 
-Call call_for(const Context& context, const Parcel& parcel, const Transfer& transfer) {
-  Call call = call_of(context, transfer, &parcel.value);
+CollectiveCall call_for(const Context& context, const Parcel& parcel, const Transfer& transfer) {
+  CollectiveCall call = call_of(context, transfer, &parcel.value);
   call.where.microbatch = static_cast<int32_t>(parcel.microbatch);
   call.where.phase = static_cast<int32_t>(parcel.phase);
   return call;
@@ -204,7 +205,7 @@ Value all_to_all(Context& context, const char* site, const Value& value, Group g
 
 Value swap_with_stages(Context& context, const std::optional<Parcel>& outgoing,
                        const std::optional<Parcel>& incoming) {
-  std::vector<Call> calls;
+  std::vector<CollectiveCall> calls;
   if (outgoing) {
     calls.push_back(
         call_for(context, *outgoing, sending(outgoing->value.data, Group::pp, outgoing->stage)));

@@ -173,7 +173,7 @@ void Context::on_launch(const kernels::LaunchPlan& intended, const kernels::Targ
   }
 }
 
-Place::~Place() {
+ScopeGuard::~ScopeGuard() {
   if (std::uncaught_exceptions() > exceptions_ && !context_.failure_place_) {
     context_.failure_place_ = context_.where_;
     context_.failure_site_ = context_.where_.site == nullptr ? "" : context_.where_.site;
@@ -182,32 +182,32 @@ Place::~Place() {
   context_.where_ = outer_;
 }
 
-Place& Place::step(int64_t step) {
+ScopeGuard& ScopeGuard::step(int64_t step) {
   context_.where_.step = step;
   return *this;
 }
 
-Place& Place::microbatch(int64_t index) {
+ScopeGuard& ScopeGuard::microbatch(int64_t index) {
   context_.where_.microbatch = static_cast<int32_t>(index);
   return *this;
 }
 
-Place& Place::phase(Phase phase) {
+ScopeGuard& ScopeGuard::phase(Phase phase) {
   context_.where_.phase = static_cast<int32_t>(phase);
   return *this;
 }
 
-Place& Place::site(const char* site) {
+ScopeGuard& ScopeGuard::site(const char* site) {
   context_.where_.site = site;
   return *this;
 }
 
-Place& Place::recomputation() {
+ScopeGuard& ScopeGuard::recomputation() {
   context_.where_.recompute_pass = 1;
   return phase(Phase::forward);
 }
 
-Place& Place::enter(const RankscopeScope& scope) {
+ScopeGuard& ScopeGuard::enter(const RankscopeScope& scope) {
   context_.device_.begin_range(context_.where_.site, scope.name);
   const RankscopeId inside =
       scope_.emplace(context_.recorder_, context_.where_, scope).inside().scope;
@@ -216,7 +216,7 @@ Place& Place::enter(const RankscopeScope& scope) {
   return *this;
 }
 
-Place& Place::enter(const char* name, int32_t kind) {
+ScopeGuard& ScopeGuard::enter(const char* name, int32_t kind) {
   auto scope = sized<RankscopeScope>();
   scope.name = name;
   scope.kind = kind;

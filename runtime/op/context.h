@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "rankscope/rankscope.hpp"
 #include "runtime/comm/communicator.h"
 #include "runtime/inject/faults.h"
@@ -93,7 +93,7 @@ class Context final : private kernels::LaunchObserver {
   void disturb_output(const Value& value);
 
  private:
-  friend class Place;
+  friend class ScopeGuard;
 
   template <typename Action>
   void unobserved(const Action& action);
@@ -113,21 +113,21 @@ class Context final : private kernels::LaunchObserver {
 };
 
 // Moves the context to another place, until the end of the block.
-class Place {
+class ScopeGuard {
  public:
-  explicit Place(Context& context) : context_(context), outer_(context.where_) {}
-  Place(const Place&) = delete;
-  Place& operator=(const Place&) = delete;
-  ~Place();
+  explicit ScopeGuard(Context& context) : context_(context), outer_(context.where_) {}
+  ScopeGuard(const ScopeGuard&) = delete;
+  ScopeGuard& operator=(const ScopeGuard&) = delete;
+  ~ScopeGuard();
 
-  Place& step(int64_t step);
-  Place& microbatch(int64_t index);
-  Place& phase(Phase phase);
-  Place& site(const char* site);
-  Place& recomputation();
+  ScopeGuard& step(int64_t step);
+  ScopeGuard& microbatch(int64_t index);
+  ScopeGuard& phase(Phase phase);
+  ScopeGuard& site(const char* site);
+  ScopeGuard& recomputation();
   // Opens a scope at the place so far. Records go inside it.
-  Place& enter(const RankscopeScope& scope);
-  Place& enter(const char* name, int32_t kind);
+  ScopeGuard& enter(const RankscopeScope& scope);
+  ScopeGuard& enter(const char* name, int32_t kind);
 
  private:
   Context& context_;

@@ -63,7 +63,7 @@ class Operation {
 
   Context& context_;
   Values inputs_;
-  Place place_;
+  ScopeGuard place_;
   int exceptions_ = std::uncaught_exceptions();
 };
 

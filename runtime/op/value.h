@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/parallel/placement.h"
 
 namespace rankscope::runtime {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/replay/rerun.h"
 
 namespace rankscope::replay {

@@ -6,8 +6,8 @@
 #include <tuple>
 #include <utility>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "runtime/replay/judge.h"
 #include "runtime/replay/rerun.h"
 

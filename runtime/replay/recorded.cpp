@@ -5,7 +5,7 @@
 #include <cmath>
 #include <utility>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/axis.h"
 #include "formats/trace/reader.h"
 #include "formats/trace/values.h"

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
 #include "kernels/reference/matrix.h"
 
 namespace rankscope::replay {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <map>
 
-#include "kernels/cross_entropy.h"
-#include "kernels/elementwise.h"
-#include "kernels/embedding.h"
-#include "kernels/linear.h"
-#include "kernels/norm.h"
+#include "kernels/ops/cross_entropy.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/embedding.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/norm.h"
 #include "kernels/reference/dense.h"
 #include "kernels/reference/loss.h"
 #include "runtime/replay/call.h"
@@ -19,7 +19,7 @@ namespace {
 
 namespace reference = kernels::reference;
 
-void require_ids(const Call& call, const Matrix& ids, bool labels) {
+void require_ids(const Rerun& call, const Matrix& ids, bool labels) {
   const int64_t size = call.op.integer("vocab_size");
   for (const double id : ids.values) {
     if ((id >= 0 && id < static_cast<double>(size)) || (labels && id == -100)) continue;
@@ -28,7 +28,7 @@ void require_ids(const Call& call, const Matrix& ids, bool labels) {
   }
 }
 
-Reruns rerun_add(const Call& call) {
+Reruns rerun_add(const Rerun& call) {
   const Operand a = call.input(0);
   const Operand b = call.input(1);
   const Tensor sum = call.like(a.tensor);
@@ -36,7 +36,7 @@ Reruns rerun_add(const Call& call) {
   return {{call.backward() ? "grad_input" : "output", sum, reference::add(a.matrix, b.matrix)}};
 }
 
-Reruns rerun_norm(const Call& call) {
+Reruns rerun_norm(const Rerun& call) {
   const Operand x = heads(call, 0, call.op.site.ends_with("k_norm") ? Heads::key : Heads::query);
   const Operand weight = call.input(1);
   const auto epsilon = static_cast<float>(call.op.real("norm_epsilon"));
@@ -56,7 +56,7 @@ Reruns rerun_norm(const Call& call) {
   return {{"grad_input", y, exact.x}};
 }
 
-Reruns rerun_linear(const Call& call) {
+Reruns rerun_linear(const Rerun& call) {
   const Operand x = call.input(0);
   const Operand weight = call.input(1);
   const Operand bias = call.count() > 2 ? call.input(2) : Operand();
@@ -65,7 +65,7 @@ Reruns rerun_linear(const Call& call) {
   return {{"output", y, reference::linear(x.matrix, weight.matrix, bias.matrix)}};
 }
 
-Reruns rerun_linear_backward(const Call& call) {
+Reruns rerun_linear_backward(const Rerun& call) {
   const Operand x = call.input(call.count() - 2);
   const Operand weight = call.input(call.count() - 1);
   std::vector<const Matrix*> parts;
@@ -82,7 +82,7 @@ Reruns rerun_linear_backward(const Call& call) {
   return {{"grad_input", grad_x, exact.x}};
 }
 
-Reruns rerun_swiglu(const Call& call) {
+Reruns rerun_swiglu(const Rerun& call) {
   const Operand x = call.input(0);
   if (!call.backward()) {
     const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, x.matrix.columns / 2);
@@ -95,7 +95,7 @@ Reruns rerun_swiglu(const Call& call) {
   return {{"grad_input", grad_x, reference::swiglu_backward(x.matrix, grad.matrix)}};
 }
 
-Reruns rerun_embedding(const Call& call) {
+Reruns rerun_embedding(const Rerun& call) {
   require_ids(call, *call.recorded(0).values, false);
   const Operand ids = call.input(0);
   const RecordedTensor& owner = call.recorded(call.count() - 1);
@@ -120,10 +120,10 @@ Reruns rerun_embedding(const Call& call) {
   return {};
 }
 
-Reruns rerun_loss(const Call& call) {
+Reruns rerun_loss(const Rerun& call) {
   require_ids(call, *call.recorded(1).values, true);
   std::vector<const Matrix*> shards;
-  for (const Call& member : call.members()) shards.push_back(&*member.recorded(0).values);
+  for (const Rerun& member : call.members()) shards.push_back(&*member.recorded(0).values);
   const Operand logits = call.operand(call.recorded(0).dtype, side_by_side(shards));
   const Operand labels = call.input(1);
   const Operand mask = call.witnessed(2, "loss_mask");
@@ -160,7 +160,7 @@ Reruns rerun_loss(const Call& call) {
            columns_of(exact, first_real, std::min(width, exact.columns - first_real)), factor}};
 }
 
-using Handler = Reruns (*)(const Call&);
+using Handler = Reruns (*)(const Rerun&);
 
 // A name stands for its backward operation too.
 Handler find_handler(std::string_view name) {

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/replay/recorded.h"
 
 namespace rankscope::replay {

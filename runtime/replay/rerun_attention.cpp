@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "formats/checkpoint/model_config.h"
-#include "kernels/attention.h"
-#include "kernels/elementwise.h"
+#include "kernels/ops/attention.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/rope.h"
 #include "kernels/reference/attention.h"
 #include "kernels/reference/dense.h"
-#include "kernels/rope.h"
 #include "runtime/replay/call.h"
 
 namespace rankscope::replay {
@@ -42,7 +42,7 @@ std::vector<reference::Token> zigzag_tokens(const kernels::RopeLayout& layout, i
 }
 
 // Where a rank's rows lie in the microbatch before its CP split.
-std::vector<int32_t> whole_rows(const Call& call, const std::vector<int32_t>& offsets) {
+std::vector<int32_t> whole_rows(const Rerun& call, const std::vector<int32_t>& offsets) {
   const kernels::RopeLayout layout{offsets, static_cast<int>(call.op.integer("cp")),
                                    static_cast<int>(call.op.integer("cp_rank"))};
   const int64_t count = call.recorded(0).values->rows;
@@ -58,11 +58,11 @@ std::vector<int32_t> whole_rows(const Call& call, const std::vector<int32_t>& of
 
 // An input of all CP ranks, in the order of the tokens.
 template <typename Read>
-Operand joined(const Call& call, const std::vector<int32_t>& offsets, const Read& read) {
+Operand joined(const Rerun& call, const std::vector<int32_t>& offsets, const Read& read) {
   Operand own = read(call);
   if (call.op.members.empty()) return own;
   Matrix whole(own.matrix.rows * std::ssize(call.op.members), own.matrix.columns);
-  for (const Call& member : call.members()) {
+  for (const Rerun& member : call.members()) {
     const Matrix part = read(member).matrix;
     if (part.rows != own.matrix.rows || part.columns != whole.columns)
       throw kernels::KernelError("the CP ranks' inputs differ in shape");
@@ -72,9 +72,9 @@ Operand joined(const Call& call, const std::vector<int32_t>& offsets, const Read
   return call.operand(own.tensor.dtype(), std::move(whole));
 }
 
-Reruns attend(const Call& call, const std::vector<int32_t>& offsets) {
+Reruns attend(const Rerun& call, const std::vector<int32_t>& offsets) {
   const auto whole_heads = [&](size_t index, Heads which) {
-    return joined(call, offsets, [&](const Call& each) { return heads(each, index, which); });
+    return joined(call, offsets, [&](const Rerun& each) { return heads(each, index, which); });
   };
   const Operand q = whole_heads(0, Heads::query);
   const Operand k = whole_heads(1, Heads::key);
@@ -100,7 +100,7 @@ Reruns attend(const Call& call, const std::vector<int32_t>& offsets) {
   if (!call.backward()) {
     return {{"output", out, reference::attention(problem, q.matrix, k.matrix, v.matrix).out}};
   }
-  const Operand grad = joined(call, offsets, [](const Call& each) { return each.input(4); });
+  const Operand grad = joined(call, offsets, [](const Rerun& each) { return each.input(4); });
   const kernels::AttentionGradients ours{call.like(q.tensor), call.like(k.tensor),
                                          call.like(v.tensor)};
   kernels::attention_backward(q.tensor, k.tensor, v.tensor, out, lse, grad.tensor, options, ours,
@@ -121,7 +121,7 @@ Reruns attend(const Call& call, const std::vector<int32_t>& offsets) {
 }  // namespace
 
 // The trace has the three side by side, as the projection wrote them. A capture has them apart.
-Operand heads(const Call& call, size_t index, Heads which) {
+Operand heads(const Rerun& call, size_t index, Heads which) {
   const RecordedTensor& input = call.recorded(index);
   if (input.name != "output" || !input.site.ends_with(".qkv")) return call.input(index);
   const int64_t groups = call.op.integer("num_query_groups");
@@ -134,7 +134,7 @@ Operand heads(const Call& call, size_t index, Heads which) {
                       columns_of(*input.values, first, which == Heads::query ? queries : keys));
 }
 
-Reruns rerun_rope(const Call& call) {
+Reruns rerun_rope(const Rerun& call) {
   const std::vector<int32_t> offsets = integers(call.witnessed(2, "cu_seqlens_padded").matrix);
   if (offsets.size() < 2) throw kernels::KernelError("cu_seqlens describes no sequence");
   const kernels::RopeLayout layout{offsets, static_cast<int>(call.op.integer("cp")),
@@ -153,7 +153,7 @@ Reruns rerun_rope(const Call& call) {
   return {turn("query", heads(call, 0, Heads::query)), turn("key", heads(call, 1, Heads::key))};
 }
 
-Reruns rerun_attention(const Call& call) {
+Reruns rerun_attention(const Rerun& call) {
   const auto offsets = integers(call.witnessed(call.count() - 1, "cu_seqlens_padded").matrix);
   Reruns reruns = attend(call, offsets);
   if (call.op.members.empty()) return reruns;

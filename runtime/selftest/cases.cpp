@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "kernels/fingerprint/keys.h"
-#include "kernels/kernel_table.h"
-#include "kernels/linear.h"
+#include "kernels/ops/kernel_table.h"
+#include "kernels/ops/linear.h"
 
 namespace rankscope::selftest {
 namespace {
@@ -37,7 +37,7 @@ class Maker {
     return from_ints(device_, values);
   }
 
-  Call call(std::function<void()> run, double flops = 0) {
+  Workload call(std::function<void()> run, double flops = 0) {
     return {std::move(run), results_, bytes_, flops};
   }
 
@@ -57,7 +57,7 @@ class Maker {
   std::vector<Tensor> results_;
 };
 
-Case make_case(const char* name, Call (*prepare)(Maker&, const Sizes&),
+Case make_case(const char* name, Workload (*prepare)(Maker&, const Sizes&),
                bool depends_on_head_size = false) {
   return {name,
           [prepare](Device& device, DType dtype, const Sizes& sizes) {
@@ -76,7 +76,7 @@ std::vector<int32_t> boundaries_of(const Sizes& s) {
 }
 
 template <auto Rotate>
-Call rope_case(Maker& m, const Sizes& s) {
+Workload rope_case(Maker& m, const Sizes& s) {
   std::vector<float> frequencies(s.head_size / 2);
   for (size_t i = 0; i < frequencies.size(); ++i)
     frequencies[i] = std::pow(0.8F, static_cast<float>(i));
@@ -87,7 +87,7 @@ Call rope_case(Maker& m, const Sizes& s) {
 }
 
 template <AttentionBackend Backend, bool Backward>
-Call attention_case(Maker& m, const Sizes& s) {
+Workload attention_case(Maker& m, const Sizes& s) {
   const auto segments = packed_segments(boundaries_of(s), boundaries_of(s));
   const auto options = [=](std::span<const AttentionSegment> own) {
     return AttentionOptions{own, s.head_size, 1 / std::sqrt(static_cast<float>(s.head_size)),
@@ -112,7 +112,7 @@ Call attention_case(Maker& m, const Sizes& s) {
 }
 
 template <bool Backward>
-Call loss_case(Maker& m, const Sizes& s) {
+Workload loss_case(Maker& m, const Sizes& s) {
   const Tensor logits = m.in(s.tokens, s.vocabulary), labels = m.ids(s.tokens, s.vocabulary);
   const Tensor max = m.out(1, s.tokens, DType::f32), sums = m.out(s.tokens, 2, DType::f32);
   const Tensor losses = m.out(1, s.tokens, DType::f32), totals = m.out(1, 2, DType::f32);
@@ -313,7 +313,7 @@ std::vector<Case> dense_cases() {
         const auto wide = [&] { return m.out(s.tokens, s.hidden, DType::f32); };
         const Tensor grad = m.in(s.tokens, s.hidden, DType::f32), rounded = m.hidden_out();
         const AdamWState state{wide(), wide(), wide()};
-        Call call =
+        Workload call =
             m.call([=] { adamw_step(grad, {.lr = 0.1, .weight_decay = 0.1}, state, rounded); });
         call.bytes += 3.0 * static_cast<double>(grad.bytes());  // the state is read too
         return call;

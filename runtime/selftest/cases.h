@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 
 namespace rankscope::selftest {
 
@@ -13,7 +13,7 @@ struct Sizes {
   int64_t tokens, hidden, vocabulary, heads, kv_heads, head_size, sequence, experts;
 };
 
-struct Call {
+struct Workload {
   std::function<void()> run;
   // After the first run.
   std::vector<kernels::Tensor> results;
@@ -24,7 +24,7 @@ struct Call {
 
 struct Case {
   std::string name;
-  std::function<Call(kernels::Device&, kernels::DType, const Sizes&)> prepare;
+  std::function<Workload(kernels::Device&, kernels::DType, const Sizes&)> prepare;
   // Wider heads run other code, with more shared memory than a kernel gets unasked.
   bool depends_on_head_size = false;
 };

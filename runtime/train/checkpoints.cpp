@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "runtime/inject/corrupt.h"
 #include "runtime/op/collectives.h"
 
@@ -122,7 +122,7 @@ void load_state(const Plan& plan, Optimizer& optimizer) {
 
 // Every rank's parameters are in the order of the whole model's, so no send waits for a later one.
 void Saver::gather(Held what, const Sink& sink) const {
-  Place place(context_);
+  ScopeGuard place(context_);
   place.site("checkpoint");
   if (context_.rank() != 0) {
     for (const Parameter& parameter : parameters_) {

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <random>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/folder.h"
 #include "runtime/messages.h"
 #include "runtime/train/run_header.h"
@@ -27,9 +27,9 @@ std::string new_run_id() {
   return fmt::format("{:08x}{:08x}", random(), random());
 }
 
-class Job {
+class TrainingRank {
  public:
-  Job(const World& world, const GpuBackend* gpu) : world_(world), gpu_(gpu) {}
+  TrainingRank(const World& world, const GpuBackend* gpu) : world_(world), gpu_(gpu) {}
 
   int run(std::span<const std::string> arguments) {
     Options options;
@@ -169,7 +169,7 @@ void require_gpu(const GpuBackend* gpu) {
 }
 
 int run_rank(const World& world, std::span<const std::string> arguments, const GpuBackend* gpu) {
-  return Job(world, gpu).run(arguments);
+  return TrainingRank(world, gpu).run(arguments);
 }
 
 }  // namespace rankscope::runtime

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "runtime/comm/world.h"
 
 namespace rankscope::runtime {

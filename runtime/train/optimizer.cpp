@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/elementwise.h"
+#include "kernels/ops/elementwise.h"
 #include "runtime/op/collectives.h"
 #include "runtime/op/operation.h"
 
@@ -110,7 +110,7 @@ void Optimizer::publish_weights() {
 }
 
 void Optimizer::reduce_gradients() {
-  Place place(context_);
+  ScopeGuard place(context_);
   place.phase(Phase::backward);
   for (Slot& slot : slots_) {
     const ParameterSpec& spec = slot.parameter->spec();
@@ -134,7 +134,7 @@ void Optimizer::reduce_gradients() {
 double Optimizer::gradient_norm() {
   Values gradients;
   for (const Slot& slot : slots_) gradients.push_back(slot.gradient.reference());
-  Place place(context_);
+  ScopeGuard place(context_);
   place.phase(Phase::optimizer);
   Operation op(context_, site, "gradient_norm", std::move(gradients));
 
@@ -168,7 +168,7 @@ double Optimizer::gradient_norm() {
 }
 
 void Optimizer::update(double lr) {
-  Place place(context_);
+  ScopeGuard place(context_);
   place.phase(Phase::optimizer).site(site);
   const double clipping = options_.clip > 0 ? std::min(1.0, options_.clip / (norm_ + 1e-6)) : 1;
   kernels::AdamWOptions adam{.lr = lr,

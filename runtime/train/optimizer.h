@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/optimizer.h"
+#include "kernels/ops/optimizer.h"
 #include "runtime/model/parameter.h"
 #include "runtime/options.h"
 

@@ -70,7 +70,7 @@ class Pipeline {
 
   Mail forward(Value input) {
     InFlight& newest = queue_.back();
-    Place place(context_);
+    ScopeGuard place(context_);
     place.microbatch(newest.number).phase(Phase::forward);
     place.enter("forward", RANKSCOPE_SCOPE_MICROBATCH);
     newest.batch.publish(context_);
@@ -84,7 +84,7 @@ class Pipeline {
   Mail backward(Value grad) {
     InFlight oldest = std::move(queue_.front());
     queue_.pop_front();
-    Place place(context_);
+    ScopeGuard place(context_);
     place.microbatch(oldest.number).phase(Phase::backward);
     place.enter("backward", RANKSCOPE_SCOPE_MICROBATCH);
     grad = stage_.backward(oldest.batch, std::move(oldest.saved), std::move(grad));

@@ -6,10 +6,10 @@
 
 #include <cstring>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/folder.h"
-#include "recorder/abi.h"
-#include "recorder/filters.h"
+#include "recorder/storage/abi.h"
+#include "recorder/storage/filters.h"
 #include "runtime/model/sites.h"
 #include "runtime/train/checkpoints.h"
 

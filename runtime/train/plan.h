@@ -9,7 +9,7 @@
 #include "formats/checkpoint/folder.h"
 #include "formats/checkpoint/safetensors.h"
 #include "formats/checkpoint/weights.h"
-#include "kernels/launch.h"
+#include "kernels/core/launch.h"
 #include "runtime/data/loader.h"
 #include "runtime/inject/injection.h"
 #include "runtime/model/config.h"

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/axis.h"
 #include "formats/trace/reader.h"
 #include "formats/trace/values.h"
@@ -17,14 +17,15 @@ namespace rankscope::runtime {
 namespace {
 
 // One recorded piece of a matrix or a vector, with the global index of each row and column.
-struct Piece {
+struct RecordedShard {
   std::vector<int64_t> rows{0};
   std::vector<int64_t> columns{0};
   std::vector<float> values;
 };
 
-std::optional<Piece> make_piece(const trace::Tensor& tensor, const trace::TensorValues& values) {
-  Piece piece;
+std::optional<RecordedShard> make_piece(const trace::Tensor& tensor,
+                                        const trace::TensorValues& values) {
+  RecordedShard piece;
   for (const trace::Axis& axis : tensor.placement().axes()) {
     (axis.role() == trace::AXIS_ROLE_COLUMN ? piece.columns : piece.rows) = indices_of(axis);
   }
@@ -99,7 +100,7 @@ class Reference::State {
     const auto local_columns = invert(columns);
     std::vector<float> result(rows.size() * columns.size(), padding);
     std::vector<bool> found(result.size());
-    for (const Piece& piece : pieces_[name]) {
+    for (const RecordedShard& piece : pieces_[name]) {
       std::vector<std::pair<size_t, size_t>> shared;
       for (size_t from = 0; from < piece.columns.size(); ++from) {
         const auto to = local_columns.find(piece.columns[from]);
@@ -156,7 +157,7 @@ class Reference::State {
         if (entry == open.end()) return;
         auto& [owner, values] = entry->second;
         if (!values.add(record.values()) || !values.complete()) return;
-        if (std::optional<Piece> piece = make_piece(owner.tensor(), values)) {
+        if (std::optional<RecordedShard> piece = make_piece(owner.tensor(), values)) {
           keep(owner.site() + "." + owner.tensor().name(), std::move(*piece));
         }
         open.erase(entry);
@@ -165,9 +166,9 @@ class Reference::State {
   }
 
   // Of a piece's replicas, the lowest rank's counts.
-  void keep(const std::string& name, Piece piece) {
-    std::vector<Piece>& pieces = pieces_[name];
-    const bool known = std::ranges::any_of(pieces, [&](const Piece& other) {
+  void keep(const std::string& name, RecordedShard piece) {
+    std::vector<RecordedShard>& pieces = pieces_[name];
+    const bool known = std::ranges::any_of(pieces, [&](const RecordedShard& other) {
       return other.rows == piece.rows && other.columns == piece.columns;
     });
     if (!known) pieces.push_back(std::move(piece));
@@ -178,7 +179,7 @@ class Reference::State {
   trace::Reader reader_;
   int64_t top_k_ = 0;
   int64_t loaded_ = -1;
-  std::map<std::string, std::vector<Piece>> pieces_;
+  std::map<std::string, std::vector<RecordedShard>> pieces_;
 };
 
 Reference::Reference(Use use, const Options& options, const ModelConfig& config, Share steps)

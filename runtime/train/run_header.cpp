@@ -4,8 +4,8 @@
 
 #include <array>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "runtime/comm/world.h"
 #include "runtime/model/parameter_specs.h"
 #include "runtime/train/plan.h"

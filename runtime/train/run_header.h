@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "rankscope/rankscope.hpp"
 #include "runtime/model/config.h"
 

@@ -90,7 +90,7 @@ class Trainer {
 
   StepResult run_step(int64_t step) {
     const auto start = Clock::now();
-    Place place(context_);
+    ScopeGuard place(context_);
     place.step(step).enter("step", RANKSCOPE_SCOPE_STEP);
     StepResult result{.step = step,
                       .lr = learning_rate(options_.optimizer, step, options_.steps),
@@ -127,7 +127,7 @@ class Trainer {
 
   // The same collective settles whether to stop, so that all ranks stop after the same step.
   double total_loss(const Values& shares) {
-    Place place(context_);
+    ScopeGuard place(context_);
     place.phase(Phase::forward);
     Operation op(context_, "loss", "sum", shares, std::ssize(shares));
     double own = 0;
@@ -159,7 +159,7 @@ class Trainer {
 
   // Returns false rather than replace a good checkpoint with a useless one.
   [[nodiscard]] bool save(int64_t next_step) const {
-    Place place(context_);
+    ScopeGuard place(context_);
     place.site("checkpoint");
     if (!optimizer_.weights_are_finite()) return false;
     saver_.save_checkpoint({.step = next_step,

@@ -32,7 +32,7 @@ set_target_properties(rankscope_simulator PROPERTIES CXX_VISIBILITY_PRESET defau
 set_source_files_properties(simulator/runtime.cpp PROPERTIES COMPILE_OPTIONS "${sanitizers};-O1")
 
 # The kernels' own sources, each through a file that makes it C++.
-set(sources ${PROJECT_SOURCE_DIR}/recorder/cuda/module.cpp)
+set(sources ${PROJECT_SOURCE_DIR}/recorder/gpu/cuda/module.cpp)
 foreach(target rankscope_cuda_fingerprint rankscope_cuda_kernels)
   get_target_property(names ${target} SOURCES)
   foreach(name IN LISTS names)

@@ -1,4 +1,4 @@
-#include "recorder/cupti/decode.h"
+#include "recorder/gpu/cupti/decode.h"
 
 #include <gmock/gmock.h>
 

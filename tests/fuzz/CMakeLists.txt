@@ -28,8 +28,6 @@ rankscope_add_fuzz_target(ring rankscope_fuzz_traces)
 rankscope_add_fuzz_target(script rankscope_check)
 
 if(RANKSCOPE_SANITIZE STREQUAL fuzzer)
-  # Of the analysis, logs and scripts need only the report and its words.
-  set_target_properties(rankscope_analysis PROPERTIES SOURCES "report.cpp;words.cpp")
   target_compile_definitions(rankscope_shell PRIVATE FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
 else()
   # Not linked: this keeps it compiling, and gives the linter its flags.

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/segment_scanner.h"

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "tests/support/files.h"
 #include "tests/support/temp_folder.h"
 

@@ -5,11 +5,11 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/elementwise.h"
-#include "kernels/embedding.h"
-#include "kernels/linear.h"
-#include "kernels/norm.h"
-#include "kernels/optimizer.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/embedding.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/norm.h"
+#include "kernels/ops/optimizer.h"
 #include "tests/kernels/cases.h"
 #include "tests/kernels/harness.h"
 

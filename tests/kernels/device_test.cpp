@@ -1,4 +1,4 @@
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 
 #include <sys/resource.h>
 
@@ -6,12 +6,12 @@
 #include <atomic>
 #include <cmath>
 
-#include "kernels/attention.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/elementwise.h"
-#include "kernels/linear.h"
-#include "kernels/norm.h"
-#include "kernels/rope.h"
+#include "kernels/ops/attention.h"
+#include "kernels/ops/elementwise.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/norm.h"
+#include "kernels/ops/rope.h"
 #include "tests/kernels/harness.h"
 
 namespace rankscope::kernels {

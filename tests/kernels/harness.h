@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/core/device.h"
 #include "kernels/reference/matrix.h"
 
 namespace rankscope::kernels {

@@ -1,9 +1,9 @@
-#include "kernels/moe.h"
+#include "kernels/ops/moe.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/linear.h"
+#include "kernels/ops/linear.h"
 #include "kernels/reference/dense.h"
 #include "kernels/reference/moe.h"
 #include "tests/kernels/cases.h"

@@ -1,5 +1,5 @@
 // `max_bytes`: what stays, what goes, and what a reader makes of it.
-#include "recorder/size_limit.h"
+#include "formats/trace/size_limit.h"
 
 #include <cmath>
 #include <latch>

@@ -5,7 +5,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "runtime/inject/injection.h"
 #include "runtime/model/config.h"
 #include "runtime/model/sites.h"
@@ -13,7 +13,7 @@
 #include "runtime/parallel/layout.h"
 #include "runtime/parallel/placement.h"
 #include "runtime/train/schedule.h"
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -8,9 +8,9 @@
 
 #include "tests/support/temp_folder.h"
 #include "tests/viewer/fake_rank.h"
-#include "viewer/analysis/diff/diff.h"
-#include "viewer/analysis/explain/explain.h"
-#include "viewer/analysis/words.h"
+#include "viewer/diff/diff.h"
+#include "viewer/explain/explain.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {

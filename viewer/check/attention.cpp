@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <tuple>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/check/shell/syntax.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
 namespace {
@@ -45,7 +45,7 @@ backends::Platform platform_of(const Flags& flags) {
 }
 
 // Megatron sets TransformerEngine's three variables from its flag, and asserts on any that differs.
-void apply_choice(const Job& job, backends::Platform& platform, Findings& findings) {
+void apply_choice(const PlannedJob& job, backends::Platform& platform, Findings& findings) {
   const std::string chosen = job.flags.text("attention-backend");
   const bool automatic = chosen.empty() || chosen == "auto";
   for (const auto& [name, variable, allowed] :
@@ -74,7 +74,7 @@ void apply_choice(const Job& job, backends::Platform& platform, Findings& findin
   }
 }
 
-backends::Problem problem_of(const Job& job) {
+backends::Problem problem_of(const PlannedJob& job) {
   const Flags& flags = job.flags;
   backends::Problem problem;
   // Only a whole Megatron command means fp32 by naming no type.
@@ -113,7 +113,7 @@ std::string describe(const backends::Candidate& candidate) {
                                       : "needs " + shell::join(candidate.conditions, "; ");
 }
 
-std::optional<Attention> check_attention(const Job& job, Findings& findings) {
+std::optional<Attention> check_attention(const PlannedJob& job, Findings& findings) {
   backends::Platform platform = platform_of(job.flags);
   const Flags& flags = job.flags;
   if ((!job.is(Framework::megatron) && !job.is(Framework::swift)) ||

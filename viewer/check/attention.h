@@ -1,7 +1,7 @@
 #pragma once
 
-#include "viewer/backends/attention.h"
 #include "viewer/check/job.h"
+#include "viewer/model/backends/attention.h"
 
 namespace rankscope::check {
 
@@ -11,7 +11,7 @@ struct Attention {
 };
 
 // Nothing if the job does not use TransformerEngine's attention, or its heads are unknown.
-std::optional<Attention> check_attention(const Job& job, Findings& findings);
+std::optional<Attention> check_attention(const PlannedJob& job, Findings& findings);
 
 // "refused: ...", "needs ..." or "available".
 std::string describe(const backends::Candidate& candidate);

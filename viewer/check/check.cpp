@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "formats/input_error.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/input_error.h"
 #include "viewer/check/combinations.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
 namespace {
@@ -18,7 +18,7 @@ constexpr size_t most_launches = 64;
 struct Checked {
   const Launch* launch = nullptr;
   Findings findings;
-  Job job;
+  PlannedJob job;
   std::optional<Layout> layout;
   std::optional<Attention> attention;
 
@@ -36,7 +36,7 @@ bool gives_layout(const Flags& flags) {
 
 // An unknown word among the flags could hold any of them. A variable that nothing sets holds none,
 // unless a script that could set it is missing, or the layout is and so probably belongs there.
-void check_loose_words(const Job& job, const shell::Script& script, Findings& findings) {
+void check_loose_words(const PlannedJob& job, const shell::Script& script, Findings& findings) {
   Names unset;
   for (const shell::Unknown& word : job.flags.loose()) {
     if (word.unset && gives_layout(job.flags) && script.unread.empty()) {
@@ -189,7 +189,7 @@ Result check(const Request& request) {
   }
   Checked worst = check_worst(launches, script, request);
   const Launch& launch = *worst.launch;
-  const Job& job = worst.job;
+  const PlannedJob& job = worst.job;
   Findings& findings = worst.findings;
   if (request.script.empty() && !job.data_only && !gives_layout(job.flags) && !job.heads.value &&
       !job.global_batch.value) {

@@ -125,7 +125,7 @@ constexpr Rule rules[] = {
      "--overlap-moe-expert-parallel-comm and --moe-shared-expert-overlap exclude each other"},
 };
 
-Truth holds(const Job& job, std::string_view term) {
+Truth holds(const PlannedJob& job, std::string_view term) {
   if (term.starts_with('!')) return !holds(job, term.substr(1));
   if (term == "experts") {
     if (job.experts.needs.empty() || job.ep.above(1)) return {!job.experts.absent()};
@@ -189,7 +189,7 @@ void check_spelling(const Flags& flags, Findings& findings) {
   }
 }
 
-void check_connections(const Job& job, Findings& findings) {
+void check_connections(const PlannedJob& job, Findings& findings) {
   const auto set = job.variables.find("CUDA_DEVICE_MAX_CONNECTIONS");
   if (!job.is(Framework::megatron) || set == job.variables.end() ||
       shell::to_integer(set->second) <= 1 || !(job.tp * job.cp).above(1) ||
@@ -205,7 +205,7 @@ void check_connections(const Job& job, Findings& findings) {
 
 }  // namespace
 
-void check_combinations(const Job& job, Findings& findings) {
+void check_combinations(const PlannedJob& job, Findings& findings) {
   for (const Rule& rule : rules) {
     if ((rule.frameworks & bit(job.framework)) == 0) continue;
     Truth broken;

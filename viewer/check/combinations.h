@@ -5,6 +5,6 @@
 namespace rankscope::check {
 
 // Flags that the framework refuses together, and flags that are probably misspelt.
-void check_combinations(const Job& job, Findings& findings);
+void check_combinations(const PlannedJob& job, Findings& findings);
 
 }  // namespace rankscope::check

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "formats/input_error.h"
-#include "formats/text/text_file.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/input_error.h"
+#include "formats/base/text_file.h"
 #include "viewer/check/scan.h"
 #include "viewer/check/shell/syntax.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
 namespace {
@@ -84,8 +84,8 @@ std::vector<Source> sources_of(const Flags& flags, Findings& findings) {
   return sources;
 }
 
-std::optional<Sharding> sharding_of(const Job& job, const dataset::Dataset& data, bool indexed,
-                                    Findings& findings) {
+std::optional<Sharding> sharding_of(const PlannedJob& job, const dataset::Dataset& data,
+                                    bool indexed, Findings& findings) {
   // Megatron cuts pre-training data into full samples, in which every token counts.
   if (job.cp.value == 1 || (indexed && !data.has_labels() && !job.is(Framework::rankscope)))
     return {};
@@ -109,7 +109,7 @@ std::optional<Sharding> sharding_of(const Job& job, const dataset::Dataset& data
 
 class Reporter {
  public:
-  Reporter(const Job& job, const std::string& path, const dataset::Dataset& data,
+  Reporter(const PlannedJob& job, const std::string& path, const dataset::Dataset& data,
            Findings& findings)
       : job_(job),
         path_(path),
@@ -224,7 +224,7 @@ class Reporter {
                             {{"count", found.affected}, {"packs", packs}, {"cp_ranks", ranks}});
   }
 
-  const Job& job_;
+  const PlannedJob& job_;
   const std::string& path_;
   std::string name_;
   const dataset::Dataset& data_;
@@ -262,7 +262,8 @@ std::unique_ptr<dataset::Dataset> open_source(const Source& source, Words& unrea
 
 }  // namespace
 
-std::vector<DataSummary> check_data(const Job& job, const Progress& progress, Findings& findings) {
+std::vector<DataSummary> check_data(const PlannedJob& job, const Progress& progress,
+                                    Findings& findings) {
   constexpr size_t most_unread = 5;
   const Vocabulary& vocabulary = job.vocabulary;
   std::vector<DataSummary> summaries;

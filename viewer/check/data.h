@@ -21,6 +21,7 @@ using Progress = std::function<void(const std::string&, double)>;
 
 // A path on the command line that cannot be read throws InputError. A script's may well exist only
 // where the job runs, so it gets a warning.
-std::vector<DataSummary> check_data(const Job& job, const Progress& progress, Findings& findings);
+std::vector<DataSummary> check_data(const PlannedJob& job, const Progress& progress,
+                                    Findings& findings);
 
 }  // namespace rankscope::check

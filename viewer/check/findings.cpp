@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::check {
 

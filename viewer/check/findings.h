@@ -1,8 +1,8 @@
 // Collects what the rules find, and what they could not decide.
 #pragma once
 
-#include "viewer/analysis/report.h"
 #include "viewer/check/flags.h"
+#include "viewer/findings/report.h"
 
 namespace rankscope::check {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "formats/text/letters.h"
+#include "formats/base/letters.h"
 
 namespace rankscope::check {
 namespace {

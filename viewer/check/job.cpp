@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "formats/input_error.h"
-#include "formats/text/mapped_file.h"
-#include "viewer/analysis/words.h"
-#include "viewer/backends/version.h"
+#include "formats/base/input_error.h"
+#include "formats/base/mapped_file.h"
 #include "viewer/check/model_files.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/backends/version.h"
 
 namespace rankscope::check {
 namespace {
@@ -37,7 +37,7 @@ Framework framework_of(const Launch& launch, const Flags& flags) {
                                                                              : Framework::megatron;
 }
 
-void set_defaults(Job& job) {
+void set_defaults(PlannedJob& job) {
   Flags& flags = job.flags;
   if (job.is(Framework::swift)) {
     flags.set_default("global-batch-size", "16");
@@ -85,7 +85,7 @@ auto read_first(const Flags& flags, std::initializer_list<std::string_view> name
   return {};
 }
 
-std::optional<ModelFile> find_model(const Job& job, Findings& findings) {
+std::optional<ModelFile> find_model(const PlannedJob& job, Findings& findings) {
   const std::string preset = job.flags.text("model");
   if (job.is(Framework::rankscope) && (preset.empty() || preset.starts_with("tiny-"))) {
     ModelFile model{preset.empty() ? "tiny-dense" : preset};
@@ -109,7 +109,7 @@ Size from_file(const std::optional<ModelFile>& model, const char* flag) {
   return {value, fmt::format("{} {} of {}", key, value, model->path.filename().string())};
 }
 
-void resolve_model(Job& job, const std::optional<ModelFile>& model, Findings& findings) {
+void resolve_model(PlannedJob& job, const std::optional<ModelFile>& model, Findings& findings) {
   const Flags& flags = job.flags;
   const bool lacks_file = !model && !flags.has("num-attention-heads") &&
                           (job.is(Framework::swift) || flags.has("model"));
@@ -156,7 +156,8 @@ void resolve_model(Job& job, const std::optional<ModelFile>& model, Findings& fi
   }
 }
 
-void resolve_vocabulary(Job& job, const std::optional<ModelFile>& model, Findings& findings) {
+void resolve_vocabulary(PlannedJob& job, const std::optional<ModelFile>& model,
+                        Findings& findings) {
   const Flags& flags = job.flags;
   const auto read = [](const fs::path& path) {
     const int64_t size = read_vocabulary_size(path);
@@ -195,7 +196,7 @@ void resolve_vocabulary(Job& job, const std::optional<ModelFile>& model, Finding
   if (size.above(job.vocabulary.padded)) size = {job.vocabulary.padded, rows.label};
 }
 
-void resolve_world(Job& job, const Launch& launch, Findings& findings) {
+void resolve_world(PlannedJob& job, const Launch& launch, Findings& findings) {
   const Size model_ranks = job.tp * job.cp * job.pp;
   const Size dp = findings.size(job.flags, "data-parallel-size");
   job.world = findings.size(job.flags, "world-size");
@@ -225,14 +226,14 @@ std::string_view name_of(Framework framework) {
   return names[static_cast<size_t>(framework)];
 }
 
-std::optional<bool> Job::megatron_at_least(int minor) const {
+std::optional<bool> PlannedJob::megatron_at_least(int minor) const {
   const auto version = backends::parse_version(flags.text("megatron-version"));
   if (!version) return {};
   return version->at_least(0, minor);
 }
 
-Job resolve_job(const Launch& launch, const Words& typed, Findings& findings) {
-  Job job{.variables = launch.variables, .from_script = !launch.place.empty()};
+PlannedJob resolve_job(const Launch& launch, const Words& typed, Findings& findings) {
+  PlannedJob job{.variables = launch.variables, .from_script = !launch.place.empty()};
   Flags& flags = job.flags;
   flags.add(launch.arguments, false);
   flags.add(typed, true);

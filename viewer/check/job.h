@@ -14,7 +14,7 @@ struct Vocabulary {
   int64_t padded = 0;  // rows of the embedding; 0 if unknown
 };
 
-struct Job {
+struct PlannedJob {
   Framework framework = Framework::megatron;
   Flags flags;
   shell::Environment variables;
@@ -37,6 +37,6 @@ struct Job {
 };
 
 // `typed` are the flags of check's own command line, which replace the launch's.
-Job resolve_job(const Launch& launch, const Words& typed, Findings& findings);
+PlannedJob resolve_job(const Launch& launch, const Words& typed, Findings& findings);
 
 }  // namespace rankscope::check

@@ -24,7 +24,7 @@ bool divides_freely(const Size& divisor, const Size& total, std::string_view why
   return findings.divides(divisor, total, why, nearest_multiples(divisor, total));
 }
 
-std::optional<Layout> check_world(const Job& job, Findings& findings) {
+std::optional<Layout> check_world(const PlannedJob& job, Findings& findings) {
   Size world = job.world;
   if (world.above(largest_world)) world = {{}, "", {"a world of at most 1,048,576 ranks"}};
   world.label = world.value ? fmt::format("the world size {}", *world.value) : "the world size";
@@ -72,7 +72,7 @@ std::optional<Layout> check_world(const Job& job, Findings& findings) {
   return layout;
 }
 
-void check_groups(const Job& job, Findings& findings) {
+void check_groups(const PlannedJob& job, Findings& findings) {
   if (job.groups.absent() || job.latent_attention) return;
   if (job.groups.value && job.heads.value)
     findings.divides(job.groups, job.heads, "Each query group serves the same number of heads.");
@@ -88,7 +88,7 @@ void check_groups(const Job& job, Findings& findings) {
   }
 }
 
-void check_context_heads(const Job& job, Findings& findings) {
+void check_context_heads(const PlannedJob& job, Findings& findings) {
   if (job.cp.value == 1) return;
   const Flags& flags = job.flags;
   Size degree = job.ulysses ? job.cp : Size{1};
@@ -123,7 +123,7 @@ void check_context_heads(const Job& job, Findings& findings) {
   }
 }
 
-void check_model(const Job& job, Findings& findings) {
+void check_model(const PlannedJob& job, Findings& findings) {
   if (findings.divides(job.tp, job.heads, "Each TP rank holds whole heads.",
                        "Choose a TP that divides the heads.")) {
     check_groups(job, findings);
@@ -156,7 +156,7 @@ void check_model(const Job& job, Findings& findings) {
   }
 }
 
-void check_length(const Job& job, Findings& findings) {
+void check_length(const PlannedJob& job, Findings& findings) {
   // These pad each sample as the layout needs.
   if (job.is(Framework::swift) || job.is(Framework::rankscope) || job.data_only) return;
   const bool contiguous =
@@ -180,7 +180,7 @@ void check_length(const Job& job, Findings& findings) {
   }
 }
 
-std::optional<int64_t> check_batch(const Job& job, const std::optional<Layout>& layout,
+std::optional<int64_t> check_batch(const PlannedJob& job, const std::optional<Layout>& layout,
                                    Findings& findings) {
   if (job.flags.on("decrease-batch-size-if-needed")) return {};
   constexpr std::string_view why = "Each DP rank takes the same number of whole microbatches.";
@@ -228,7 +228,7 @@ int64_t Layout::size(std::string_view axis) const {
   return found == axes.end() ? 1 : found->size;
 }
 
-std::optional<Layout> check_layout(const Job& job, Findings& findings) {
+std::optional<Layout> check_layout(const PlannedJob& job, Findings& findings) {
   std::optional<Layout> layout = check_world(job, findings);
   check_model(job, findings);
   const std::optional<int64_t> microbatches = check_batch(job, layout, findings);

@@ -25,6 +25,6 @@ struct Layout {
 };
 
 // Nothing unless the world size is known and fits the parallel sizes.
-std::optional<Layout> check_layout(const Job& job, Findings& findings);
+std::optional<Layout> check_layout(const PlannedJob& job, Findings& findings);
 
 }  // namespace rankscope::check

@@ -9,9 +9,9 @@
 #include <tuple>
 #include <vector>
 
-#include "formats/text/python_json.h"
-#include "formats/text/terminal.h"
-#include "formats/text/text_file.h"
+#include "formats/base/python_json.h"
+#include "formats/base/terminal.h"
+#include "formats/base/text_file.h"
 #include "viewer/check/shell/variables.h"
 
 namespace rankscope::check {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "viewer/analysis/words.h"
 #include "viewer/check/shell/syntax.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
 namespace {
@@ -49,7 +49,8 @@ std::optional<std::string> write_out(std::string_view layout) {
   return out;
 }
 
-void check_total(const Job& job, const std::string& flag, int64_t layers, Findings& findings) {
+void check_total(const PlannedJob& job, const std::string& flag, int64_t layers,
+                 Findings& findings) {
   findings.unsettled("whether " + flag + " holds every layer", job.layers.needs);
   if (job.layers.value && job.layers.value != layers) {
     findings.error(fmt::format("{} holds {}, but the model has {}", flag,
@@ -57,7 +58,7 @@ void check_total(const Job& job, const std::string& flag, int64_t layers, Findin
   }
 }
 
-int64_t check_written_layout(const Job& job, Findings& findings) {
+int64_t check_written_layout(const PlannedJob& job, Findings& findings) {
   const std::string flag = job.flags.spelling(layout_flag);
   const auto layout = write_out(job.flags.text(layout_flag));
   if (!layout || layout->empty()) {
@@ -72,7 +73,7 @@ int64_t check_written_layout(const Job& job, Findings& findings) {
   return stages / *job.pp.value;
 }
 
-void check_layer_list(const Job& job, Findings& findings) {
+void check_layer_list(const PlannedJob& job, Findings& findings) {
   const Words stages = shell::split(job.flags.text("num-layer-list"), ", ");
   int64_t layers = 0;
   for (const std::string& stage : stages)
@@ -84,7 +85,7 @@ void check_layer_list(const Job& job, Findings& findings) {
   check_total(job, "--num-layer-list", layers, findings);
 }
 
-void check_uneven(const Job& job, const Size& chunks, Findings& findings) {
+void check_uneven(const PlannedJob& job, const Size& chunks, Findings& findings) {
   int64_t stages = *job.pp.value;
   int64_t layers = job.layers.value.value_or(0);
   for (const char* flag : {first_stage, last_stage}) {
@@ -111,7 +112,7 @@ void check_uneven(const Job& job, const Size& chunks, Findings& findings) {
   }
 }
 
-int64_t check_even(const Job& job, const Size& chunks, Findings& findings) {
+int64_t check_even(const PlannedJob& job, const Size& chunks, Findings& findings) {
   Size layers = job.layers;
   for (const char* flag :
        {"account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"}) {
@@ -133,7 +134,8 @@ int64_t check_even(const Job& job, const Size& chunks, Findings& findings) {
                                     : chunks.value.value_or(1);
 }
 
-void check_interleaving(const Job& job, std::optional<int64_t> microbatches, Findings& findings) {
+void check_interleaving(const PlannedJob& job, std::optional<int64_t> microbatches,
+                        Findings& findings) {
   const int64_t pp = *job.pp.value;
   if (pp == 1) {
     findings.error("virtual pipeline stages need more than one pipeline stage",
@@ -158,7 +160,8 @@ void check_interleaving(const Job& job, std::optional<int64_t> microbatches, Fin
 
 }  // namespace
 
-int64_t check_pipeline(const Job& job, std::optional<int64_t> microbatches, Findings& findings) {
+int64_t check_pipeline(const PlannedJob& job, std::optional<int64_t> microbatches,
+                       Findings& findings) {
   const Flags& flags = job.flags;
   bool known = job.pp.value.has_value();
   findings.unsettled("the pipeline's stages", job.pp.needs);

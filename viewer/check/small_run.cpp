@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::check {
 
-std::optional<SmallRun> plan_small_run(const Job& job, const Layout& layout,
+std::optional<SmallRun> plan_small_run(const PlannedJob& job, const Layout& layout,
                                        const std::vector<DataSummary>& data) {
   constexpr int64_t comfortable_world = 16;
   constexpr int64_t largest_world = 1024;

@@ -12,7 +12,7 @@ struct SmallRun {
 
 // The `rankscope train` command for this layout with a small model. Nothing if the layout needs
 // more ranks than one machine starts.
-std::optional<SmallRun> plan_small_run(const Job& job, const Layout& layout,
+std::optional<SmallRun> plan_small_run(const PlannedJob& job, const Layout& layout,
                                        const std::vector<DataSummary>& data);
 
 }  // namespace rankscope::check

@@ -6,8 +6,8 @@
 #include <chrono>
 #include <cstdio>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/cli/check_report.h"
 #include "viewer/cli/terminal_style.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/terminal.h"
 #include "viewer/cli/check_report.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::cli {
 namespace {

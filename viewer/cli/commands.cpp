@@ -4,16 +4,16 @@
 
 #include <algorithm>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
-#include "viewer/analysis/diff/diff.h"
-#include "viewer/analysis/diff/imported.h"
-#include "viewer/analysis/explain/explain.h"
-#include "viewer/analysis/run.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
 #include "viewer/cli/terminal_style.h"
+#include "viewer/diff/diff.h"
+#include "viewer/diff/imported.h"
+#include "viewer/explain/explain.h"
 #include "viewer/logs/explain_logs.h"
+#include "viewer/model/run.h"
 #include "viewer/report/html.h"
 #include "viewer/report/json.h"
 #include "viewer/report/junit.h"

@@ -1,12 +1,12 @@
 #include "viewer/cli/exchange_commands.h"
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/archive.h"
-#include "viewer/analysis/summary.h"
-#include "viewer/analysis/words.h"
 #include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
 #include "viewer/export/exports.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/summary.h"
 
 namespace rankscope::cli {
 namespace {

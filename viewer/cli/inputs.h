@@ -3,7 +3,7 @@
 
 #include <fmt/format.h>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "viewer/import/open.h"
 
 namespace rankscope::cli {

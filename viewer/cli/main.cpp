@@ -10,8 +10,8 @@
 #include <functional>
 #include <span>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/cli/check_command.h"
 #include "viewer/cli/commands.h"
 #include "viewer/cli/completion.h"

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/folder.h"
 
 namespace rankscope::cli {

@@ -3,5 +3,5 @@ add_library(rankscope_export STATIC
   tensors.cpp)
 target_link_libraries(rankscope_export
   PUBLIC rankscope_profile
-  PRIVATE rankscope_checkpoint rankscope_trace_archive ZLIB::ZLIB)
+  PRIVATE rankscope_checkpoint rankscope_explain rankscope_trace_archive ZLIB::ZLIB)
 rankscope_precompile(rankscope_export)

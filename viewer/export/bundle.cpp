@@ -3,10 +3,10 @@
 #include "formats/trace/archive.h"
 #include "formats/trace/origin.h"
 #include "formats/trace/writer.h"
-#include "viewer/analysis/explain/explain.h"
-#include "viewer/analysis/words.h"
+#include "viewer/explain/explain.h"
 #include "viewer/export/exports.h"
 #include "viewer/export/scrubber.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
 namespace {

@@ -12,16 +12,16 @@ namespace {
 
 using namespace analysis;
 
-// For each timeline, the lowest that completed collectives link it to.
+// For each rank, the lowest that completed collectives link it to.
 std::vector<size_t> leaders_of(const Step& step, const Causality& causality) {
-  std::vector<size_t> leaders(step.timelines.size());
+  std::vector<size_t> leaders(step.rank_steps.size());
   std::iota(leaders.begin(), leaders.end(), 0);
   const auto leader_of = [&](size_t t) {
     while (leaders[t] != t) t = leaders[t] = leaders[leaders[t]];
     return t;
   };
   const auto done = [](const Event& call) {
-    return call.timeline->outcome_of(*call.record) == trace::OUTCOME_DONE;
+    return call.rank_step->outcome_of(*call.record) == trace::OUTCOME_DONE;
   };
   for (const Exchange& exchange : causality.exchanges()) {
     const Event& first = exchange.calls.front();
@@ -29,8 +29,8 @@ std::vector<size_t> leaders_of(const Step& step, const Causality& causality) {
       if (!done(first) || !done(call) ||
           !(profile::depends_on(first, call) || profile::depends_on(call, first)))
         continue;
-      const size_t a = leader_of(step.index_of(*first.timeline));
-      const size_t b = leader_of(step.index_of(*call.timeline));
+      const size_t a = leader_of(step.index_of(*first.rank_step));
+      const size_t b = leader_of(step.index_of(*call.rank_step));
       leaders[std::max(a, b)] = std::min(a, b);
     }
   }
@@ -62,7 +62,7 @@ void CommonClock::align(const Step& step) {
     if (leaders[t] != t) shifts_[t] = shifts_[leaders[t]] - std::llround(offsets[t]);
     // The host hears of a completion after it happened, so the promptest one ties the two clocks.
     std::optional<int64_t> least;
-    for (const Record& record : step.timelines[t].records()) {
+    for (const Record& record : step.rank_steps[t].records()) {
       if (!profile::has_device_times(record)) continue;
       const auto gap = static_cast<int64_t>(record.time_ns() - record.completion().device_end_ns());
       least = std::min(least.value_or(gap), gap);
@@ -71,11 +71,11 @@ void CommonClock::align(const Step& step) {
   }
 }
 
-std::optional<CommonClock::Interval> CommonClock::on_device(size_t timeline,
+std::optional<CommonClock::Interval> CommonClock::on_device(size_t rank_step,
                                                             const Record& end) const {
   if (!profile::has_device_times(end)) return std::nullopt;
-  return Interval{at(timeline, end.completion().device_start_ns() + device_to_host_[timeline]),
-                  at(timeline, end.completion().device_end_ns() + device_to_host_[timeline])};
+  return Interval{at(rank_step, end.completion().device_start_ns() + device_to_host_[rank_step]),
+                  at(rank_step, end.completion().device_end_ns() + device_to_host_[rank_step])};
 }
 
 }  // namespace rankscope::exports

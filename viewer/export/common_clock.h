@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "viewer/analysis/step.h"
+#include "viewer/model/step.h"
 
 namespace rankscope::exports {
 
@@ -16,9 +16,9 @@ class CommonClock {
   // Call it for each step before asking about that step's records.
   void align(const analysis::Step& step);
 
-  // In nanoseconds after the first process started. `timeline` indexes `Step::timelines`.
-  [[nodiscard]] int64_t at(size_t timeline, uint64_t time_ns) const {
-    return static_cast<int64_t>(time_ns + shifts_[timeline]);
+  // In nanoseconds after the first process started. `rank_step` indexes `Step::rank_steps`.
+  [[nodiscard]] int64_t at(size_t rank_step, uint64_t time_ns) const {
+    return static_cast<int64_t>(time_ns + shifts_[rank_step]);
   }
 
   struct Interval {
@@ -26,7 +26,7 @@ class CommonClock {
     int64_t end = 0;
   };
   // When the device did the work that this record completes, if the record says.
-  [[nodiscard]] std::optional<Interval> on_device(size_t timeline, const trace::Record& end) const;
+  [[nodiscard]] std::optional<Interval> on_device(size_t rank_step, const trace::Record& end) const;
 
  private:
   // All are added modulo 2^64.

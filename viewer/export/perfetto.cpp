@@ -5,10 +5,10 @@
 #include <map>
 #include <unordered_map>
 
-#include "viewer/analysis/words.h"
 #include "viewer/export/common_clock.h"
 #include "viewer/export/exports.h"
 #include "viewer/export/sink.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
 namespace {
@@ -80,13 +80,13 @@ class TraceEvents {
   void add(const Step& step) {
     clock_.align(step);
     int64_t last = INT64_MIN;
-    for (size_t t = 0; t < step.timelines.size(); ++t) {
-      const std::vector<Record>& records = step.timelines[t].records();
+    for (size_t t = 0; t < step.rank_steps.size(); ++t) {
+      const std::vector<Record>& records = step.rank_steps[t].records();
       if (!records.empty()) last = std::max(last, clock_.at(t, records.back().time_ns()));
     }
-    for (size_t t = 0; t < step.timelines.size(); ++t) {
-      rank_ = step.timelines[t].rank();
-      if (selection_.has_rank(rank_)) add_timeline(step.timelines[t], t, last);
+    for (size_t t = 0; t < step.rank_steps.size(); ++t) {
+      rank_ = step.rank_steps[t].rank();
+      if (selection_.has_rank(rank_)) add_rank_step(step.rank_steps[t], t, last);
     }
   }
 
@@ -157,20 +157,20 @@ class TraceEvents {
   }
 
   // What was never finished lasts until `last`.
-  void add_timeline(const Timeline& timeline, size_t t, int64_t last) {
+  void add_rank_step(const RankStep& rank_step, size_t t, int64_t last) {
     std::unordered_map<uint64_t, int64_t> returns;
     std::unordered_map<uint64_t, const Record*> launches;
-    for (const Record& record : timeline.records()) {
+    for (const Record& record : rank_step.records()) {
       if (record.has_scope_end()) returns[record.id()] = clock_.at(t, record.time_ns());
       if (record.has_launch()) launches[record.scope()] = &record;
     }
-    for (const Record& record : timeline.records()) {
+    for (const Record& record : rank_step.records()) {
       if (!selection_.has(record)) continue;
       const int64_t begin = clock_.at(t, record.time_ns());
       add_point(record, begin);
       if (!record.has_scope_begin() && !record.has_collective() && !record.has_launch()) continue;
       const std::string suffix = record.step() < 0 ? ", outside steps" : "";
-      const Record* end = timeline.end_of(record);
+      const Record* end = rank_step.end_of(record);
       const auto device = end != nullptr ? clock_.on_device(t, *end) : std::nullopt;
       const auto returned = returns.find(record.id());
       const bool open = returned == returns.end();

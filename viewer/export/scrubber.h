@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "formats/trace/reader.h"
-#include "viewer/analysis/records.h"
+#include "viewer/model/records.h"
 
 namespace rankscope::exports {
 

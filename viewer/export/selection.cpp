@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "formats/input_error.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/input_error.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
 namespace {
@@ -20,13 +20,13 @@ bool matches(const std::string& pattern, const std::string& text) {
 // `load_step` would leave out what happened between two steps.
 Step load_outside(const Run& run) {
   Step step{.number = -1};
-  step.timelines.reserve(run.processes().size());
+  step.rank_steps.reserve(run.processes().size());
   for (const size_t index : run.processes()) {
     std::vector<Record> records;
     run.reader().read(index, {}, [&](Record& record, uint32_t stream) {
       if (stream != 0 && record.step() < 0) records.push_back(std::move(record));
     });
-    step.timelines.emplace_back(run.process(index), -1, std::move(records));
+    step.rank_steps.emplace_back(run.process(index), -1, std::move(records));
   }
   return step;
 }

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "viewer/analysis/step.h"
+#include "viewer/model/step.h"
 
 namespace rankscope::exports {
 

@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <cstring>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::exports {
 

@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/export/common_clock.h"
 #include "viewer/export/exports.h"
 #include "viewer/export/sink.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
 namespace {
@@ -30,7 +30,7 @@ std::string cell(std::string_view raw) {
 }
 
 struct Row {
-  const Timeline& timeline;
+  const RankStep& rank_step;
   const Record& record;
   const CommonClock& clock;
   size_t index;
@@ -39,7 +39,7 @@ struct Row {
 // "start,seconds": the device's times where it gave any. What never ended has no length.
 std::string times_of(const Row& row) {
   CommonClock::Interval interval{row.clock.at(row.index, row.record.time_ns())};
-  const Record* end = row.timeline.end_of(row.record);
+  const Record* end = row.rank_step.end_of(row.record);
   if (end == nullptr) return fmt::format("{:.9f},", static_cast<double>(interval.begin) * 1e-9);
   interval.end = row.clock.at(row.index, end->time_ns());
   interval = row.clock.on_device(row.index, *end).value_or(interval);
@@ -48,7 +48,7 @@ std::string times_of(const Row& row) {
 }
 
 std::string_view outcome_of(const Row& row) {
-  const auto outcome = row.timeline.outcome_of(row.record);
+  const auto outcome = row.rank_step.outcome_of(row.record);
   if (!outcome) return "unfinished";
   return *outcome == trace::OUTCOME_DONE        ? "done"
          : *outcome == trace::OUTCOME_TIMED_OUT ? "timed-out"
@@ -147,9 +147,9 @@ Notes write_csv(const Run& run, const Selection& selection, const std::string& t
   CommonClock clock(run);
   for_each_step(run, selection, [&](const Step& step) {
     clock.align(step);
-    for (const Timeline& timeline : step.timelines) {
-      if (!selection.has_rank(timeline.rank())) continue;
-      for (const Record& record : timeline.records()) {
+    for (const RankStep& rank_step : step.rank_steps) {
+      if (!selection.has_rank(rank_step.rank())) continue;
+      for (const Record& record : rank_step.records()) {
         const auto own = std::ranges::find(open, record.body_case(),
                                            [](const OpenTable& one) { return one.table->body; });
         if (own == open.end() || !selection.has(record) ||
@@ -157,9 +157,9 @@ Notes write_csv(const Run& run, const Selection& selection, const std::string& t
           continue;
         ++own->rows;
         own->sink.write(fmt::format(
-            "{},{},{},{},{},{}\r\n", timeline.rank(), count_or_blank(record.step()),
+            "{},{},{},{},{},{}\r\n", rank_step.rank(), count_or_blank(record.step()),
             count_or_blank(record.microbatch()), name_of(phase_of(record)), cell(record.site()),
-            own->table->row({timeline, record, clock, step.index_of(timeline)})));
+            own->table->row({rank_step, record, clock, step.index_of(rank_step)})));
       }
     }
   });

@@ -7,13 +7,13 @@
 #include <map>
 #include <set>
 
+#include "formats/base/input_error.h"
+#include "formats/base/mapped_file.h"
 #include "formats/checkpoint/safetensors.h"
-#include "formats/input_error.h"
-#include "formats/text/mapped_file.h"
-#include "viewer/analysis/whole_values.h"
-#include "viewer/analysis/words.h"
 #include "viewer/export/exports.h"
 #include "viewer/export/sink.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/whole_values.h"
 
 namespace rankscope::exports {
 namespace {

@@ -4,30 +4,19 @@ target_link_libraries(rankscope_gui_settings INTERFACE
   rankscope_settings fmt::fmt imgui::imgui implot::implot)
 target_compile_options(rankscope_gui_settings INTERFACE $<$<CONFIG:Release>:-O1>)
 
-add_library(rankscope_gui_timeline OBJECT
-  timeline_chart.cpp timeline_paint.cpp timeline_pane.cpp timeline_replay.cpp)
-target_link_libraries(rankscope_gui_timeline PUBLIC rankscope_gui_settings rankscope_timeline)
-
-add_library(rankscope_gui_inspect OBJECT diff_pane.cpp diff_plot.cpp inspector_common.cpp
-  inspector_heat_map.cpp inspector_pane.cpp inspector_strip.cpp inspector_views.cpp)
-target_link_libraries(rankscope_gui_inspect PUBLIC rankscope_gui_settings rankscope_inspect)
-
-# The viewer's state, which needs neither ImGui nor a window.
-add_library(rankscope_gui_state STATIC
-  jobs.cpp profile_tables.cpp rank_layout.cpp rerun.cpp state.cpp table.cpp
-  app/loader.cpp app/opening.cpp app/settings.cpp)
-target_link_libraries(rankscope_gui_state
-  PUBLIC rankscope_import rankscope_report rankscope_tables Threads::Threads)
-target_compile_options(rankscope_gui_state PRIVATE $<$<CONFIG:Release>:-O1>)
-
 # Everything that is drawn. It needs an ImGui context, but no window.
 add_library(rankscope_gui STATIC
-  backends_pane.cpp findings_pane.cpp launches_pane.cpp plots_pane.cpp probe.cpp profile_pane.cpp
-  rank_map_pane.cpp replay_bar.cpp rerun_pane.cpp table_view.cpp theme.cpp widgets.cpp
-  app/app.cpp app/bars.cpp app/commands.cpp app/open_dialog.cpp app/workspace.cpp)
+  app/app.cpp app/bars.cpp app/commands.cpp app/open_dialog.cpp app/workspace.cpp
+  panes/backends_pane.cpp panes/diff_pane.cpp panes/diff_plot.cpp panes/findings_pane.cpp
+  panes/inspector_common.cpp panes/inspector_heat_map.cpp panes/inspector_pane.cpp
+  panes/inspector_strip.cpp panes/inspector_views.cpp panes/launches_pane.cpp panes/plots_pane.cpp
+  panes/profile_pane.cpp panes/rank_map_pane.cpp panes/replay_bar.cpp panes/rerun_pane.cpp
+  panes/timeline_chart.cpp panes/timeline_paint.cpp panes/timeline_pane.cpp
+  panes/timeline_replay.cpp
+  widgets/probe.cpp widgets/table_view.cpp widgets/theme.cpp widgets/widgets.cpp)
 target_link_libraries(rankscope_gui
   PUBLIC rankscope_gui_settings rankscope_gui_state
-  PRIVATE rankscope_gui_inspect rankscope_gui_timeline)
+  PRIVATE rankscope_inspect rankscope_timeline)
 
 add_executable(rankscope-view
   app/fonts.cpp app/main.cpp app/options.cpp app/probe_file.cpp app/window.cpp)

@@ -3,5 +3,5 @@ add_library(rankscope_import STATIC
   profiler_events.cpp profiler_records.cpp recognise.cpp torch_names.cpp)
 target_link_libraries(rankscope_import
   PUBLIC rankscope_trace_reader rankscope_trace_archive
-  PRIVATE rankscope_text simdjson::simdjson ZLIB::ZLIB)
+  PRIVATE rankscope_base simdjson::simdjson ZLIB::ZLIB)
 rankscope_precompile(rankscope_import)

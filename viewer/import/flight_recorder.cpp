@@ -6,8 +6,8 @@
 #include <numeric>
 #include <ranges>
 
-#include "formats/input_error.h"
-#include "formats/text/mapped_file.h"
+#include "formats/base/input_error.h"
+#include "formats/base/mapped_file.h"
 #include "formats/trace/origin.h"
 #include "formats/trace/writer.h"
 #include "viewer/import/flight_dump.h"

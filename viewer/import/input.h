@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/text/text_file.h"
+#include "formats/base/text_file.h"
 
 struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 

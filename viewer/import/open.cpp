@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
 #include "viewer/import/flight_recorder.h"

@@ -4,7 +4,7 @@
 #include <bit>
 #include <unordered_map>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "viewer/import/plain.h"
 
 namespace rankscope::imports {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/origin.h"
 #include "viewer/import/profiler_records.h"
 #include "viewer/import/sorter.h"

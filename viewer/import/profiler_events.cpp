@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/chunk.h"
 #include "viewer/import/input.h"
 #include "viewer/import/torch_names.h"

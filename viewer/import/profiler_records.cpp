@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/text/letters.h"
+#include "formats/base/letters.h"
 #include "formats/trace/origin.h"
 #include "viewer/import/torch_names.h"
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
 #include "viewer/import/input.h"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "formats/input_error.h"
-#include "formats/text/letters.h"
+#include "formats/base/input_error.h"
+#include "formats/base/letters.h"
 #include "formats/trace/chunk.h"
 #include "formats/trace/origin.h"
 

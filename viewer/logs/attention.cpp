@@ -1,6 +1,6 @@
 // Replays TransformerEngine's choice of an attention back end from the configuration that it
 // logged.
-#include "viewer/backends/attention.h"
+#include "viewer/model/backends/attention.h"
 
 #include <fmt/core.h>
 
@@ -76,7 +76,8 @@ backends::Problem problem_of(const Config& config) {
   return problem;
 }
 
-backends::Platform platform_of(const Job& job, const Config& config, const Sightings& refusals) {
+backends::Platform platform_of(const LoggedJob& job, const Config& config,
+                               const Sightings& refusals) {
   backends::Platform platform;
   if (const std::string sm = config.word("compute_capability");
       sm.starts_with("sm") && sm.size() < 6)
@@ -98,7 +99,7 @@ backends::Platform platform_of(const Job& job, const Config& config, const Sight
 }
 
 // A model may pose several problems. The one that failed is the last before the failure.
-const Sighting* config_before(const Job& job, const Sighting& failure) {
+const Sighting* config_before(const LoggedJob& job, const Sighting& failure) {
   const auto fit = [&](const Sighting* config) {
     return std::tuple(config->first < failure.last, config->speaker == failure.speaker,
                       config->last < failure.last ? config->last : config->first);
@@ -107,7 +108,7 @@ const Sighting* config_before(const Job& job, const Sighting& failure) {
   return configs.empty() ? nullptr : *std::ranges::max_element(configs, {}, fit);
 }
 
-void compare_packages(const Job& job, const backends::Platform& seen, Suspect& suspect) {
+void compare_packages(const LoggedJob& job, const backends::Platform& seen, Suspect& suspect) {
   std::vector<std::string> conflicts;
   std::set<char> done;
   for (const Sighting* package : job.of("package")) {
@@ -177,7 +178,7 @@ void describe_problem(const backends::Problem& p, const backends::Platform& seen
   add_evidence(suspect, "flash_attn", text_of(seen.flash_attn));
 }
 
-void explain_without_config(const Job& job, Suspect& suspect) {
+void explain_without_config(const LoggedJob& job, Suspect& suspect) {
   list_logged(job.of("te-refusal"), suspect);
   Finding& finding = suspect.finding;
   if (job.saw("flash-attn-version")) {
@@ -192,7 +193,7 @@ void explain_without_config(const Job& job, Suspect& suspect) {
 
 }  // namespace
 
-void explain_attention(const Job& job, Suspect& suspect) {
+void explain_attention(const LoggedJob& job, Suspect& suspect) {
   const Sighting& failure = *suspect.sightings.front();
   const Sighting* const logged = config_before(job, failure);
   if (logged == nullptr) return explain_without_config(job, suspect);

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {
@@ -23,7 +23,7 @@ double bytes_of(std::string_view text) {
   return 0;
 }
 
-void explain_memory(const Job&, Suspect& suspect) {
+void explain_memory(const LoggedJob&, Suspect& suspect) {
   const Sighting& sighting = **std::ranges::max_element(
       suspect.sightings, {}, [](const Sighting* s) { return s->fields.size(); });
   const auto size = [&](std::string_view name) { return bytes_of(sighting.field(name)); };
@@ -61,7 +61,7 @@ void explain_memory(const Job&, Suspect& suspect) {
   add_evidence(suspect, "memory", reading);
 }
 
-void explain_kill(const Job& job, Suspect& suspect) {
+void explain_kill(const LoggedJob& job, Suspect& suspect) {
   Sightings killed = killed_processes(job);
   if (!killed.empty()) add_quote(job, suspect, killed.front()->quote);
   suspect.finding.ranks = job.ranks_of(killed);
@@ -69,13 +69,13 @@ void explain_kill(const Job& job, Suspect& suspect) {
 }
 
 // Kernels print without a rank's prefix, but the ranks whose kernels failed raise soon after.
-void explain_assertion(const Job& job, Suspect& suspect) {
+void explain_assertion(const LoggedJob& job, Suspect& suspect) {
   Ranks ranks = job.ranks_of(job.of("device-assert"));
   for (const int64_t rank : job.ranks_of(job.of("cublas"))) add_rank(ranks, rank);
   if (!ranks.empty()) suspect.finding.ranks = ranks;
 }
 
-void explain_index(const Job& job, Suspect& suspect) {
+void explain_index(const LoggedJob& job, Suspect& suspect) {
   explain_assertion(job, suspect);
   Finding& finding = suspect.finding;
   if (const auto size = job.vocabulary()) {
@@ -91,7 +91,7 @@ void explain_index(const Job& job, Suspect& suspect) {
   finding.details.emplace_back("Tensor parallelism would hide such ids, not cure them.");
 }
 
-void explain_launch(const Job& job, Suspect& suspect) {
+void explain_launch(const LoggedJob& job, Suspect& suspect) {
   const Sighting& sighting = *suspect.sightings.front();
   Finding& finding = suspect.finding;
   const std::string where = suspect.quote.text + sighting.stack.innermost + sighting.stack.own;
@@ -113,7 +113,7 @@ void explain_launch(const Job& job, Suspect& suspect) {
       "The grid and cu_seqlens themselves. Over 65,535 sequences fail in the same way.";
 }
 
-void explain_shape(const Job& job, Suspect& suspect) {
+void explain_shape(const LoggedJob& job, Suspect& suspect) {
   const Sighting& sighting = *suspect.sightings.front();
   const auto [small, large] =
       std::minmax({sighting.number("a").value_or(0), sighting.number("b").value_or(0)});
@@ -138,7 +138,7 @@ void explain_shape(const Job& job, Suspect& suspect) {
                         large / small, groups));
 }
 
-void explain_nan(const Job& job, Suspect& suspect) {
+void explain_nan(const LoggedJob& job, Suspect& suspect) {
   Finding& finding = suspect.finding;
   const std::string_view tensor = suspect.sightings.front()->field("tensor");
   if (!tensor.empty())
@@ -166,11 +166,11 @@ void explain_nan(const Job& job, Suspect& suspect) {
   }
 }
 
-void explain_network(const Job& job, Suspect& suspect) {
+void explain_network(const LoggedJob& job, Suspect& suspect) {
   if (job.several_nodes()) suspect.finding.severity = Severity::warning;
 }
 
-void explain_exception(const Job&, Suspect& suspect) {
+void explain_exception(const LoggedJob&, Suspect& suspect) {
   const std::string_view type = suspect.sightings.front()->field("type");
   if (type == "ModuleNotFoundError" || type == "ImportError") {
     suspect.finding.advice =
@@ -180,15 +180,15 @@ void explain_exception(const Job&, Suspect& suspect) {
   }
 }
 
-void drop_type(const Job&, Suspect& suspect) {
+void drop_type(const LoggedJob&, Suspect& suspect) {
   std::string& message = suspect.finding.message;
   if (const size_t at = message.find("Error: "); at != std::string::npos) message.erase(at, 7);
 }
 
 }  // namespace
 
-void explain_further(const Job& job, Suspect& suspect) {
-  static const std::map<std::string_view, void (*)(const Job&, Suspect&)> further = {
+void explain_further(const LoggedJob& job, Suspect& suspect) {
+  static const std::map<std::string_view, void (*)(const LoggedJob&, Suspect&)> further = {
       {"out-of-memory", explain_memory},
       {"oom-killer", explain_kill},
       {"embedding-index", explain_index},

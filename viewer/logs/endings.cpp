@@ -4,7 +4,7 @@
 #include <cctype>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {
@@ -51,7 +51,7 @@ bool is_request(int64_t signal) { return signal == 1 || signal == 2 || signal ==
 // Tells endings that follow from something else.
 class Accounts {
  public:
-  explicit Accounts(const Job& job) : job_(job) {
+  explicit Accounts(const LoggedJob& job) : job_(job) {
     for (const Sighting* sighting : job.of("torchrun-closing"))
       stopped_.emplace(sighting->quote.file, sighting->speaker.task, sighting->speaker.node,
                        sighting->speaker.pid);
@@ -101,7 +101,7 @@ class Accounts {
     return &first != &ending && signal_of(first) != sig_kill;
   }
 
-  const Job& job_;
+  const LoggedJob& job_;
   std::set<std::tuple<size_t, int32_t, uint32_t, int32_t>> stopped_;
   std::set<int64_t> spoke_;
   std::set<int64_t> waited_;
@@ -111,7 +111,8 @@ class Accounts {
   bool aborts_ = false;  // after errors of these kinds, processes abort by design
 };
 
-void describe_signal(const Job& job, int64_t number, const std::string& who, Suspect& suspect) {
+void describe_signal(const LoggedJob& job, int64_t number, const std::string& who,
+                     Suspect& suspect) {
   const auto* known = std::ranges::find(signals, number, &Signal::number);
   const std::string name =
       known != std::end(signals) ? std::string(known->name) : fmt::format("signal {}", number);
@@ -146,7 +147,7 @@ void describe_signal(const Job& job, int64_t number, const std::string& who, Sus
 
 }  // namespace
 
-Sightings killed_processes(const Job& job) {
+Sightings killed_processes(const LoggedJob& job) {
   const Accounts accounts(job);
   Sightings killed = job.with_role(Role::ending, Role::ending);
   std::erase_if(
@@ -154,7 +155,7 @@ Sightings killed_processes(const Job& job) {
   return killed;
 }
 
-std::vector<Suspect> judge_endings(const Job& job) {
+std::vector<Suspect> judge_endings(const LoggedJob& job) {
   const Accounts accounts(job);
   std::map<int64_t, Sightings> by_signal;
   for (const Sighting* ending : job.with_role(Role::ending, Role::ending)) {

@@ -7,8 +7,8 @@
 #include <map>
 #include <utility>
 
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/terminal.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/scan.h"
 #include "viewer/logs/suspects.h"
 
@@ -26,7 +26,8 @@ bool is_signal(const Suspect& suspect) {
 }
 
 // A crash outranks the exceptions of other ranks, unless a launcher saw one of those end first.
-bool crashed_first(const Job& job, const Suspect& crash, const std::vector<Suspect>& suspects) {
+bool crashed_first(const LoggedJob& job, const Suspect& crash,
+                   const std::vector<Suspect>& suspects) {
   if (!is_signal(crash) || crash.finding.ranks.empty()) return false;
   const Sightings& failures = job.of("torchrun-failed");
   const Ranks first_failures = job.ranks_of(failures);
@@ -42,7 +43,7 @@ bool crashed_first(const Job& job, const Suspect& crash, const std::vector<Suspe
 }
 
 // Lower comes first. Each role has three places.
-int order_of(const Job& job, const Suspect& suspect, const std::vector<Suspect>& suspects) {
+int order_of(const LoggedJob& job, const Suspect& suspect, const std::vector<Suspect>& suspects) {
   const auto place = [](Role role, int within) { return 3 * static_cast<int>(role) + within; };
   if (crashed_first(job, suspect, suspects)) return place(Role::origin, 1);
   // A stop and a time-out can each bring on the other, so their order in the log decides.
@@ -77,7 +78,7 @@ void revive_last_exception(std::vector<Suspect>& suspects) {
   if (exited && last != nullptr) last->finding.severity = Severity::error;
 }
 
-void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
+void rank_suspects(const LoggedJob& job, std::vector<Suspect>& suspects) {
   revive_last_exception(suspects);
   std::vector<std::pair<std::tuple<Severity, int, size_t, int64_t, int64_t>, Suspect>> keyed;
   for (const Suspect& suspect : suspects) {
@@ -92,7 +93,7 @@ void rank_suspects(const Job& job, std::vector<Suspect>& suspects) {
   for (size_t i = 0; i < keyed.size(); ++i) suspects[i] = std::move(keyed[i].second);
 }
 
-bool follows_from(const Job& job, const Suspect& cause, const Suspect& other) {
+bool follows_from(const LoggedJob& job, const Suspect& cause, const Suspect& other) {
   if (!is_error(other) || other.role == Role::symptom) return false;
   if (other.role > Role::symptom || (other.role == Role::ending && !is_signal(other))) return true;
   const Ranks own =
@@ -103,7 +104,7 @@ bool follows_from(const Job& job, const Suspect& cause, const Suspect& other) {
   return same_ranks && other.role > cause.role && !other.finding.ranks.empty();
 }
 
-Ranks find_victims(const Job& job, const std::vector<Suspect>& suspects) {
+Ranks find_victims(const LoggedJob& job, const std::vector<Suspect>& suspects) {
   Sightings suffered = job.with_role(Role::transport, Role::aftermath);
   for (const Sighting* ending : job.with_role(Role::ending, Role::ending))
     suffered.push_back(ending);
@@ -132,7 +133,7 @@ Ranks find_victims(const Job& job, const std::vector<Suspect>& suspects) {
 
 // An error without a prefix belongs to the process that the launcher saw fail, if there is only
 // one.
-void take_rank_from_launcher(const Job& job, Suspect& cause) {
+void take_rank_from_launcher(const LoggedJob& job, Suspect& cause) {
   if (!cause.finding.ranks.empty() || cause.role > Role::late ||
       cause.sightings.front()->rule->has(blameless) || !job.ranks_of(cause.sightings).empty() ||
       !job.with_role(Role::transport, Role::lost_peer).empty())
@@ -155,7 +156,7 @@ void take_rank_from_launcher(const Job& job, Suspect& cause) {
 }
 
 // If all ranks of a job on one host lose a peer but one, that one left.
-void find_leaver(const Job& job, Suspect& cause) {
+void find_leaver(const LoggedJob& job, Suspect& cause) {
   if (cause.role != Role::lost_peer) return;
   const Sightings lost = job.with_role(Role::lost_peer, Role::lost_peer);
   const Ranks cut_off = job.ranks_of(lost);
@@ -181,7 +182,7 @@ void find_leaver(const Job& job, Suspect& cause) {
 }
 
 // Leaves the cause, and the errors that it does not account for.
-void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
+void fold_consequences(const LoggedJob& job, std::vector<Suspect>& suspects) {
   Suspect cause = std::move(suspects.front());
   take_rank_from_launcher(job, cause);
   find_leaver(job, cause);
@@ -212,7 +213,7 @@ void fold_consequences(const Job& job, std::vector<Suspect>& suspects) {
   suspects = std::move(kept);
 }
 
-Finding finish(const Job& job, Suspect suspect) {
+Finding finish(const LoggedJob& job, Suspect suspect) {
   if (suspect.quote.line > 0) {
     add_evidence(suspect, "file", job.log.files[suspect.quote.file].name);
     add_evidence(suspect, "line", suspect.quote.line);
@@ -231,7 +232,7 @@ Finding finish(const Job& job, Suspect suspect) {
   return std::move(finding);
 }
 
-const Quote* find_unknown_error(const Job& job) {
+const Quote* find_unknown_error(const LoggedJob& job) {
   std::set<int64_t> ignored;
   for (const Sighting& sighting : job.log.sightings) {
     if (sighting.stack.ignored || (sighting.stack.background && job.survived(sighting)))
@@ -254,7 +255,7 @@ const Quote* find_unknown_error(const Job& job) {
 }
 
 // What keeps a log without a known error from being called healthy.
-std::vector<Finding> find_doubts(const Job& job, bool failed) {
+std::vector<Finding> find_doubts(const LoggedJob& job, bool failed) {
   std::vector<Finding> doubts;
   const auto doubt = [&](Kind kind, std::string message) -> Finding& {
     return doubts.emplace_back(Finding{.kind = kind,
@@ -282,7 +283,7 @@ std::vector<Finding> find_doubts(const Job& job, bool failed) {
 }
 
 // `nohup` and `tee -a` append each run to the last. One host runs one torchrun at a time.
-std::optional<Finding> find_later_run(const Job& job) {
+std::optional<Finding> find_later_run(const LoggedJob& job) {
   std::optional<Quote> boundary;
   std::map<std::pair<size_t, std::string_view>, const Sighting*> latest;
   const Sightings& failures = job.of("torchrun-failed");
@@ -313,7 +314,7 @@ std::string extent(const Log& log) {
          (log.files.size() > 1 ? " of " + counted(std::ssize(log.files), "file") : "");
 }
 
-void conclude(const Job& job, bool doubtful, Report& report) {
+void conclude(const LoggedJob& job, bool doubtful, Report& report) {
   const auto& last = job.log.steps.last;
   if (has_error(report.findings)) {
     const Finding& cause = report.findings.front();
@@ -353,7 +354,7 @@ void conclude(const Job& job, bool doubtful, Report& report) {
 
 Report explain_logs(const std::vector<std::filesystem::path>& paths) {
   const Log log = scan_logs(paths);
-  const Job job(log);
+  const LoggedJob job(log);
   std::vector<Suspect> suspects;
   for (const auto judge : {judge_messages, judge_endings, judge_waits, judge_steps})
     std::ranges::move(judge(job), std::back_inserter(suspects));

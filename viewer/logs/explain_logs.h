@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 
 namespace rankscope::logs {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/terminal.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::logs {
 namespace {
@@ -32,13 +32,13 @@ Ranks sorted(Ranks ranks) {
 
 }  // namespace
 
-Job::Job(const Log& scanned) : log(scanned) {
+LoggedJob::LoggedJob(const Log& scanned) : log(scanned) {
   for (const Sighting& sighting : log.sightings) by_rule_[sighting.rule->name].push_back(&sighting);
   read_settings();
   read_processes();
 }
 
-void Job::read_settings() {
+void LoggedJob::read_settings() {
   for (const Sighting* sighting : of("setting")) {
     int64_t& value = settings_[plain_key(sighting->field("key"))];
     value = std::max(value, sighting->number("value").value_or(0));
@@ -55,11 +55,11 @@ void Job::read_settings() {
   if (size > 0 && size < largest_world && holds_all) world_size_ = size;
 }
 
-Job::NodeKey Job::key_of(const Sighting& sighting) {
+LoggedJob::NodeKey LoggedJob::key_of(const Sighting& sighting) {
   return {sighting.quote.file, sighting.speaker.task, sighting.speaker.node};
 }
 
-void Job::read_processes() {
+void LoggedJob::read_processes() {
   for (const Sighting& sighting : log.sightings) {
     const Speaker& speaker = sighting.speaker;
     const std::string_view rule = sighting.rule->name;
@@ -82,13 +82,13 @@ void Job::read_processes() {
   }
 }
 
-const Sightings& Job::of(std::string_view rule) const {
+const Sightings& LoggedJob::of(std::string_view rule) const {
   static const Sightings none;
   const auto found = by_rule_.find(rule);
   return found == by_rule_.end() ? none : found->second;
 }
 
-Sightings Job::with_role(Role first, Role last) const {
+Sightings LoggedJob::with_role(Role first, Role last) const {
   Sightings found;
   for (const Sighting& sighting : log.sightings) {
     if (sighting.rule->role >= first && sighting.rule->role <= last) found.push_back(&sighting);
@@ -96,12 +96,12 @@ Sightings Job::with_role(Role first, Role last) const {
   return found;
 }
 
-std::optional<int64_t> Job::setting(std::string_view key) const {
+std::optional<int64_t> LoggedJob::setting(std::string_view key) const {
   const auto found = settings_.find(key);
   return found == settings_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::string Job::text_setting(std::string_view key) const {
+std::string LoggedJob::text_setting(std::string_view key) const {
   for (const Sighting* sighting : of("text-setting")) {
     if (plain_key(sighting->field("key")) == key && sighting->field("value") != "None")
       return std::string(sighting->field("value"));
@@ -109,23 +109,23 @@ std::string Job::text_setting(std::string_view key) const {
   return {};
 }
 
-std::optional<int64_t> Job::vocabulary() const {
+std::optional<int64_t> LoggedJob::vocabulary() const {
   return saw("vocabulary") ? of("vocabulary").front()->number("real") : setting("vocab_size");
 }
 
-bool Job::several_nodes() const {
+bool LoggedJob::several_nodes() const {
   return setting("nnodes").value_or(world_size_ > setting("nproc_per_node").value_or(8) ? 2 : 1) >
          1;
 }
 
 // torchrun names every process that it stopped or saw fail. 0 if that does not add up.
-int64_t Job::size_of(const Node& node) const {
+int64_t LoggedJob::size_of(const Node& node) const {
   const int64_t size =
       setting("nproc_per_node").value_or(node.failures == 1 ? std::ssize(node.pids) : 0);
   return size > node.highest_local && size < largest_world ? size : 0;
 }
 
-std::optional<int64_t> Job::first_rank_of(const Sighting& sighting) const {
+std::optional<int64_t> LoggedJob::first_rank_of(const Sighting& sighting) const {
   const Node& node = nodes_.at(key_of(sighting));
   if (node.first_ranks.size() == 1 && node.failures <= 1) return *node.first_ranks.begin();
   if (node.first_ranks.size() > 1) return std::nullopt;
@@ -138,7 +138,7 @@ std::optional<int64_t> Job::first_rank_of(const Sighting& sighting) const {
   return std::nullopt;
 }
 
-std::optional<int64_t> Job::rank_of(const Sighting& sighting) const {
+std::optional<int64_t> LoggedJob::rank_of(const Sighting& sighting) const {
   const Speaker& speaker = sighting.speaker;
   if (speaker.rank >= 0) return speaker.rank;
   // Containers reuse process ids, so one counts only if it leads to a single rank.
@@ -162,7 +162,7 @@ std::optional<int64_t> Job::rank_of(const Sighting& sighting) const {
   return std::nullopt;
 }
 
-Ranks Job::ranks_of(const Sightings& sightings) const {
+Ranks LoggedJob::ranks_of(const Sightings& sightings) const {
   Ranks ranks;
   for (const Sighting* sighting : sightings) {
     if (const auto rank = rank_of(*sighting)) ranks.push_back(*rank);
@@ -170,7 +170,7 @@ Ranks Job::ranks_of(const Sightings& sightings) const {
   return sorted(std::move(ranks));
 }
 
-Ranks Job::neighbours_of(const Sighting& sighting) const {
+Ranks LoggedJob::neighbours_of(const Sighting& sighting) const {
   Ranks ranks;
   if (const auto first = first_rank_of(sighting)) {
     for (int64_t i = 0; i < size_of(nodes_.at(key_of(sighting))); ++i) ranks.push_back(*first + i);
@@ -178,7 +178,7 @@ Ranks Job::neighbours_of(const Sighting& sighting) const {
   return ranks;
 }
 
-std::string Job::who(const Sightings& sightings) const {
+std::string LoggedJob::who(const Sightings& sightings) const {
   if (const Ranks ranks = ranks_of(sightings); !ranks.empty()) return analysis::name_ranks(ranks);
   for (const auto& [noun, part] : {std::pair{"local rank", &Speaker::local},
                                    {"pid", &Speaker::pid},
@@ -192,12 +192,12 @@ std::string Job::who(const Sightings& sightings) const {
   return {};
 }
 
-bool Job::finished() const {
+bool LoggedJob::finished() const {
   const auto& last = log.steps.last;
   return saw("finished") || (last && last->total && last->step >= last->total);
 }
 
-bool Job::survived(const Sighting& sighting) const {
+bool LoggedJob::survived(const Sighting& sighting) const {
   if (sighting.stack.ignored) return true;
   if (sighting.uncaught) return false;
   if (sighting.stack.background && finished() && !process_ended_) return true;
@@ -214,11 +214,11 @@ bool Job::survived(const Sighting& sighting) const {
   return before_end || (sighting.rule->role == Role::lost_peer && finished());
 }
 
-std::string Job::cite(const Quote& quote) const {
+std::string LoggedJob::cite(const Quote& quote) const {
   return fmt::format("{}:{}: {}", log.files[quote.file].name, quote.line, quote.text);
 }
 
-std::string Job::command(std::string_view name) const {
+std::string LoggedJob::command(std::string_view name) const {
   if (name == "record") {
     std::string words;
     const std::string_view line = saw("command") ? of("command").front()->field("command") : "";
@@ -241,7 +241,7 @@ std::string Job::command(std::string_view name) const {
   return {};
 }
 
-std::string Job::fill(std::string_view text, const Sighting* sighting) const {
+std::string LoggedJob::fill(std::string_view text, const Sighting* sighting) const {
   std::string out;
   size_t optional_from = 0;
   bool complete = true;

@@ -17,9 +17,9 @@ namespace rankscope::logs {
 
 using Sightings = std::vector<const Sighting*>;
 
-class Job {
+class LoggedJob {
  public:
-  explicit Job(const Log& scanned);
+  explicit LoggedJob(const Log& scanned);
 
   [[nodiscard]] const Sightings& of(std::string_view rule) const;
   [[nodiscard]] Sightings with_role(Role first, Role last) const;

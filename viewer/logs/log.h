@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 #include "viewer/logs/lines.h"
 #include "viewer/logs/rules.h"
 #include "viewer/logs/stack.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {
@@ -36,7 +36,7 @@ bool has_own_judge(Role role) { return role == Role::ending || role == Role::wai
 // An error that follows its own process's time-out, or the order to stop, is part of the collapse.
 class Collapse {
  public:
-  explicit Collapse(const Job& job) : job_(job) {
+  explicit Collapse(const LoggedJob& job) : job_(job) {
     for (const Sighting* sighting : job.with_role(Role::outside, Role::lost_peer)) {
       if (job.survived(*sighting) || sighting->rule->role == Role::transport) continue;
       if (sighting->rule->role == Role::outside) {
@@ -78,7 +78,7 @@ class Collapse {
   }
 
  private:
-  const Job& job_;
+  const LoggedJob& job_;
   std::map<size_t, const Sighting*> of_file_;
   std::map<int64_t, const Sighting*> of_rank_;
   std::map<int64_t, const Sighting*> aborted_;
@@ -99,13 +99,13 @@ void add_stack(Suspect& suspect) {
 
 }  // namespace
 
-void add_quote(const Job& job, Suspect& suspect, const Quote& quote) {
+void add_quote(const LoggedJob& job, Suspect& suspect, const Quote& quote) {
   std::string line = job.cite(quote);
   if (std::ranges::count(suspect.finding.details, line) == 0)
     suspect.finding.details.push_back(std::move(line));
 }
 
-Suspect suspect_of(const Job& job, const Sightings& sightings) {
+Suspect suspect_of(const LoggedJob& job, const Sightings& sightings) {
   // The sighting that says most speaks for all.
   const Sighting& first = **std::ranges::max_element(
       sightings, {}, [](const Sighting* s) { return std::min<size_t>(s->fields.size(), 3); });
@@ -147,7 +147,7 @@ Suspect suspect_of(const Job& job, const Sightings& sightings) {
   return suspect;
 }
 
-std::vector<Suspect> judge_messages(const Job& job) {
+std::vector<Suspect> judge_messages(const LoggedJob& job) {
   const Collapse collapse(job);
   std::map<std::tuple<std::string_view, std::string, Role, bool>, size_t> index;
   std::vector<std::tuple<Sightings, Role, bool>> groups;

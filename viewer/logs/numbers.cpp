@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {
@@ -27,7 +27,7 @@ bool is_impossible(const Steps& steps) {
 }
 
 // A step line shows a value reduced over ranks, so the rank that prints it is not blamed.
-Suspect suspect_from(const Job& job, const BadValues& values, Severity severity,
+Suspect suspect_from(const LoggedJob& job, const BadValues& values, Severity severity,
                      std::string message) {
   Suspect suspect{.role = Role::symptom, .quote = values.first.quote};
   Finding& finding = suspect.finding;
@@ -50,7 +50,7 @@ Suspect suspect_from(const Job& job, const BadValues& values, Severity severity,
 
 }  // namespace
 
-std::vector<Suspect> judge_steps(const Job& job) {
+std::vector<Suspect> judge_steps(const LoggedJob& job) {
   const Steps& steps = job.log.steps;
   const bool scaled = steps.scaled || job.saw("overflow") || job.saw("half-precision");
   const int64_t lasting = steps.lasting_bad_norm.count;

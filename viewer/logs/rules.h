@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 
 namespace rankscope::logs {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formats/text/mapped_file.h"
+#include "formats/base/mapped_file.h"
 #include "viewer/logs/anchors.h"
 #include "viewer/logs/matcher.h"
 #include "viewer/logs/source.h"

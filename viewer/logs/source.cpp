@@ -11,9 +11,9 @@
 #include <set>
 #include <system_error>
 
-#include "formats/text/mapped_file.h"
-#include "formats/text/text_file.h"
-#include "formats/text/utf8.h"
+#include "formats/base/mapped_file.h"
+#include "formats/base/text_file.h"
+#include "formats/base/utf8.h"
 
 namespace rankscope::logs {
 namespace {

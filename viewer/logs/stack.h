@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 #include "viewer/logs/lines.h"
 
 namespace rankscope::logs {

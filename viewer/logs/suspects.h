@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 #include "viewer/logs/job.h"
 
 namespace rankscope::logs {
@@ -19,27 +19,27 @@ struct Suspect {
 };
 
 // From the table alone: the first sighting's texts, with the ranks and counts of all.
-Suspect suspect_of(const Job& job, const Sightings& sightings);
+Suspect suspect_of(const LoggedJob& job, const Sightings& sightings);
 
 // Adds a line of the log to the details.
-void add_quote(const Job& job, Suspect& suspect, const Quote& quote);
+void add_quote(const LoggedJob& job, Suspect& suspect, const Quote& quote);
 
 // Exceptions, device errors and whatever else has its words in the table.
-std::vector<Suspect> judge_messages(const Job& job);
+std::vector<Suspect> judge_messages(const LoggedJob& job);
 // Signals and exit codes that no message of the same process accounts for.
-std::vector<Suspect> judge_endings(const Job& job);
+std::vector<Suspect> judge_endings(const LoggedJob& job);
 // Time-outs: who waited, and for whom.
-std::vector<Suspect> judge_waits(const Job& job);
+std::vector<Suspect> judge_waits(const LoggedJob& job);
 // NaN and Inf in step lines.
-std::vector<Suspect> judge_steps(const Job& job);
+std::vector<Suspect> judge_steps(const LoggedJob& job);
 
 // These add what other lines tell of a message.
-void explain_attention(const Job& job, Suspect& suspect);
-void explain_mismatch(const Job& job, Suspect& suspect);
-void explain_further(const Job& job, Suspect& suspect);
+void explain_attention(const LoggedJob& job, Suspect& suspect);
+void explain_mismatch(const LoggedJob& job, Suspect& suspect);
+void explain_further(const LoggedJob& job, Suspect& suspect);
 
 // The launcher's reports of processes that SIGKILL ended, other than its own.
-Sightings killed_processes(const Job& job);
+Sightings killed_processes(const LoggedJob& job);
 
 template <typename T>
 void add_evidence(Suspect& suspect, std::string key, T value) {

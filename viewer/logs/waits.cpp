@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {
@@ -19,7 +19,7 @@ bool is_default_group(const Sighting& sighting) {
          (sighting.field("group").empty() && sighting.field("local_group") == "0");
 }
 
-Sightings lasting(const Job& job, Role role) {
+Sightings lasting(const LoggedJob& job, Role role) {
   Sightings found = job.with_role(role, role);
   std::erase_if(found, [&](const Sighting* sighting) { return job.survived(*sighting); });
   return found;
@@ -29,7 +29,8 @@ Sightings lasting(const Job& job, Role role) {
 using Sides = std::map<std::string, Ranks>;
 
 // Blames those who differ from a majority.
-void compare_sides(const Job& job, const Sides& sides, std::string_view noun, Suspect& suspect) {
+void compare_sides(const LoggedJob& job, const Sides& sides, std::string_view noun,
+                   Suspect& suspect) {
   Finding& finding = suspect.finding;
   Ranks all;
   const Ranks* largest = nullptr;
@@ -54,7 +55,7 @@ void compare_sides(const Job& job, const Sides& sides, std::string_view noun, Su
 
 class Waits {
  public:
-  explicit Waits(const Job& job)
+  explicit Waits(const LoggedJob& job)
       : job_(job),
         all_(lasting(job, Role::waiting)),
         cut_off_(job.ranks_of(lasting(job, Role::lost_peer))) {
@@ -285,7 +286,7 @@ class Waits {
     }
   }
 
-  const Job& job_;
+  const LoggedJob& job_;
   Sightings all_;
   Ranks cut_off_;
   Ranks waiting_;
@@ -296,9 +297,9 @@ class Waits {
 
 }  // namespace
 
-std::vector<Suspect> judge_waits(const Job& job) { return Waits(job).judge(); }
+std::vector<Suspect> judge_waits(const LoggedJob& job) { return Waits(job).judge(); }
 
-void explain_mismatch(const Job& job, Suspect& suspect) {
+void explain_mismatch(const LoggedJob& job, Suspect& suspect) {
   std::map<int64_t, int64_t> rank_of_member;
   std::map<int64_t, std::string> calls;
   bool same_numbers = true;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::profile {
 namespace {

@@ -10,13 +10,13 @@ namespace {
 using namespace analysis;
 
 void add_evidence(const Step& step, const Event& first, const Event& second, ClockLinks& links) {
-  if (first.timeline->outcome_of(*first.record) != trace::OUTCOME_DONE ||
-      second.timeline->outcome_of(*second.record) != trace::OUTCOME_DONE) {
+  if (first.rank_step->outcome_of(*first.record) != trace::OUTCOME_DONE ||
+      second.rank_step->outcome_of(*second.record) != trace::OUTCOME_DONE) {
     return;
   }
   const auto call = [&](const Event& own, const Event& other) {
-    return ClockLinks::Call{step.index_of(*own.timeline), own.record->time_ns(),
-                            own.timeline->end_of(*own.record)->time_ns(), depends_on(own, other)};
+    return ClockLinks::Call{step.index_of(*own.rank_step), own.record->time_ns(),
+                            own.rank_step->end_of(*own.record)->time_ns(), depends_on(own, other)};
   };
   links.add(call(first, second), call(second, first));
 }
@@ -80,7 +80,7 @@ std::vector<double> clock_offsets(const Step& step, const Causality& causality) 
       add_evidence(step, exchange.calls.front(), call, links);
   }
   std::vector<std::string_view> hosts;
-  for (const Timeline& timeline : step.timelines) hosts.emplace_back(timeline.header().host());
+  for (const RankStep& rank_step : step.rank_steps) hosts.emplace_back(rank_step.header().host());
   return links.offsets(hosts);
 }
 

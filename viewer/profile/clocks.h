@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "viewer/analysis/causality.h"
+#include "viewer/model/causality.h"
 
 namespace rankscope::profile {
 
@@ -43,7 +43,7 @@ class ClockLinks {
   std::map<std::pair<size_t, size_t>, Link> links_;
 };
 
-// For each timeline, the nanoseconds by which its clock is ahead of the first timeline that
+// For each rank, the nanoseconds by which its clock is ahead of the first rank that
 // collectives link it to. Made anew for each step, so that drift does not add up.
 std::vector<double> clock_offsets(const analysis::Step& step, const analysis::Causality& causality);
 

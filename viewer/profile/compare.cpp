@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/profile/profile.h"
 
 namespace rankscope::profile {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::profile {
 namespace {

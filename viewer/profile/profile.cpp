@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "formats/trace/origin.h"
-#include "viewer/analysis/trimming.h"
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/trimming.h"
 #include "viewer/profile/balance.h"
 #include "viewer/profile/memory.h"
 #include "viewer/profile/stragglers.h"
@@ -124,11 +124,11 @@ class Profiler {
   }
 
   void add(const Step& step) {
-    for (const Timeline& timeline : step.timelines) {
+    for (const RankStep& rank_step : step.rank_steps) {
       RankProfile& rank =
-          *std::ranges::lower_bound(profile_.ranks, timeline.rank(), {}, &RankProfile::rank);
-      add_point(rank.live_bytes, step.number, timeline.metric("live_bytes"));
-      add_point(rank.peak_bytes, step.number, timeline.metric("peak_bytes"));
+          *std::ranges::lower_bound(profile_.ranks, rank_step.rank(), {}, &RankProfile::rank);
+      add_point(rank.live_bytes, step.number, rank_step.metric("live_bytes"));
+      add_point(rank.peak_bytes, step.number, rank_step.metric("peak_bytes"));
     }
     if (!step.finished()) {
       unfinished_.push_back(step.number);
@@ -140,7 +140,7 @@ class Profiler {
     for (const RankTiming& timing : timings) {
       add_calls(timing, calls);
       seconds += timing.times.total() / static_cast<double>(timings.size());
-      cluster_[timing.timeline->rank()].has_device |= timing.has_device;
+      cluster_[timing.rank_step->rank()].has_device |= timing.has_device;
     }
     if (seconds == 0) return;
     has_operations_ = has_operations_ || !calls.empty();

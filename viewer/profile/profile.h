@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 
 namespace rankscope::trace {
 class Reader;

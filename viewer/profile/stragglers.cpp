@@ -8,7 +8,7 @@
 #include <numeric>
 #include <utility>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::profile {
 namespace {

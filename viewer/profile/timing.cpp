@@ -21,10 +21,10 @@ struct Interval {
 // One process's records in nanoseconds from its first in the step.
 class Clock {
  public:
-  explicit Clock(const Timeline& timeline) : timeline_(&timeline) {
-    if (!timeline.records().empty()) origin_ = timeline.records().front().time_ns();
+  explicit Clock(const RankStep& rank_step) : rank_step_(&rank_step) {
+    if (!rank_step.records().empty()) origin_ = rank_step.records().front().time_ns();
     // The host hears of a completion after it happened, so the promptest one ties the two clocks.
-    for (const Record& record : timeline.records()) {
+    for (const Record& record : rank_step.records()) {
       if (!has_device_times(record)) continue;
       const uint64_t end = record.completion().device_end_ns();
       if (!has_device_ || on_device(end) > at(record)) {
@@ -42,7 +42,7 @@ class Clock {
   }
 
   [[nodiscard]] std::optional<Interval> interval_of(const Record& begin) const {
-    const Record* end = timeline_->end_of(begin);
+    const Record* end = rank_step_->end_of(begin);
     if (end == nullptr) return std::nullopt;
     if (!has_device_times(*end)) return Interval{at(begin), std::max(at(begin), at(*end))};
     return Interval{on_device(end->completion().device_start_ns()),
@@ -54,7 +54,7 @@ class Clock {
     return host_anchor_ + nanoseconds_between(device_anchor_, time);
   }
 
-  const Timeline* timeline_;
+  const RankStep* rank_step_;
   uint64_t origin_ = 0;
   bool has_device_ = false;
   uint64_t device_anchor_ = 0;
@@ -78,7 +78,7 @@ void add_arrivals(const Step& step, const Exchange& exchange, const std::vector<
   };
   std::vector<Member> members;
   for (const Event& call : exchange.calls) {
-    const size_t t = step.index_of(*call.timeline);
+    const size_t t = step.index_of(*call.rank_step);
     if (const auto own = clocks[t].interval_of(*call.record))
       members.push_back({call, {own->begin + starts[t], own->end + starts[t]}, starts[t]});
   }
@@ -131,12 +131,12 @@ void share_out(const std::vector<Interval>& intervals, const Arrivals& arrivals,
 }
 
 // A kernel without device times ran on the host, until the next record of its scope.
-void time_kernels(const Timeline& timeline, const Clock& clock, RankTiming& timing) {
+void time_kernels(const RankStep& rank_step, const Clock& clock, RankTiming& timing) {
   std::unordered_map<uint64_t, const Record*> running;
   const auto add = [&](const Record& launch, double nanoseconds) {
     timing.kernels.push_back({&launch, {.compute = nanoseconds / second}});
   };
-  for (const Record& record : timeline.records()) {
+  for (const Record& record : rank_step.records()) {
     const auto earlier = running.find(record.has_scope_end() ? record.id() : record.scope());
     if (earlier != running.end()) {
       add(*earlier->second, clock.at(record) - clock.at(*earlier->second));
@@ -153,18 +153,18 @@ void time_kernels(const Timeline& timeline, const Clock& clock, RankTiming& timi
   }
 }
 
-std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock,
+std::optional<RankTiming> time_rank(const RankStep& rank_step, const Clock& clock,
                                     const Arrivals& arrivals) {
-  RankTiming timing{.timeline = &timeline, .has_device = clock.has_device()};
+  RankTiming timing{.rank_step = &rank_step, .has_device = clock.has_device()};
   std::vector<Interval> intervals;
   std::optional<Interval> extent;
   std::optional<Interval> device_step;
-  for (const Record& record : timeline.records()) {
+  for (const Record& record : rank_step.records()) {
     if (!record.has_scope_begin() && !record.has_collective()) continue;
     const auto interval = clock.interval_of(record);
     if (!interval) continue;
     if (record.scope_begin().kind() == trace::SCOPE_KIND_STEP &&
-        has_device_times(*timeline.end_of(record)))
+        has_device_times(*rank_step.end_of(record)))
       device_step = interval;
     if (!extent) extent = interval;
     extent = {std::min(extent->begin, interval->begin), std::max(extent->end, interval->end)};
@@ -178,7 +178,7 @@ std::optional<RankTiming> time_rank(const Timeline& timeline, const Clock& clock
   share_out(intervals, arrivals, timing.spans);
   for (const Span& span : timing.spans) timing.times.add(span.times);
   timing.times.other = std::max(0.0, (extent->end - extent->begin) / second - timing.times.total());
-  time_kernels(timeline, clock, timing);
+  time_kernels(rank_step, clock, timing);
   return timing;
 }
 
@@ -195,8 +195,8 @@ std::vector<RankTiming> time_step(const Step& step) {
   std::vector<Clock> clocks;
   std::vector<double> starts;
   uint64_t base = 0;
-  for (const Timeline& timeline : step.timelines) {
-    const Clock& clock = clocks.emplace_back(timeline);
+  for (const RankStep& rank_step : step.rank_steps) {
+    const Clock& clock = clocks.emplace_back(rank_step);
     if (base == 0) base = clock.origin();
     starts.push_back(nanoseconds_between(base, clock.origin()) - offsets[starts.size()]);
   }
@@ -206,7 +206,7 @@ std::vector<RankTiming> time_step(const Step& step) {
 
   std::vector<RankTiming> timings;
   for (size_t t = 0; t < clocks.size(); ++t) {
-    if (auto timing = time_rank(step.timelines[t], clocks[t], arrivals)) {
+    if (auto timing = time_rank(step.rank_steps[t], clocks[t], arrivals)) {
       timing->clock_offset = offsets[t] / second;
       timings.push_back(std::move(*timing));
     }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "viewer/analysis/step.h"
+#include "viewer/model/step.h"
 #include "viewer/profile/profile.h"
 
 namespace rankscope::profile {
@@ -15,7 +15,7 @@ struct Span {
 };
 
 struct RankTiming {
-  const analysis::Timeline* timeline = nullptr;
+  const analysis::RankStep* rank_step = nullptr;
   Times times;
   double clock_offset = 0;  // seconds
   bool has_device = false;

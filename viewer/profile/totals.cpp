@@ -30,7 +30,7 @@ void Totals::add(const std::vector<RankTiming>& timings, const Cluster& cluster)
   const double weight = 1 / static_cast<double>(timings.size());
   for (const RankTiming& timing : timings) {
     times_.add(timing.times, weight);
-    RankProfile& rank = ranks_[timing.timeline->rank()];
+    RankProfile& rank = ranks_[timing.rank_step->rank()];
     rank.times.add(timing.times);
     rank.clock_offset = timing.clock_offset;
     add_spans(timing, cluster, weight);
@@ -41,7 +41,7 @@ void Totals::add(const std::vector<RankTiming>& timings, const Cluster& cluster)
 }
 
 void Totals::add_spans(const RankTiming& timing, const Cluster& cluster, double weight) {
-  const int64_t rank = timing.timeline->rank();
+  const int64_t rank = timing.rank_step->rank();
   for (const Span& span : timing.spans) {
     const Record& record = *span.record;
     microbatches_ = std::max<int64_t>(microbatches_, int64_t{record.microbatch()} + 1);
@@ -64,11 +64,11 @@ void Totals::add_loads(const std::vector<RankTiming>& timings) {
   std::vector<int64_t> tokens;
   ExpertTokens experts;
   for (const RankTiming& timing : timings) {
-    add_expert_tokens(*timing.timeline, experts);
+    add_expert_tokens(*timing.rank_step, experts);
     // Middle stages may load no batch.
-    if (const int64_t own = count_tokens(*timing.timeline); own > 0) {
+    if (const int64_t own = count_tokens(*timing.rank_step); own > 0) {
       tokens.push_back(own);
-      ranks_[timing.timeline->rank()].tokens += static_cast<double>(own);
+      ranks_[timing.rank_step->rank()].tokens += static_cast<double>(own);
     }
   }
   if (tokens.size() > 1) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "viewer/analysis/placement.h"
+#include "viewer/model/placement.h"
 
 namespace rankscope::profile {
 namespace {
@@ -18,8 +18,8 @@ bool runs_over_tokens(const trace::Axis& axis) {
 }
 
 // Attention compares each token of a sequence with the others.
-std::optional<double> count_pairs(const Timeline& timeline, const Record& boundaries) {
-  const auto ends = timeline.reals(boundaries);
+std::optional<double> count_pairs(const RankStep& rank_step, const Record& boundaries) {
+  const auto ends = rank_step.reals(boundaries);
   if (!ends) return std::nullopt;
   double pairs = 0;
   for (size_t i = 1; i < ends->size(); ++i) {
@@ -30,7 +30,7 @@ std::optional<double> count_pairs(const Timeline& timeline, const Record& bounda
 }
 
 // Weights count only where no tensor has tokens: they would hide a difference in the tokens.
-double work_of(const Timeline& timeline, const Record& operation,
+double work_of(const RankStep& rank_step, const Record& operation,
                const std::vector<const Record*>& tensors) {
   const bool attends = operation.site().ends_with(".core");
   std::optional<double> with_tokens;
@@ -38,7 +38,7 @@ double work_of(const Timeline& timeline, const Record& operation,
   for (const Record* record : tensors) {
     const trace::Tensor& tensor = record->tensor();
     if (attends && tensor.name() == "cu_seqlens" && trace::is_integer(tensor.dtype())) {
-      if (const auto pairs = count_pairs(timeline, *record)) return *pairs;
+      if (const auto pairs = count_pairs(rank_step, *record)) return *pairs;
     }
     double elements = 1;
     for (const trace::Axis& axis : tensor.placement().axes())
@@ -51,19 +51,19 @@ double work_of(const Timeline& timeline, const Record& operation,
   return std::max(with_tokens.value_or(all), 1.0) * (attends ? std::max(longest, 1.0) : 1);
 }
 
-bool is_later_replica(const Timeline& timeline, const trace::Placement& placement) {
+bool is_later_replica(const RankStep& rank_step, const trace::Placement& placement) {
   return std::ranges::any_of(placement.replicated_over(), [&](const std::string& name) {
-    const trace::Group* group = find_group(timeline.header(), name);
-    return group != nullptr && !group->ranks().empty() && group->ranks(0) != timeline.rank();
+    const trace::Group* group = find_group(rank_step.header(), name);
+    return group != nullptr && !group->ranks().empty() && group->ranks(0) != rank_step.rank();
   });
 }
 
 }  // namespace
 
 void add_calls(const RankTiming& timing, StepCalls& calls) {
-  const Timeline& timeline = *timing.timeline;
+  const RankStep& rank_step = *timing.rank_step;
   std::unordered_map<uint64_t, std::vector<const Record*>> outputs;
-  for (const Record& record : timeline.records()) {
+  for (const Record& record : rank_step.records()) {
     if (record.has_tensor() && !is_capture(record)) outputs[record.scope()].push_back(&record);
   }
   for (const Span& span : timing.spans) {
@@ -72,7 +72,7 @@ void add_calls(const RankTiming& timing, StepCalls& calls) {
     Operation operation{record.site(), phase_of(record), record.scope_begin().name()};
     std::vector<const Record*>& tensors = outputs[record.id()];
     if (!tensors.empty()) operation.output = tensors.front()->tensor().name();
-    for (const Record* input : timeline.inputs(record)) tensors.push_back(input);
+    for (const Record* input : rank_step.inputs(record)) tensors.push_back(input);
 
     const auto [entry, added] = calls.try_emplace(operation);
     OperationCalls& own = entry->second;
@@ -81,14 +81,14 @@ void add_calls(const RankTiming& timing, StepCalls& calls) {
                     site_family(operation.output)};
       own.sized = !operation.output.empty();
     }
-    own.by_rank[timeline.rank()].push_back(
-        {span.times.compute, std::max(work_of(timeline, record, tensors), 1.0)});
+    own.by_rank[rank_step.rank()].push_back(
+        {span.times.compute, std::max(work_of(rank_step, record, tensors), 1.0)});
   }
 }
 
-int64_t count_tokens(const Timeline& timeline) {
+int64_t count_tokens(const RankStep& rank_step) {
   int64_t tokens = 0;
-  for (const Record& record : timeline.records()) {
+  for (const Record& record : rank_step.records()) {
     if (record.tensor().role() != trace::TENSOR_ROLE_DATA || record.tensor().name() != "tokens")
       continue;
     tokens += std::ranges::count_if(row_keys(record.tensor().placement()),
@@ -97,16 +97,16 @@ int64_t count_tokens(const Timeline& timeline) {
   return tokens;
 }
 
-void add_expert_tokens(const Timeline& timeline, ExpertTokens& tokens) {
+void add_expert_tokens(const RankStep& rank_step, ExpertTokens& tokens) {
   const int64_t experts = std::clamp<int64_t>(
-      find_integer(timeline.header().config(), "num_experts").value_or(0), 0, most_experts);
-  for (const Record& record : timeline.records()) {
+      find_integer(rank_step.header().config(), "num_experts").value_or(0), 0, most_experts);
+  for (const Record& record : rank_step.records()) {
     const trace::Tensor& tensor = record.tensor();
     if (tensor.role() != trace::TENSOR_ROLE_CHOICE || record.recompute_pass() > 0 ||
-        is_later_replica(timeline, tensor.placement())) {
+        is_later_replica(rank_step, tensor.placement())) {
       continue;
     }
-    const auto choices = timeline.integers(record);
+    const auto choices = rank_step.integers(record);
     const std::vector<int64_t> keys = row_keys(tensor.placement());
     if (!choices || keys.empty() || choices->size() % keys.size() != 0) continue;
     std::vector<int64_t>& counts = tokens[record.site()];

@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/values.h"
 #include "viewer/report/json.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 #include "viewer/profile/profile.h"
 
 namespace rankscope::report {

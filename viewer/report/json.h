@@ -4,8 +4,8 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
-#include "viewer/analysis/report.h"
-#include "viewer/analysis/summary.h"
+#include "viewer/findings/report.h"
+#include "viewer/model/summary.h"
 #include "viewer/profile/profile.h"
 
 namespace rankscope::report {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "viewer/analysis/report.h"
+#include "viewer/findings/report.h"
 
 namespace rankscope::report {
 

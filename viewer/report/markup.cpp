@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 
 namespace rankscope::report {
 

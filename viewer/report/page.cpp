@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/report/markup.h"
 
 namespace rankscope::report {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/report/markup.h"
 
 namespace rankscope::report {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/report/markup.h"
 #include "viewer/report/page.h"
 #include "viewer/report/plots.h"

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "viewer/report/profile_words.h"
 
 namespace rankscope::report {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::report {
 namespace {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/text/terminal.h"
-#include "viewer/analysis/words.h"
+#include "formats/base/terminal.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::report {
 namespace {

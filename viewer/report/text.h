@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "viewer/analysis/report.h"
-#include "viewer/analysis/summary.h"
+#include "viewer/findings/report.h"
+#include "viewer/model/summary.h"
 
 namespace rankscope::report {
 

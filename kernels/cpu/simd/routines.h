@@ -4,9 +4,9 @@
 #include <span>
 #include <string>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
 
-#include "kernels/optimizer.h"
+#include "kernels/ops/optimizer.h"
 
 namespace rankscope::kernels::cpu {
 

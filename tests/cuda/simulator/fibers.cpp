@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/rounding.h"
+#include "kernels/core/rounding.h"
 #include "tests/cuda/simulator/simulator.h"
 
 namespace rankscope::simulator {

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/dtype.h"
+#include "kernels/core/dtype.h"
+#include "kernels/core/rounding.h"
 #include "kernels/fingerprint/element.h"
-#include "kernels/rounding.h"
 
 namespace rankscope::simulator {
 

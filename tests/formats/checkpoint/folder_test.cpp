@@ -11,7 +11,7 @@
 #include <set>
 
 #include "formats/checkpoint/safetensors.h"
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"
 
 namespace {

@@ -1,6 +1,6 @@
 #include "formats/checkpoint/model_config.h"
 
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"
 
 namespace rankscope::checkpoint {

@@ -4,7 +4,7 @@
 
 #include "formats/checkpoint/stored_dtype.h"
 #include "formats/checkpoint/weights.h"
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"
 
 namespace rankscope::checkpoint {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "formats/dataset/dataset.h"
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"
 
 namespace rankscope::dataset {

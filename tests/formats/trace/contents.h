@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/reader.h"
 #include "tests/support/files.h"
 

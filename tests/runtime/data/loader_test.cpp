@@ -8,7 +8,7 @@
 #include <random>
 #include <tuple>
 
-#include "tests/formats/text/file_helpers.h"
+#include "tests/formats/base/file_helpers.h"
 
 namespace rankscope::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "tests/viewer/profile/job.h"
-#include "viewer/analysis/words.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::profile {
 namespace {

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "viewer/check/shell/syntax.h"
 #include "viewer/check/shell/variables.h"
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
-#include "formats/text/text_file.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
+#include "formats/base/text_file.h"
 #include "viewer/check/shell/interpreter.h"
 #include "viewer/check/shell/utilities.h"
 

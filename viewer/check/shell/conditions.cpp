@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "formats/text/terminal.h"
+#include "formats/base/terminal.h"
 #include "viewer/check/shell/patterns.h"
 #include "viewer/check/shell/syntax.h"
 

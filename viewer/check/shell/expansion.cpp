@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "viewer/check/shell/arithmetic.h"
 #include "viewer/check/shell/patterns.h"
 #include "viewer/check/shell/syntax.h"

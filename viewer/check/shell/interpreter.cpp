@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/check/shell/patterns.h"
 
 namespace rankscope::check::shell {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <utility>
 
-#include "formats/text/terminal.h"
-#include "viewer/gui/widgets.h"
+#include "formats/base/terminal.h"
+#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {

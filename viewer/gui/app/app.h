@@ -7,10 +7,10 @@
 #include <span>
 
 #include "viewer/gui/app/commands.h"
-#include "viewer/gui/app/loader.h"
 #include "viewer/gui/app/open_dialog.h"
-#include "viewer/gui/app/settings.h"
 #include "viewer/gui/app/workspace.h"
+#include "viewer/gui/data/loader.h"
+#include "viewer/gui/data/settings.h"
 
 namespace rankscope::gui {
 

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "viewer/gui/app/app.h"
-#include "viewer/gui/widgets.h"
+#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {

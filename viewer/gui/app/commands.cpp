@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "viewer/gui/widgets.h"
+#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {

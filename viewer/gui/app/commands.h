@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "viewer/gui/pane.h"
+#include "viewer/gui/widgets/pane.h"
 
 namespace rankscope::gui {
 

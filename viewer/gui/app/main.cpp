@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "formats/input_error.h"
-#include "formats/text/terminal.h"
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
 #include "viewer/gui/app/options.h"
 #include "viewer/gui/app/probe_file.h"
 #include "viewer/gui/app/window.h"

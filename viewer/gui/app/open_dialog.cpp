@@ -7,9 +7,9 @@
 #include <cstdlib>
 #include <utility>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "formats/trace/folder.h"
-#include "viewer/gui/widgets.h"
+#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "viewer/gui/jobs.h"
-#include "viewer/gui/probe.h"
-#include "viewer/gui/theme.h"
+#include "viewer/gui/data/jobs.h"
+#include "viewer/gui/widgets/probe.h"
+#include "viewer/gui/widgets/theme.h"
 
 namespace rankscope::gui {
 

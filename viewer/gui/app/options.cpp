@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 
 namespace rankscope::gui {
 namespace {

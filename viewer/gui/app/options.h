@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "viewer/gui/session.h"
+#include "viewer/gui/data/session.h"
 
 namespace rankscope::gui {
 

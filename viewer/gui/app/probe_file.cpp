@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "viewer/gui/app/replace_file.h"
+#include "viewer/gui/data/replace_file.h"
 
 namespace rankscope::gui {
 namespace {

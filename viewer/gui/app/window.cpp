@@ -18,7 +18,7 @@
 #include <thread>
 #include <utility>
 
-#include "formats/input_error.h"
+#include "formats/base/input_error.h"
 #include "viewer/gui/app/fonts.h"
 
 namespace rankscope::gui {

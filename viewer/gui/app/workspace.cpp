@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "viewer/gui/widgets.h"
+#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {

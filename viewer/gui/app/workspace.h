@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
-#include "viewer/gui/app/settings.h"
-#include "viewer/gui/pane.h"
+#include "viewer/gui/data/settings.h"
+#include "viewer/gui/widgets/pane.h"
 
 namespace rankscope::gui {
 

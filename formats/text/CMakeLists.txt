@@ -1,3 +1,0 @@
-add_library(rankscope_text STATIC
-  mapped_file.cpp python_json.cpp terminal.cpp text_file.cpp utf8.cpp)
-target_link_libraries(rankscope_text PUBLIC rankscope_settings PRIVATE fmt::fmt)

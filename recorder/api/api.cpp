@@ -1,0 +1,329 @@
+// The C ABI. No exception leaves it: calls that can throw return a status, and the rest cannot.
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <system_error>
+
+#include "formats/base/input_error.h"
+#include "rankscope/rankscope.h"
+#include "recorder/api/recording.h"
+#include "recorder/api/tensors.h"
+#include "recorder/storage/earlier_attempts.h"
+
+struct RankscopeRecorder final : rankscope::recorder::Recording {
+  using Recording::Recording;
+};
+
+namespace rankscope::recorder {
+namespace {
+
+constinit thread_local std::array<char, 1024> last_error{};
+
+int32_t fail(int32_t status, const std::exception& error) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", error.what());
+  return status;
+}
+
+template <typename Work>
+int32_t status_of(const Work& work) {
+  last_error[0] = '\0';
+  try {
+    work();
+    return RANKSCOPE_OK;
+  } catch (const Failure& error) {
+    return fail(error.status(), error);
+  } catch (const InputError& error) {
+    return fail(RANKSCOPE_ERROR_IO, error);
+  } catch (const std::system_error& error) {
+    return fail(RANKSCOPE_ERROR_IO, error);
+  } catch (const std::exception& error) {
+    return fail(RANKSCOPE_ERROR_INTERNAL, error);
+  }
+}
+
+bool is_active(const Recording* recording) {
+  return recording != nullptr && !recording->disowned();
+}
+
+// The recorder that asked to be closed at exit, until it is closed.
+constinit std::atomic<RankscopeRecorder*> closes_at_exit = nullptr;
+
+// Unlike atexit, on_exit is told the code, which Python does not tell its own exit handlers.
+void close_at_exit(RankscopeRecorder* recorder) {
+  [[maybe_unused]] static const int registered = on_exit(
+      [](int code, void* /*unused*/) { rankscope_close(closes_at_exit.load(), code & 0xff, 0); },
+      nullptr);
+  closes_at_exit = recorder;
+}
+
+// A null `where` lies outside any step.
+class Where {
+ public:
+  explicit Where(const RankscopeWhere* where) : given_(where == nullptr ? &outside_steps : where) {}
+  explicit operator bool() const { return static_cast<bool>(given_); }
+  const RankscopeWhere& operator*() const { return *given_; }
+
+ private:
+  Given<RankscopeWhere> given_;
+};
+
+// Runs `work(where)`, if there is a recorder and the argument can be read.
+template <typename Work>
+void with_arguments(Recording* recording, const RankscopeWhere* where, const Work& work) {
+  if (!is_active(recording)) return;
+  if (const Where place(where); place) [[likely]] {
+    work(*place);
+  } else {
+    recording->refuse("a RankscopeWhere lacks its struct_size");
+  }
+}
+
+// The same with `work(where, body)`.
+template <typename Struct, typename Work>
+void with_arguments(Recording* recording, const RankscopeWhere* where, const Struct* body,
+                    const Work& work) {
+  with_arguments(recording, where, [&](const RankscopeWhere& place) {
+    if (const Given given(body); given) [[likely]] {
+      work(place, *given);
+    } else {
+      recording->refuse("a struct is null, or lacks its struct_size");
+    }
+  });
+}
+
+// Returns the envelope's id, or 0 if the record was lost.
+template <typename Struct>
+RankscopeId write(Recording& recording, ThreadRing* ring, Priority priority,
+                  const Envelope& envelope, const Struct& body) {
+  const auto put = [&](Encoder& out) { put_body(out, body); };
+  return recording.write(ring, priority, envelope, put) ? envelope.id : 0;
+}
+
+template <typename Struct>
+RankscopeId begin(Recording* recording, const RankscopeWhere* where, const Struct* given) {
+  RankscopeId id = 0;
+  with_arguments(recording, where, given, [&](const RankscopeWhere& place, const Struct& body) {
+    ThreadRing* ring = recording->thread_ring();
+    if (recording->selects(place)) {
+      id = write(*recording, ring, Priority::ordinary, {&place, recording->next_id()}, body);
+    }
+    if (ring != nullptr) ring->place.begin(place, id);
+  });
+  return id;
+}
+
+template <typename Struct>
+void write_outcome(Recording* recording, const RankscopeWhere* where, const Struct* given,
+                   uint32_t anomalies) {
+  with_arguments(recording, where, given, [&](const RankscopeWhere& place, const Struct& body) {
+    write(*recording, recording->thread_ring(), Priority::essential, {&place, 0, anomalies}, body);
+  });
+}
+
+uint32_t failure_if(bool failed) { return failed ? enums::anomaly_failure : 0; }
+
+uint32_t anomalies_of(int32_t outcome) {
+  return failure_if(outcome == RANKSCOPE_OUTCOME_FAILED || outcome == RANKSCOPE_OUTCOME_TIMED_OUT);
+}
+
+uint32_t anomalies_of(const RankscopeDecision& decision) {
+  const std::string_view requested = Encoder::view(decision.requested);
+  const std::string_view chosen = Encoder::view(decision.chosen);
+  if (chosen.empty()) return enums::anomaly_failure;
+  return !requested.empty() && requested != chosen ? enums::anomaly_fallback : 0;
+}
+
+// Other metrics may be infinite by design, as a best loss is at first.
+uint32_t anomalies_of(std::string_view metric, double value) {
+  const bool bad = !std::isfinite(value) && (metric == "loss" || metric == "grad_norm");
+  return bad ? enums::anomaly_non_finite : 0;
+}
+
+// The record of a failure is worth the ring's headroom.
+Priority priority_for(uint32_t anomalies) {
+  return (anomalies & enums::anomaly_failure) != 0 ? Priority::essential : Priority::ordinary;
+}
+
+}  // namespace
+}  // namespace rankscope::recorder
+
+using namespace rankscope::recorder;
+
+uint32_t rankscope_abi_version() { return RANKSCOPE_ABI_VERSION; }
+
+const char* rankscope_last_error() { return last_error.data(); }
+
+int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** recorder) {
+  return status_of([&] {
+    if (recorder != nullptr) *recorder = nullptr;
+    const Given given(options);
+    if (recorder == nullptr || !given) {
+      throw Failure(
+          RANKSCOPE_ERROR_ARGUMENT,
+          "rankscope_open needs options with their struct_size, and a place for the result");
+    }
+    Settings settings(*given);
+    settings.claim_folder();
+    if (settings.max_bytes != 0) settings.fit_into_share(shrink_earlier_attempts(settings));
+    *recorder =
+        std::make_unique<RankscopeRecorder>(std::move(settings), record_device_result).release();
+    if ((given->flags & RANKSCOPE_OPEN_TRACE_KERNELS) != 0)
+      (*recorder)->devices().trace_kernels(*recorder);
+    if ((given->flags & RANKSCOPE_OPEN_CLOSE_AT_EXIT) != 0) close_at_exit(*recorder);
+  });
+}
+
+int32_t rankscope_describe(RankscopeRecorder* recorder, int32_t section,
+                           const RankscopeAttribute* attributes, size_t count) {
+  return status_of([&] {
+    if (is_active(recorder)) recorder->describe(section, {attributes, count});
+  });
+}
+
+int32_t rankscope_declare_group(RankscopeRecorder* recorder, const char* name, const int32_t* ranks,
+                                size_t count) {
+  return status_of([&] {
+    if (is_active(recorder)) recorder->declare_group(name, given_span(ranks, count));
+  });
+}
+
+int32_t rankscope_flush(RankscopeRecorder* recorder) {
+  return status_of([&] {
+    if (is_active(recorder)) recorder->flush();
+  });
+}
+
+int32_t rankscope_close(RankscopeRecorder* recorder, int32_t exit_code, uint32_t flags) {
+  return status_of([&] {
+    // A forked child cannot free it: its locks and its thread belong to the parent.
+    if (!is_active(recorder)) return;
+    RankscopeRecorder* expected = recorder;
+    closes_at_exit.compare_exchange_strong(expected, nullptr);
+    const std::unique_ptr<RankscopeRecorder> owned(recorder);
+    owned->close(exit_code, (flags & RANKSCOPE_CLOSE_INTERRUPTED) != 0);
+  });
+}
+
+[[gnu::flatten]] RankscopeId rankscope_begin_scope(RankscopeRecorder* recorder,
+                                                   const RankscopeWhere* where,
+                                                   const RankscopeScope* scope) {
+  return begin(recorder, where, scope);
+}
+
+RankscopeId rankscope_begin_collective(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                                       const RankscopeCollective* collective) {
+  return begin(recorder, where, collective);
+}
+
+[[gnu::flatten]] void rankscope_end(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                                    RankscopeId id, int32_t outcome, const char* message) {
+  if (id == 0) return;
+  with_arguments(recorder, where, [&](const RankscopeWhere& place) {
+    ThreadRing* ring = recorder->thread_ring();
+    recorder->write(ring, Priority::essential, {&place, id, anomalies_of(outcome), true},
+                    [&](Encoder& out) { put_scope_end(out, outcome, message); });
+    if (ring != nullptr) ring->place.end(id);
+  });
+}
+
+RankscopeId rankscope_launch(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                             const RankscopeLaunch* launch) {
+  RankscopeId id = 0;
+  with_arguments(recorder, where, launch, [&](const auto& place, const auto& body) {
+    if (!recorder->selects(place)) return;
+    const uint32_t anomalies = failure_if(!Encoder::view(body.error).empty());
+    id = write(*recorder, recorder->thread_ring(), priority_for(anomalies),
+               {&place, recorder->next_id(), anomalies}, body);
+  });
+  return id;
+}
+
+int32_t rankscope_traces_kernels(RankscopeRecorder* recorder) {
+  return is_active(recorder) && recorder->devices().traces_kernels() ? 1 : 0;
+}
+
+int32_t rankscope_current_place(RankscopeRecorder* recorder, RankscopeWhere* where) {
+  if (!is_active(recorder) || where == nullptr || Devices::starting()) return 0;
+  const ThreadRing* ring = recorder->thread_ring();
+  if (ring == nullptr) return 0;
+  RankscopeWhere place = ring->place.get();
+  place.struct_size = std::min<uint32_t>(where->struct_size, sizeof(place));
+  std::memcpy(where, &place, place.struct_size);
+  return 1;
+}
+
+void rankscope_complete(RankscopeRecorder* recorder, const RankscopeWhere* where, RankscopeId id,
+                        const RankscopeCompletion* completion) {
+  if (id == 0) return;
+  with_arguments(recorder, where, completion, [&](const auto& place, const auto& body) {
+    const uint32_t anomalies = anomalies_of(body.outcome);
+    write(*recorder, recorder->thread_ring(), priority_for(anomalies), {&place, id, anomalies},
+          body);
+  });
+}
+
+void rankscope_decision(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                        const RankscopeDecision* decision) {
+  with_arguments(recorder, where, decision, [&](const auto& place, const auto& body) {
+    if (!recorder->selects(place)) return;
+    const uint32_t anomalies = anomalies_of(body);
+    write(*recorder, recorder->thread_ring(), priority_for(anomalies), {&place, 0, anomalies},
+          body);
+  });
+}
+
+int32_t rankscope_wants_tensors(RankscopeRecorder* recorder, const RankscopeWhere* where) {
+  const Where place(where);
+  const bool wanted = is_active(recorder) && place && selects_tensors(*recorder, *place);
+  return wanted ? recorder->settings().level : 0;
+}
+
+RankscopeId rankscope_tensor(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                             const RankscopeTensor* tensor, uint32_t* saw) {
+  RecordedTensor recorded;
+  with_arguments(recorder, where, tensor, [&](const auto& place, const auto& body) {
+    recorded = record_tensor(*recorder, place, body);
+  });
+  if (saw != nullptr) *saw = recorded.saw;
+  return recorded.id;
+}
+
+void rankscope_tensor_result(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                             RankscopeId tensor, const RankscopeFingerprint* result) {
+  if (tensor == 0) return;
+  with_arguments(recorder, where, result, [&](const auto& place, const auto& body) {
+    record_tensor_result(*recorder, place, tensor, body);
+  });
+}
+
+void rankscope_failed_check(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                            const RankscopeFailedCheck* check) {
+  write_outcome(recorder, where, check, enums::anomaly_failure);
+}
+
+void rankscope_metric(RankscopeRecorder* recorder, const RankscopeWhere* where, const char* name,
+                      double value) {
+  with_arguments(recorder, where, [&](const RankscopeWhere& place) {
+    const uint32_t anomalies = anomalies_of(Encoder::view(name), value);
+    recorder->write(recorder->thread_ring(), Priority::ordinary, {&place, 0, anomalies},
+                    [&](Encoder& out) { put_metric(out, name, value); });
+  });
+}
+
+void rankscope_death(RankscopeRecorder* recorder, const RankscopeWhere* where,
+                     const RankscopeDeath* death) {
+  write_outcome(recorder, where, death, enums::anomaly_death);
+}
+
+void rankscope_count_lost(RankscopeRecorder* recorder, uint64_t count) {
+  if (is_active(recorder)) recorder->count_lost(enums::loss_cause_upstream, count);
+}
+
+uint64_t rankscope_lost_records(RankscopeRecorder* recorder) {
+  return is_active(recorder) ? recorder->lost_records() : 0;
+}

@@ -1,0 +1,31 @@
+// Tensor records: what each level keeps of a tensor, and how it is encoded.
+#pragma once
+
+#include <cstdint>
+
+#include "rankscope/rankscope.h"
+#include "recorder/api/recording.h"
+
+namespace rankscope::recorder {
+
+// Integer and bool tensors up to this size are stored exactly at the fingerprint level.
+inline constexpr uint64_t exact_integer_bytes = uint64_t{1} << 20;
+
+// Whether the level and the filters let a tensor through that is not a capture.
+bool selects_tensors(const Recording& recording, const RankscopeWhere& where);
+
+struct RecordedTensor {
+  RankscopeId id = 0;
+  uint32_t saw = 0;  // RANKSCOPE_SAW_*
+};
+
+RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
+                             const RankscopeTensor& tensor);
+
+void record_device_result(Recording& recording, const Devices::Pending& pending,
+                          const DeviceResult& result);
+
+void record_tensor_result(Recording& recording, const RankscopeWhere& where, RankscopeId id,
+                          const RankscopeFingerprint& result);
+
+}  // namespace rankscope::recorder

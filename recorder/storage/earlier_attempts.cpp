@@ -1,0 +1,144 @@
+#include "recorder/storage/earlier_attempts.h"
+
+#include <sys/file.h>
+
+#include <cerrno>
+#include <chrono>
+#include <cinttypes>
+#include <cstdio>
+#include <map>
+#include <stdexcept>
+#include <system_error>
+#include <thread>
+#include <tuple>
+
+#include "formats/trace/ring_reader.h"
+#include "formats/trace/shrink.h"
+#include "recorder/storage/ring_set.h"
+
+namespace rankscope::recorder {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Earlier {
+  trace::ProcessIdentity identity;
+  trace::TraceFiles files;
+
+  [[nodiscard]] uint64_t bytes() const {
+    uint64_t total = 0;
+    for (const auto* list : {&files.segments, &files.rings}) {
+      for (const fs::path& file : *list) {
+        std::error_code gone;
+        const uint64_t size = fs::file_size(file, gone);
+        if (!gone) total += size;
+      }
+    }
+    return total;
+  }
+};
+
+// By attempt. If the world has shrunk, the ranks that remain divide the files of the others.
+std::vector<Earlier> find_earlier(const Settings& settings) {
+  std::map<std::tuple<uint32_t, uint32_t, uint64_t>, Earlier> found;
+  const trace::TraceFiles all = trace::list_trace_files(settings.folder);
+  for (const auto list : {&trace::TraceFiles::segments, &trace::TraceFiles::rings}) {
+    for (const fs::path& file : all.*list) {
+      trace::ProcessIdentity owner;
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): no number can overflow.
+      const int fields = std::sscanf(file.filename().c_str(), "rank%9u.attempt%9u.%16" SCNx64,
+                                     &owner.rank, &owner.attempt, &owner.process_id);
+      if (fields != 3 || owner.attempt >= settings.identity.attempt ||
+          owner.rank % settings.world_size != settings.identity.rank)
+        continue;
+      Earlier& process = found[{owner.attempt, owner.rank, owner.process_id}];
+      process.identity = owner;
+      (process.files.*list).push_back(file);
+    }
+  }
+  std::vector<Earlier> earlier;
+  for (auto& [key, process] : found) earlier.push_back(std::move(process));
+  return earlier;
+}
+
+uint64_t bytes_of(const std::vector<Earlier>& processes) {
+  uint64_t total = 0;
+  for (const Earlier& process : processes) total += process.bytes();
+  return total;
+}
+
+// Waits until the heartbeat either moves or is too old.
+bool heart_beats(const fs::path& ring) {
+  constexpr uint64_t silence_ns = 3'000'000'000;
+  const auto heartbeat = [&] {
+    return trace::snapshot_ring(ring).value_or(trace::RingSnapshot()).heartbeat_unix_ns;
+  };
+  const uint64_t first = heartbeat();
+  const uint64_t deadline = std::min(first, now_ns(CLOCK_REALTIME)) + silence_ns;
+  while (now_ns(CLOCK_REALTIME) < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    if (heartbeat() != first) return true;
+  }
+  return false;
+}
+
+// Such as the training, when an evaluation starts beside it.
+bool is_running(const Earlier& process) {
+  const fs::path name = process.identity.file_prefix() + "stream" +
+                        std::to_string(trace::process_stream) + std::string(trace::ring_extension);
+  const auto ring = std::ranges::find(process.files.rings, name, &fs::path::filename);
+  if (ring == process.files.rings.end()) return false;
+  try {
+    const trace::File file = trace::File::open(*ring);
+    // Locks may be unsupported, or not reach other hosts.
+    if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0)
+      return errno == EWOULDBLOCK || heart_beats(*ring);
+    return trace::is_network_file_system(ring->parent_path()) && heart_beats(*ring);
+  } catch (const std::exception&) {
+    return true;  // It may be closing, and nothing else can be known.
+  }
+}
+
+void remove_files(const Earlier& process) {
+  for (const auto* list : {&process.files.segments, &process.files.rings}) {
+    std::error_code ignored;
+    for (const fs::path& file : *list) fs::remove(file, ignored);
+  }
+}
+
+}  // namespace
+
+uint64_t shrink_earlier_attempts(const Settings& settings) {
+  std::vector<Earlier> earlier = find_earlier(settings);
+  uint64_t room = settings.max_bytes / 2;
+  if (const uint64_t bytes = bytes_of(earlier); bytes <= room) return bytes;
+
+  std::erase_if(earlier, is_running);
+  if (bytes_of(earlier) <= room) return bytes_of(find_earlier(settings));
+
+  const uint32_t first = earlier.front().identity.attempt;
+  const uint32_t latest = earlier.back().identity.attempt;
+  std::vector<Earlier> kept;
+  for (Earlier& process : earlier) {
+    if (process.identity.attempt == first || process.identity.attempt == latest) {
+      kept.push_back(std::move(process));
+    } else {
+      remove_files(process);
+    }
+  }
+  // What a small one does not need goes to the others.
+  std::ranges::sort(kept, {}, &Earlier::bytes);
+  for (size_t i = 0; i < kept.size(); ++i) {
+    const uint64_t portion = room / (kept.size() - i);
+    const uint64_t bytes = kept[i].bytes();
+    room -= std::min(portion, bytes);
+    try {
+      if (bytes > portion) trace::shrink_process(kept[i].files, kept[i].identity, portion);
+    } catch (const std::exception& error) {
+      warn(settings.identity.rank, "an earlier attempt stays above the size limit", error.what());
+    }
+  }
+  return bytes_of(find_earlier(settings));
+}
+
+}  // namespace rankscope::recorder

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "formats/trace/segment_writer.h"
+#include "rankscope/rankscope.h"
+#include "recorder/storage/filters.h"
+
+namespace rankscope::recorder {
+
+// RankscopeOptions, checked and with the defaults filled in.
+struct Settings {
+  // Throws Failure.
+  explicit Settings(const RankscopeOptions& options);
+
+  // Creates the folder. Throws Failure if it holds another run.
+  void claim_folder() const;
+  // Under a size limit, takes what earlier attempts left from the share, and lowers the other sizes
+  // to fit the rest.
+  void fit_into_share(uint64_t earlier_bytes);
+
+  // The thread that records first usually records most.
+  [[nodiscard]] uint64_t ring_bytes_of(uint32_t stream) const;
+
+  std::filesystem::path folder;
+  std::string run_id;
+  trace::ProcessIdentity identity;
+  uint32_t world_size;
+  int32_t level;
+  std::string steps_text;
+  std::string sites_text;
+  std::string ranks_text;
+  NumberFilter steps;
+  SitePatterns sites;
+  SitePatterns row_projection_sites;
+  bool rank_selected;
+  uint64_t max_bytes;  // this process's share; 0 without a limit
+  uint64_t ring_bytes;
+  uint64_t segment_bytes;
+  uint64_t capture_bytes;
+  bool records_wait;
+  bool captures_wait;
+  bool catch_signals;
+  bool read_devices;
+  bool use_openmp;
+  int traceback_descriptor;
+};
+
+}  // namespace rankscope::recorder

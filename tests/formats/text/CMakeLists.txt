@@ -1,1 +1,0 @@
-rankscope_add_test(text_test SOURCES text_test.cpp LIBRARIES rankscope_text)

@@ -1,1 +1,0 @@
-rankscope_add_test(viewer_state_test SOURCES state_test.cpp LIBRARIES rankscope_gui_state)

@@ -1,1 +1,0 @@
-rankscope_add_test(timeline_test SOURCES timeline_test.cpp LIBRARIES rankscope_timeline rankscope_analysis)

@@ -1,0 +1,284 @@
+#include "viewer/diff/align/alignment.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "viewer/diff/measure/comparison.h"
+#include "viewer/diff/step_diff.h"
+#include "viewer/model/keys.h"
+
+namespace rankscope::analysis {
+namespace {
+
+bool says(const Run& run, std::string_view key, const char* text) {
+  return find_value(run.header().layout(), key) == Value(std::string(text));
+}
+
+// Nothing told the writer what the ranks do, so it placed activations as if each had its own
+// samples.
+bool is_assumed(const Run& run) { return says(run, "placements", "assumed"); }
+
+bool has_axis(const trace::Placement& placement, trace::AxisRole role) {
+  return std::ranges::count(placement.axes(), role, &trace::Axis::role) > 0;
+}
+
+// Its columns run over positions too, so they move with the padding.
+bool depends_on_padding(const trace::Placement& placement) {
+  if (!has_axis(placement, trace::AXIS_ROLE_POSITION)) return placement.axes_size() > 2;
+  return placement.axes_size() == 4 && placement.axes(2).role() == trace::AXIS_ROLE_POSITION &&
+         placement.axes(3).extent() == placement.axes(2).extent();
+}
+
+void move_tokens(Step& step, const KeyMap& map, const SampleMatch& match) {
+  edit_tensors(step, [&](const Event& piece, trace::Tensor& tensor) {
+    const trace::Placement& placement = tensor.placement();
+    if (!has_tokens(placement) || !is_placed(placement) || !tensor.has_fingerprint()) return;
+    const bool by_sample = !has_axis(placement, trace::AXIS_ROLE_POSITION) &&
+                           !has_axis(placement, trace::AXIS_ROLE_TOKEN);
+    if (match.trimmed && depends_on_padding(placement)) {
+      tensor.set_role(trace::TENSOR_ROLE_LOCAL);
+      return;
+    }
+    std::vector<int64_t> keys = row_keys(placement);
+    const bool known = std::ranges::all_of(keys, [&](int64_t& key) {
+      const auto moved = by_sample ? map.sample(key) : map.token(key);
+      key = moved.value_or(-1);
+      return moved.has_value();
+    });
+    if (!known || !rekey(tensor, keys, match.positions, piece.rank_step->header().sketch()))
+      tensor.mutable_placement()->set_unknown(true);
+  });
+}
+
+// A token that changed expert is judged at the router. Each run's experts keep the rows of both.
+void key_expert_rows(Step& step, const Routes& own, const Routes& other) {
+  edit_tensors(step, [&](const Event& piece, trace::Tensor& tensor) {
+    auto rows = own.rows_of(piece);
+    if (!rows) return;
+    for (int64_t& key : rows->keys) {
+      if (!other.may_hold(rows->router, key)) key = -1;
+    }
+    rekey(tensor, rows->keys, rows->positions, piece.rank_step->header().sketch());
+  });
+}
+
+std::set<std::tuple<int64_t, int32_t, int64_t>> samples_by_microbatch(const Step& step) {
+  std::set<std::tuple<int64_t, int32_t, int64_t>> held;
+  for (const RankStep& rank_step : step.rank_steps) {
+    std::set<int32_t> seen;
+    for (const Record& record : rank_step.records()) {
+      const trace::Placement& placement = record.tensor().placement();
+      if (!has_tokens(placement) || !seen.insert(record.microbatch()).second) continue;
+      for (const int64_t sample : coverage_of(placement).samples)
+        held.emplace(rank_step.rank(), record.microbatch(), sample);
+    }
+  }
+  return held;
+}
+
+// ---- The factor on gradients before their reduction ----
+
+struct Ratio {
+  double factor = 1;
+  double rest = 0;  // the relative error that the factor leaves
+};
+
+std::optional<Ratio> ratio_of(const WholeTensor* a, const WholeTensor* b) {
+  if (a == nullptr || b == nullptr || a->is_local() || b->is_local()) return std::nullopt;
+  double aa = 0;
+  double ab = 0;
+  double bb = 0;
+  for (const Part& part : compare(*a, *b, {.whole = true, .with_profiles = false}).parts) {
+    if (part.a.non_finite + part.b.non_finite > 0) return std::nullopt;
+    aa += squared_norm(part.a.sketch);
+    ab += dot(part.a.sketch, part.b.sketch);
+    bb += squared_norm(part.b.sketch);
+  }
+  if (!(ab > 0)) return std::nullopt;
+  return Ratio{ab / aa, std::sqrt(std::max(1 - ab / aa * ab / bb, 0.0))};
+}
+
+// The median over the gradients that the optimizer got.
+std::optional<double> final_ratio(const Assembly& a, const Assembly& b) {
+  std::vector<double> factors;
+  for (const auto& [key, tensor] : b.tensors()) {
+    TensorKey reduced = key;
+    reduced.reduction = trace::REDUCTION_AFTER;
+    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
+        (key != reduced && b.find(reduced) != nullptr)) {
+      continue;
+    }
+    if (const auto ratio = ratio_of(counterpart(a, reduced), &tensor))
+      factors.push_back(ratio->factor);
+  }
+  if (factors.empty()) return std::nullopt;
+  const auto middle = factors.begin() + std::ssize(factors) / 2;
+  std::ranges::nth_element(factors, middle);
+  return *middle;
+}
+
+// The nearest whole number, or inverse of one.
+double nearest_size(double factor) {
+  return factor >= 1 ? std::round(factor) : 1 / std::round(1 / factor);
+}
+
+// A job may divide its loss before the backward pass, or its gradients after it. What has cancelled
+// by the time that the optimizer runs is no difference.
+double cancelled_factor(const StepView& a, const StepView& b, bool open) {
+  const auto [reference, own] =
+      first_shared(a.assembly, b.assembly, trace::TENSOR_ROLE_ACTIVATION_GRADIENT);
+  const auto first = ratio_of(reference, own);
+  if (!first) return 1;
+  const double size = nearest_size(first->factor);
+  const bool is_size = std::abs(first->factor / size - 1) <= std::max(first->rest, 1e-5);
+  if (is_size && size == 1) return 1;
+  const auto last = final_ratio(a.assembly, b.assembly);
+  if (last && std::abs(std::log(*last)) < std::abs(std::log(first->factor)) / 4)
+    return is_size ? size : first->factor;
+  if (!open) return 1;
+  // Something is wrong. Whether the job sums or averages over its ranks is still not part of it.
+  const auto is_group_size = [&](double factor) {
+    const auto ranks = static_cast<double>((factor >= 1 ? b : a).run.world_size());
+    return std::fmod(ranks, std::round(std::max(factor, 1 / factor))) == 0;
+  };
+  if (std::abs(first->factor / size - 1) < 0.1 && is_group_size(size)) return size;
+  const double divisor = nearest_size(first->factor / last.value_or(1));
+  return is_group_size(divisor) ? divisor : 1;
+}
+
+void scale_early_gradients(StepView& view, double factor) {
+  edit_tensors(view.step, [&](const Event&, trace::Tensor& tensor) {
+    if (tensor.role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT ||
+        (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
+         tensor.reduction() == trace::REDUCTION_BEFORE)) {
+      tensor.set_scale(scale_of(tensor) * factor);
+    }
+  });
+}
+
+bool has_reduced_gradients(const Assembly& assembly) {
+  return std::ranges::any_of(assembly.tensors(), [](const auto& entry) {
+    return entry.second.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
+           entry.first.reduction == trace::REDUCTION_AFTER;
+  });
+}
+
+Finding note(std::string message, std::string detail, std::string advice = {}) {
+  return {.kind = Kind::config,
+          .severity = Severity::note,
+          .message = std::move(message),
+          .details = {std::move(detail)},
+          .advice = std::move(advice)};
+}
+
+}  // namespace
+
+// Leaves `match` empty unless its samples can be trusted.
+void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& y,
+                           std::optional<SampleMatch>& match) {
+  // Two runs that both repeat their batch on several ranks would also agree in their samples.
+  const bool one_known = is_assumed(a.run) != is_assumed(b.run);
+  const bool in_a = is_assumed(a.run);
+  const auto is_confirmed = [&] {
+    return one_known && match && match->same_batch &&
+           (in_a ? match->readers.first == a.run.ranks() : match->readers.second == b.run.ranks());
+  };
+  if (!whole_weights_) {
+    whole_weights_.emplace(find_whole_weights(a, b.assembly, is_confirmed()),
+                           find_whole_weights(b, a.assembly, is_confirmed()));
+  }
+  const bool same_model = !(in_a ? whole_weights_->first : whole_weights_->second).empty();
+  if (is_confirmed() && inferred_ != Inferred::shared_batch) {
+    inferred_ = Inferred::data_parallel;
+  } else if (inferred_ != Inferred::data_parallel && one_known && same_model && match &&
+             merge_samples_of_ranks(in_a ? x : y, (in_a ? a : b).run.world_size())) {
+    match = match_samples(Assembly(x), Assembly(y));
+    if (is_confirmed()) inferred_ = Inferred::shared_batch;
+    if (inferred_ != Inferred::shared_batch) match.reset();
+    if (match) match->same_keys = false;
+  } else if (inferred_ != Inferred::data_parallel) {
+    match.reset();
+  }
+  const bool with_terms = match && inferred_ == Inferred::data_parallel;
+  place_weights(x, whole_weights_->first, with_terms);
+  place_weights(y, whole_weights_->second, with_terms);
+}
+
+Aligned Aligner::align(const StepView& a, const StepView& b) {
+  if (!counts_samples(a.run) && !counts_samples(b.run)) return {};
+  std::optional<SampleMatch> match = match_samples(a.assembly, b.assembly);
+  Step x = a.step;
+  Step y = b.step;
+  cut_otherwise_ = cut_otherwise_ || (match && match->cut_otherwise);
+  if (match && match->cut_otherwise) match.reset();
+  if (!same_layout_ && (is_assumed(a.run) || is_assumed(b.run))) infer_layout(a, b, x, y, match);
+  if (match && !match->same_keys) {
+    projected_ = true;
+    move_tokens(x, match->a, *match);
+    move_tokens(y, match->b, *match);
+  } else if (!match && !same_layout_) {
+    unplace_tokens(x);
+    unplace_tokens(y);
+  }
+  if (match && inferred_ == Inferred::shared_batch) {
+    const bool in_a = is_assumed(a.run);
+    place_copies_and_terms(in_a ? x : y, in_a ? y : x);
+  }
+  const Routes routes_a(x);
+  const Routes routes_b(y);
+  key_expert_rows(x, routes_a, routes_b);
+  key_expert_rows(y, routes_b, routes_a);
+
+  Aligned aligned{.same_cut =
+                      !same_layout_ || samples_by_microbatch(x) == samples_by_microbatch(y)};
+  aligned.a = std::make_unique<StepView>(a.run, std::move(x));
+  aligned.b = std::make_unique<StepView>(b.run, std::move(y));
+
+  const bool open = !same_layout_ && (says(a.run, "gradient_scale", "open") ||
+                                      says(b.run, "gradient_scale", "open"));
+  const double factor = cancelled_factor(*aligned.a, *aligned.b, open);
+  if (factor == 1) return aligned;
+  if (!open && !cancelled_factor_ && std::abs(factor - 1) > 0.1) cancelled_factor_ = factor;
+  // Where a run has no reduced gradients, its terms are what the optimizer got.
+  if (has_reduced_gradients(b.assembly)) {
+    scale_early_gradients(*aligned.b, factor);
+  } else {
+    scale_early_gradients(*aligned.a, 1 / factor);
+  }
+  return aligned;
+}
+
+std::vector<Finding> Aligner::notes(bool diverged) const {
+  std::vector<Finding> notes;
+  if (projected_ && inferred_ != Inferred::shared_batch) {
+    notes.push_back(
+        note("The runs divide the batch differently, so samples were matched by their content",
+             "Activations were compared through one number a token, which is weaker evidence than "
+             "their sketches. Samples have the numbers that they have in A."));
+  }
+  if (inferred_ == Inferred::shared_batch) {
+    notes.push_back(note("No wrapper says what the ranks do, and each reads the whole batch",
+                         "A tensor of the full size was taken as a replica, or as a term of a sum "
+                         "where that fits. Smaller ones were left out."));
+  }
+  if (inferred_ == Inferred::data_parallel) {
+    notes.push_back(note("No wrapper says what the ranks do, so they were taken as data parallel",
+                         "Together they read the other run's batch."));
+  }
+  if (cut_otherwise_) {
+    notes.push_back(note("The runs read the same tokens, but cut into other sequences",
+                         "So their activations cannot be compared.",
+                         "If ranks split each sequence, say how: rankscope record --rules FILE."));
+  }
+  if (cancelled_factor_ && !diverged) {
+    notes.push_back(
+        note(fmt::format("Within the backward pass, B's gradients are {:.4g} times A's",
+                         *cancelled_factor_),
+             "That is harmless: the factor has cancelled when the optimizer gets them."));
+  }
+  return notes;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,48 @@
+// Makes comparable what the ranks of a PyTorch job could not place by themselves: which sample is
+// which, whose tokens an expert got, and when gradients are divided. See docs/placements.md.
+#pragma once
+
+#include <memory>
+
+#include "viewer/diff/align/samples.h"
+#include "viewer/diff/align/unknown_layout.h"
+
+namespace rankscope::analysis {
+
+struct Aligned {
+  // Copies of the step in the reference's terms. Null where the recorded ones will do.
+  std::unique_ptr<StepView> a;
+  std::unique_ptr<StepView> b;
+  // Each rank and microbatch worked on the same samples in both runs.
+  bool same_cut = true;
+};
+
+class Aligner {
+ public:
+  explicit Aligner(bool same_layout) : same_layout_(same_layout) {}
+
+  // Steps come in order.
+  Aligned align(const StepView& a, const StepView& b);
+
+  // Tokens were compared through one number each, so equal bits were not shown.
+  [[nodiscard]] bool projected() const { return projected_; }
+  // What was inferred, and how it weakens the evidence.
+  [[nodiscard]] std::vector<Finding> notes(bool diverged) const;
+
+ private:
+  // What the ranks of a run with an unknown layout turned out to do.
+  enum class Inferred { nothing, data_parallel, shared_batch };
+
+  void infer_layout(const StepView& a, const StepView& b, Step& x, Step& y,
+                    std::optional<SampleMatch>& match);
+
+  bool same_layout_;
+  bool projected_ = false;
+  Inferred inferred_ = Inferred::nothing;
+  bool cut_otherwise_ = false;
+  std::optional<double> cancelled_factor_;
+  // Unplaced weights that turned out to be whole on every rank, in a and in b.
+  std::optional<std::pair<Weights, Weights>> whole_weights_;
+};
+
+}  // namespace rankscope::analysis

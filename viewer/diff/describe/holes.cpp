@@ -1,0 +1,111 @@
+#include "viewer/diff/describe/holes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "viewer/explain/clues.h"
+#include "viewer/findings/phrases.h"
+
+namespace rankscope::analysis {
+
+namespace {
+
+// Its pieces on the ranks and in the microbatch that the finding names.
+std::vector<Event> suspect_pieces(const WholeTensor& tensor, const Finding& finding) {
+  std::vector<Event> pieces;
+  for (const Shard& shard : tensor.shards) {
+    for (const Event& copy : shard.copies) {
+      const int64_t microbatch = copy.record->microbatch();
+      if (finding.ranks.empty() || (has_rank(finding.ranks, copy.rank()) &&
+                                    finding.place.microbatch.value_or(microbatch) == microbatch))
+        pieces.push_back(copy);
+    }
+  }
+  return pieces;
+}
+
+}  // namespace
+
+void ComparedPieces::add(const Comparison& comparison) {
+  for (const Part& part : comparison.parts) {
+    for (const SketchedShard& piece : part.b.pieces) {
+      for (const Event& copy : piece.shard->copies) records_.insert(copy.record);
+    }
+  }
+}
+
+// A local tensor has no counterpart in any case.
+bool ComparedPieces::has(const Record& tensor) const {
+  return tensor.tensor().role() == trace::TENSOR_ROLE_LOCAL || records_.contains(&tensor);
+}
+
+bool ComparedPieces::has_all_before(const Event& piece) const {
+  return std::ranges::all_of(piece.rank_step->tensors(), [&](const Record& earlier) {
+    return &earlier >= piece.record || has(earlier);
+  });
+}
+
+bool ComparedPieces::has_inputs_of(const RankStep& rank_step, const Record& operation) const {
+  return std::ranges::all_of(inputs_of(operation), [&](uint64_t id) {
+    const Record* input = rank_step.find(id);
+    return input != nullptr && has(*input);
+  });
+}
+
+void ComparedPieces::add_uncompared_senders(const StepView& view, const Event& piece,
+                                            const Record& operation, Ranks& senders) const {
+  for (const Record* own = &operation; own < piece.record; ++own) {
+    const Exchange* exchange =
+        own->has_collective() ? view.causality.exchange_of({piece.rank_step, own}) : nullptr;
+    if (exchange == nullptr || own->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
+    for (const Event& call : exchange->calls) {
+      if (!has_inputs_of(*call.rank_step, *call.record)) add_rank(senders, call.rank());
+    }
+  }
+}
+
+bool ComparedPieces::weigh(const StepView& view, const WholeTensor& tensor,
+                           Finding& finding) const {
+  const trace::TensorRole role = tensor.sample().role();
+  const bool initial = view.step.number == view.run.steps().front() &&
+                       role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty();
+  if (role == trace::TENSOR_ROLE_DATA || initial) return true;
+
+  const std::vector<Event> pieces = suspect_pieces(tensor, finding);
+  Ranks senders;
+  bool own_inputs = true;
+  bool received = true;
+  for (const Event& piece : pieces) {
+    const Record* operation = piece.rank_step->operation_of(*piece.record);
+    const bool moves = operation != nullptr && operation->has_collective();
+    received = received && moves;
+    own_inputs = own_inputs && operation != nullptr && (moves || !inputs_of(*operation).empty()) &&
+                 has_inputs_of(*piece.rank_step, *operation);
+    for (const int64_t rank : unseen_peers(view, piece)) add_rank(senders, rank);
+    if (operation != nullptr) add_uncompared_senders(view, piece, *operation, senders);
+  }
+  if (own_inputs && senders.empty()) return true;
+
+  finding.advice = "The cause may lie earlier. Compare again with all files of both runs, whole.";
+  finding.confidence = Confidence::unknown;
+  // Otherwise the sender may only have passed back what these ranks gave it.
+  const bool blameless =
+      own_inputs && received &&
+      std::ranges::all_of(pieces, [&](const Event& piece) { return has_all_before(piece); });
+  if (blameless && senders.size() == 1) {
+    finding.message += fmt::format(", after an exchange with {}, whose part could not be compared",
+                                   name_ranks(senders));
+    finding.confidence = Confidence::likely;
+    finding.victims = without(ranks_of(pieces), senders);
+    finding.ranks = senders;
+    return false;
+  }
+  finding.message += ", but not all that it was made from could be compared";
+  for (const Event& piece : pieces) add_rank(senders, piece.rank());
+  leave_open(finding, senders);
+  return false;
+}
+
+}  // namespace rankscope::analysis

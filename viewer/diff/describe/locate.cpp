@@ -1,0 +1,413 @@
+#include "viewer/diff/describe/locate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+#include <utility>
+
+namespace rankscope::analysis {
+namespace {
+
+using Parts = std::vector<const Part*>;
+using Matrix = std::vector<std::vector<double>>;
+
+// Parts whose difference stands out from the rounding that the others show.
+Parts wrong_parts(const Comparison& comparison, const Judgement& judgement) {
+  const auto error_of = [](const Part& part) {
+    const double squares = squared_norm(part.a.sketch);
+    return squares > 0 ? std::sqrt(part.squared_error / squares) : part.squared_error > 0 ? 1 : 0;
+  };
+  double worst = 0;
+  for (const Part& part : comparison.parts) worst = std::max(worst, error_of(part));
+  Parts parts;
+  for (const Part& part : comparison.parts) {
+    bool wrong = error_of(part) >= std::min(judgement.allowed, worst / 2) && error_of(part) > 0;
+    if (judgement.symptom == Symptom::bits) wrong = !part.identical;
+    if (judgement.symptom == Symptom::factor) wrong = true;
+    if (judgement.symptom == Symptom::non_finite) {
+      wrong = (part.a.non_finite > 0) != (part.b.non_finite > 0);
+    }
+    if (wrong) parts.push_back(&part);
+  }
+  return parts;
+}
+
+// Inverts a positive definite matrix in place. False if it is singular.
+bool invert(Matrix& m) {
+  for (size_t k = 0; k < m.size(); ++k) {
+    const double pivot = m[k][k];
+    if (!(pivot > 1e-9)) return false;
+    m[k][k] = 1;
+    for (double& value : m[k]) value /= pivot;
+    for (size_t i = 0; i < m.size(); ++i) {
+      if (i == k) continue;
+      const double factor = std::exchange(m[i][k], 0);
+      for (size_t j = 0; j < m.size(); ++j) m[i][j] -= factor * m[k][j];
+    }
+  }
+  return true;
+}
+
+// The difference as a sum of multiples of each rank's pieces, by least squares.
+struct Fit {
+  Ranks ranks;
+  std::vector<double> shares;
+  std::vector<double> deviations;
+  std::vector<double> sizes;  // the norm of each rank's part of the difference
+  double squared_error = 0;
+  double squared_rest = 0;
+};
+
+std::optional<Fit> fit_ranks(const Parts& parts) {
+  Fit fit;
+  double freedom = 0;
+  for (const Part* part : parts) {
+    for (const SketchedShard& piece : part->b.pieces) {
+      if (squared_norm(piece.sketch) > 0) add_rank(fit.ranks, piece.event.rank());
+    }
+    fit.squared_error += part->squared_error;
+    freedom += static_cast<double>(std::min<uint64_t>(
+        part->b.sketch.lanes.size(),
+        part->b.pieces.empty() ? 0 : part->b.count / part->b.pieces.front().shard->terms));
+  }
+  const size_t n = fit.ranks.size();
+  // With few numbers to explain, any difference would fit.
+  if (n == 0 || n > 256 || (n > 1 && freedom < 2 * static_cast<double>(n))) return std::nullopt;
+  const auto column_of = [&](const SketchedShard& piece) -> size_t {
+    return std::ranges::find(fit.ranks, piece.event.rank()) - fit.ranks.begin();
+  };
+  Matrix gram(n, std::vector<double>(n));
+  std::vector<double> products(n);
+  for (const Part* part : parts) {
+    for (const SketchedShard& piece : part->b.pieces) {
+      if (column_of(piece) == n) continue;
+      products[column_of(piece)] += dot(part->difference, piece.sketch);
+      for (const SketchedShard& other : part->b.pieces) {
+        if (column_of(other) < n)
+          gram[column_of(piece)][column_of(other)] += dot(piece.sketch, other.sketch);
+      }
+    }
+  }
+  std::vector<double> norms(n);
+  for (size_t i = 0; i < n; ++i) norms[i] = std::sqrt(gram[i][i]);
+  for (size_t i = 0; i < n; ++i) {
+    for (size_t j = 0; j < n; ++j) gram[i][j] /= norms[i] * norms[j];
+  }
+  if (!invert(gram)) return std::nullopt;
+  fit.shares.resize(n);
+  for (size_t i = 0; i < n; ++i) {
+    for (size_t j = 0; j < n; ++j)
+      fit.shares[i] += gram[i][j] * products[j] / (norms[i] * norms[j]);
+  }
+  std::vector<double> variances(n);
+  for (const Part* part : parts) {
+    Sketch rest = part->difference;
+    for (const SketchedShard& piece : part->b.pieces) {
+      if (column_of(piece) < n) rest.add(piece.sketch, -fit.shares[column_of(piece)]);
+    }
+    fit.squared_rest += squared_norm(rest);
+    for (const SketchedShard& piece : part->b.pieces) {
+      if (column_of(piece) == n) continue;
+      const auto lanes = static_cast<double>(piece.sketch.lanes.size());
+      const auto count = static_cast<double>(piece.event.fingerprint().count());
+      variances[column_of(piece)] +=
+          squared_norm(rest) * squared_norm(piece.sketch) * (1 / lanes + 1 / count);
+    }
+  }
+  for (size_t i = 0; i < n; ++i) {
+    fit.sizes.push_back(std::abs(fit.shares[i]) * norms[i]);
+    fit.deviations.push_back(std::sqrt(variances[i] * gram[i][i]) / (norms[i] * norms[i]));
+  }
+  return fit;
+}
+
+// Finds ranks whose pieces the difference is made of: scaled ones, and ones replaced by other
+// values.
+void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool terms,
+                           Location& location) {
+  const std::optional<Fit> fit = fit_ranks(parts);
+  if (!fit) return;
+  double largest = 0;
+  for (size_t i = 0; i < fit->ranks.size(); ++i) {
+    if (std::abs(fit->shares[i]) > 6 * fit->deviations[i]) {
+      largest = std::max(largest, std::abs(fit->shares[i]));
+    }
+  }
+  if (largest == 0) return;
+  double squares = 0;
+  for (const Part* part : parts) squares += squared_norm(part->a.sketch);
+  const double rounding = std::max(std::min(judgement.allowed, 0.5), 16 * judgement.epsilon);
+  const bool explained =
+      fit->squared_rest <= rounding * rounding * squares &&
+      (judgement.symptom == Symptom::factor || fit->squared_rest < fit->squared_error / 2);
+  // A weak correlation names a rank that is wrong, but not every such rank.
+  if (!explained && fit->squared_rest > fit->squared_error * 0.6) return;
+
+  Ranks ranks;
+  std::vector<double> shares;
+  for (size_t i = 0; i < fit->ranks.size(); ++i) {
+    const double share = std::abs(fit->shares[i]);
+    // Below the noise every rank carries some factor; above it, any rank that does is wrong.
+    const double least = judgement.symptom == Symptom::factor
+                             ? largest / 2
+                             : std::min(largest / 2, judgement.allowed);
+    if (share < least || share < 4 * fit->deviations[i]) continue;
+    // A term that was replaced is missing from the sum, and resembles the other ranks' terms.
+    if (!explained && terms &&
+        (fit->shares[i] < 0 || fit->sizes[i] < std::ranges::max(fit->sizes) / 4))
+      continue;
+    // Beside a huge term, the others only stand in for what it has replaced.
+    if (terms && fit->sizes[i] < std::ranges::max(fit->sizes) / 32) continue;
+    ranks.push_back(fit->ranks[i]);
+    shares.push_back(fit->shares[i]);
+  }
+  if (shares.empty()) return;
+  const auto [low, high] = std::ranges::minmax(shares);
+  const double mean =
+      std::reduce(shares.begin(), shares.end()) / static_cast<double>(shares.size());
+  if (explained && high - low <= std::abs(mean) / 2 && mean < 1) location.factor = 1 / (1 - mean);
+  if (location.certain) return;
+  std::erase_if(location.pieces,
+                [&](const Event& piece) { return !has_rank(ranks, piece.rank()); });
+  location.certain = true;
+}
+
+// The bands in which the difference is far above both rounding and the other bands' share.
+std::vector<size_t> wrong_bands(const Parts& parts, std::vector<double> Sketch::* profile,
+                                const Judgement& judgement) {
+  std::vector<double> errors;
+  std::vector<double> sizes;
+  for (const Part* part : parts) {
+    const auto& difference = part->difference.*profile;
+    const auto& reference = part->a.sketch.*profile;
+    errors.resize(std::max({errors.size(), difference.size(), reference.size()}));
+    sizes.resize(errors.size());
+    for (size_t i = 0; i < difference.size(); ++i) errors[i] += difference[i] * difference[i];
+    for (size_t i = 0; i < reference.size(); ++i) sizes[i] += reference[i] * reference[i];
+  }
+  const auto used =
+      static_cast<double>(std::ranges::count_if(sizes, [](double s) { return s > 0; }));
+  if (used == 0) return {};
+  const double typical = std::reduce(sizes.begin(), sizes.end()) / used;
+  const double noise = 5 * std::max(judgement.input_error, judgement.epsilon / 2) + 1e-6;
+  const double worst = std::ranges::max(errors);
+  std::vector<size_t> bands;
+  for (size_t i = 0; i < errors.size(); ++i) {
+    // A huge error rounds away the rest of its piece's sums, in whatever band.
+    if (errors[i] > std::max(noise * noise * std::max(typical, sizes[i]), worst * 1e-10))
+      bands.push_back(i);
+  }
+  return bands;
+}
+
+std::set<size_t> bands_of(const Event& piece, const trace::SketchParameters& sketch, bool rows) {
+  const trace::Placement& placement = piece.tensor().placement();
+  std::set<size_t> bands;
+  for (const int64_t key : rows ? row_keys(placement) : column_numbers(placement)) {
+    if (key < 0) continue;
+    bands.insert(rows ? row_band(placement, sketch, key) : column_band(placement, sketch, key));
+  }
+  return bands;
+}
+
+// The token of each wrong band that differs most in the nearest later tensor with row projections.
+std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location& location,
+                                    const trace::SketchParameters& sketch,
+                                    const std::vector<Comparison>& later) {
+  const trace::Placement& placement = comparison.b->sample().placement();
+  if (!has_tokens(placement)) return {};
+  std::set<int64_t> samples;
+  for (const Event& piece : location.pieces) {
+    const Coverage coverage = coverage_of(piece.tensor().placement());
+    samples.insert(coverage.samples.begin(), coverage.samples.end());
+  }
+  for (const Comparison& next : later) {
+    const auto errors = token_errors(next);
+    if (errors.empty()) continue;
+    std::map<size_t, std::pair<double, int64_t>> worst;
+    for (const auto& [key, error] : errors) {
+      const size_t band = row_band(placement, sketch, key);
+      if (samples.contains(Token::from_key(key).sample) &&
+          std::ranges::binary_search(location.row_bands, band)) {
+        worst[band] = std::max(worst[band], {error, key});
+      }
+    }
+    std::vector<int64_t> tokens;
+    for (const auto& [band, token] : worst) tokens.push_back(token.second);
+    std::ranges::sort(tokens);
+    return tokens;
+  }
+  return {};
+}
+
+// Keeps the pieces that hold some of `wanted`. If one rank holds all of it, and no other does, only
+// that rank is kept: a single fault is likelier than two.
+template <typename Holds>
+void narrow(std::vector<Event>& pieces, size_t wanted, const Holds& holds) {
+  if (wanted == 0) return;
+  std::map<int64_t, std::set<size_t>> held;
+  for (const Event& piece : pieces) held[piece.rank()].merge(holds(piece));
+  const auto holds_all = [&](const auto& entry) { return entry.second.size() == wanted; };
+  const size_t least = std::ranges::any_of(held, holds_all) ? wanted : 1;
+  if (std::ranges::all_of(held, [](const auto& entry) { return entry.second.empty(); })) return;
+  std::erase_if(pieces, [&](const Event& piece) {
+    return held[piece.rank()].size() < least || holds(piece).empty();
+  });
+}
+
+void narrow_to_bands(Location& location, const trace::SketchParameters& sketch, bool rows) {
+  const std::vector<size_t>& wrong = rows ? location.row_bands : location.column_bands;
+  narrow(location.pieces, wrong.size(), [&](const Event& piece) {
+    std::set<size_t> bands = bands_of(piece, sketch, rows);
+    std::erase_if(bands, [&](size_t band) { return !std::ranges::binary_search(wrong, band); });
+    return bands;
+  });
+}
+
+// In a sparse sum, such as an embedding's gradient, a term that fills a band which is empty in the
+// reference is wrong. Returns whether there is one.
+bool narrow_to_intruders(const Parts& parts, Location& location) {
+  std::vector<Event> intruders;
+  for (const Part* part : parts) {
+    const std::vector<double>& reference = part->a.sketch.row_profile;
+    for (const SketchedShard& piece : part->b.pieces) {
+      const std::vector<double>& own = piece.sketch.row_profile;
+      if (std::ranges::any_of(location.row_bands, [&](size_t band) {
+            return band < std::min(reference.size(), own.size()) && reference[band] == 0 &&
+                   own[band] != 0;
+          })) {
+        intruders.push_back(piece.event);
+      }
+    }
+  }
+  if (!intruders.empty()) location.pieces = intruders;
+  return !intruders.empty();
+}
+
+void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& tokens) {
+  narrow(pieces, tokens.size(), [&](const Event& piece) {
+    std::set<size_t> held;
+    for (const int64_t key : row_keys(piece.tensor().placement())) {
+      if (key < 0) continue;
+      Token token = Token::from_key(key);
+      token.copy = 0;
+      for (const int64_t name : {key, token.key()}) {
+        if (std::ranges::binary_search(tokens, name)) held.insert(name);
+      }
+    }
+    return held;
+  });
+}
+
+// With the values at hand, the wrong pieces are those that hold a wrong element.
+void locate_by_elements(const Comparison& comparison, const Parts& parts, double tolerance,
+                        Location& location) {
+  std::vector<ElementDifference> elements;
+  std::vector<Event> holders;
+  for (const Part* part : parts) {
+    const auto wrong = differing_elements(*part, tolerance);
+    if (!wrong) return;
+    elements.insert(elements.end(), wrong->begin(), wrong->end());
+    for (const SketchedShard& piece : part->b.pieces) {
+      std::vector<int64_t> rows = row_keys(piece.event.tensor().placement());
+      std::vector<int64_t> columns = column_numbers(piece.event.tensor().placement());
+      std::ranges::sort(rows);
+      std::ranges::sort(columns);
+      const auto held = [&](const ElementDifference& element) {
+        return std::ranges::binary_search(rows, element.row) &&
+               std::ranges::binary_search(columns, element.column);
+      };
+      if (std::ranges::any_of(*wrong, held)) holders.push_back(piece.event);
+    }
+  }
+  if (elements.empty()) return;
+  if (has_tokens(comparison.b->sample().placement())) {
+    std::set<int64_t> tokens;
+    for (const ElementDifference& element : elements) tokens.insert(element.row);
+    location.tokens.assign(tokens.begin(), tokens.end());
+  }
+  location.elements = std::move(elements);
+  if (location.certain) return;
+  location.pieces = std::move(holders);
+  location.certain = !comparison.b->has_terms();
+}
+
+bool has_same_values(const Comparison& comparison, const Parts& parts) {
+  if (!comparison.by_shard && (comparison.a->has_terms() || comparison.b->has_terms()))
+    return false;
+  const auto sums_of = [](const Side& side) {
+    std::pair<double, double> sums;
+    for (const SketchedShard& piece : side.pieces) {
+      const double scale = scale_of(piece.event.tensor());
+      sums.first += piece.event.fingerprint().sum() / scale;
+      sums.second += piece.event.fingerprint().sum_of_squares() / (scale * scale);
+    }
+    return sums;
+  };
+  // Other values would move both by a fair share of the difference.
+  return !parts.empty() && std::ranges::all_of(parts, [&](const Part* part) {
+    const auto [a_sum, a_squares] = sums_of(part->a);
+    const auto [b_sum, b_squares] = sums_of(part->b);
+    return part->squared_error > 0 &&
+           std::abs(b_sum - a_sum) < 1e-3 * std::sqrt(part->squared_error) &&
+           std::abs(b_squares - a_squares) < 1e-3 * part->squared_error;
+  });
+}
+
+}  // namespace
+
+Location locate(const Comparison& comparison, const Judgement& judgement,
+                const trace::SketchParameters& sketch, const std::vector<Comparison>& later) {
+  Location location;
+  if (judgement.symptom == Symptom::spot) {
+    location.tokens = judgement.tokens;
+    for (const Part& part : comparison.parts) {
+      for (const SketchedShard& piece : part.b.pieces) location.pieces.push_back(piece.event);
+    }
+    narrow_to_tokens(location.pieces, location.tokens);
+    location.certain = !comparison.b->has_terms();
+    return location;
+  }
+  const Parts parts = wrong_parts(comparison, judgement);
+  for (const Part* part : parts) {
+    for (const SketchedShard& piece : part->b.pieces) {
+      const bool innocent = judgement.symptom == Symptom::non_finite && part->b.non_finite > 0 &&
+                            count_non_finite(piece.event.tensor()) == 0;
+      if (!innocent) location.pieces.push_back(piece.event);
+    }
+  }
+  if (judgement.symptom == Symptom::non_finite) {
+    location.certain = true;
+    return location;
+  }
+  location.certain = comparison.by_shard && judgement.symptom != Symptom::factor;
+  const double token_noise = std::max(judgement.allowed, 16 * judgement.epsilon);
+  for (const auto& [key, error] : token_errors(parts)) {
+    if (error > token_noise) location.tokens.push_back(key);
+  }
+  location.row_bands = wrong_bands(parts, &Sketch::row_profile, judgement);
+  location.column_bands = wrong_bands(parts, &Sketch::column_profile, judgement);
+
+  location.same_values = has_same_values(comparison, parts);
+
+  if (judgement.symptom != Symptom::factor) {
+    locate_by_elements(comparison, parts, judgement.symptom == Symptom::bits ? 0 : token_noise,
+                       location);
+  }
+  locate_by_correlation(parts, judgement, comparison.b->has_terms(), location);
+  if (!location.certain) location.certain = narrow_to_intruders(parts, location);
+  if (!location.certain) {
+    const auto several = [&] { return ranks_of(location.pieces).size() > 1; };
+    narrow_to_bands(location, sketch, false);
+    narrow_to_tokens(location.pieces, location.tokens);
+    narrow_to_bands(location, sketch, true);
+    if (several() && location.tokens.empty()) {
+      narrow_to_tokens(location.pieces, suspect_tokens(comparison, location, sketch, later));
+    }
+    location.certain = !several();
+  }
+  return location;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,34 @@
+// Works out which of run b's ranks hold a difference, and where in the tensor it lies.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "viewer/diff/measure/elements.h"
+#include "viewer/diff/noise/judge.h"
+
+namespace rankscope::analysis {
+
+struct Location {
+  // The pieces that are wrong if `certain`; otherwise those that could be.
+  std::vector<Event> pieces;
+  bool certain = false;
+  // They are this multiple of what they should be.
+  std::optional<double> factor;
+  // Where the difference is confined to some of the bands; otherwise empty.
+  std::vector<size_t> row_bands;
+  std::vector<size_t> column_bands;
+  // The keys of the tokens that differ, ascending, if values or row projections show them.
+  std::vector<int64_t> tokens;
+  // If the traces hold the values; the worst of each part first.
+  std::vector<ElementDifference> elements;
+  // Sums and sums of squares agree, which order does not change.
+  bool same_values = false;
+};
+
+// `later` are comparisons of tensors made from this one, nearest first. Their row projections can
+// tell which tokens of a band were wrong.
+Location locate(const Comparison& comparison, const Judgement& judgement,
+                const trace::SketchParameters& sketch, const std::vector<Comparison>& later);
+
+}  // namespace rankscope::analysis

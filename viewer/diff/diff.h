@@ -1,0 +1,33 @@
+// Finds the first real difference between two runs, or between two ranks of one.
+#pragma once
+
+#include <functional>
+
+#include "formats/trace/reader.h"
+#include "viewer/diff/noise/overrides.h"
+#include "viewer/findings/report.h"
+
+namespace rankscope::analysis {
+
+struct DiffOptions {
+  // Any differing bit is a divergence.
+  bool exact = false;
+  // A rerun of the reference with nudged inputs, or null.
+  const trace::Reader* noise = nullptr;
+  Overrides overrides;
+  // Stops after this step and examines no later one, so that `Agreement::tensors` are that step's.
+  std::optional<int64_t> last_step;
+  // Called before each step with the share that is done. False stops, and the verdict is then
+  // inconclusive unless an error was found.
+  std::function<bool(double)> progress;
+};
+
+// `a` is the reference; ranks in the findings are those of `b`. Of several attempts, the last
+// counts.
+Report diff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& options);
+
+// Replicas must agree in every bit; shards in their operations, launches and decisions. Throws
+// InputError if the run has no such ranks.
+Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second);
+
+}  // namespace rankscope::analysis

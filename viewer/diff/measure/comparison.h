@@ -1,0 +1,91 @@
+// Measures the distance between one tensor's recordings in two runs.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "viewer/model/assembly.h"
+#include "viewer/model/sketch.h"
+
+namespace rankscope::analysis {
+
+// A shard, through the copy that stands for it.
+struct SketchedShard {
+  const Shard* shard = nullptr;
+  Event event;
+  Sketch sketch;
+};
+
+// One run's pieces of a part, added up.
+struct Side {
+  std::vector<SketchedShard> pieces;
+  Sketch sketch;
+  uint64_t hash = 0;  // meaningless if the pieces are terms of a sum
+  uint64_t count = 0;
+  uint64_t non_finite = 0;
+};
+
+// The smallest set of elements that both runs' pieces add up to: one shard if the layouts cut the
+// tensor alike, or else the samples that share a microbatch in either run.
+struct Part {
+  Side a;
+  Side b;
+  Sketch difference;  // b - a
+  double squared_error = 0;
+  bool identical = false;
+};
+
+// Sums for fitting a difference as a multiple of some of b's pieces.
+struct Fit {
+  double product = 0;
+  double squares = 0;
+  double rest = 0;
+  double variance = 0;
+};
+
+struct Comparison {
+  const WholeTensor* a = nullptr;
+  const WholeTensor* b = nullptr;
+  std::vector<Part> parts;
+  // Parts were left out because a piece of them is missing.
+  bool partial = false;
+  // Every part pairs one piece with one piece.
+  bool by_shard = false;
+  // Copies in b that differ from the replica closest to the reference.
+  std::vector<Event> strays;
+  // There are strays, but neither the reference nor a majority shows which copy is right.
+  bool strays_unsure = false;
+
+  double norm = 0;   // of a
+  double error = 0;  // |b - a| / |a|
+  // The norm of the terms that were summed over that of the sum; at least 1. It magnifies rounding.
+  double cancellation = 1;
+  std::map<int64_t, Fit> fits;  // by rank, and -1 for all of b
+  double sketch_norm = 0;       // of a, by its sketches alone
+
+  [[nodiscard]] bool identical() const;
+  [[nodiscard]] bool non_finite_differs() const;
+};
+
+struct Pairing {
+  bool same_layout = false;
+  // Both runs recorded all of the step, so that pieces which do not add up alike are a difference.
+  bool whole = false;
+  // Without them, a comparison says how far apart the tensors are, and not where. It then also
+  // keeps no sketch of a piece or of a difference.
+  bool with_profiles = true;
+};
+
+// An activation or its gradient.
+bool is_activation(const WholeTensor& tensor);
+
+Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing);
+
+// Each token's row projection, summed over a side's pieces. Empty unless all of them have some.
+std::map<int64_t, double> token_projections(const Side& side);
+
+// How much each token's projection differs, in units of the typical projection.
+std::map<int64_t, double> token_errors(std::span<const Part* const> parts);
+std::map<int64_t, double> token_errors(const Comparison& comparison);
+
+}  // namespace rankscope::analysis

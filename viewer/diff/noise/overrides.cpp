@@ -1,0 +1,75 @@
+#include "viewer/diff/noise/overrides.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <charconv>
+#include <iterator>
+#include <limits>
+#include <sstream>
+
+#include "formats/base/input_error.h"
+#include "formats/base/terminal.h"
+#include "formats/base/text_file.h"
+
+namespace rankscope::analysis {
+namespace {
+
+std::optional<double> parse_limit(std::string_view word) {
+  if (word == "ignore") return std::numeric_limits<double>::infinity();
+  const bool percent = word.ends_with('%');
+  if (percent) word.remove_suffix(1);
+  double limit = 0;
+  const auto [end, error] = std::from_chars(word.begin(), word.end(), limit);
+  if (error != std::errc() || end != word.end() || !(limit >= 0)) return std::nullopt;
+  return percent ? limit / 100 : limit;
+}
+
+}  // namespace
+
+Overrides::Overrides(const std::filesystem::path& file) {
+  std::istringstream lines{std::string(text::TextFile(file).text())};
+  size_t number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    // Pasted from a web page, a space is often a no-break space.
+    for (size_t at = 0; (at = line.find("\u00a0", at)) != std::string::npos;)
+      line.replace(at, 2, " ");
+    std::istringstream fields(line.substr(0, line.find('#')));
+    const std::vector<std::string> words{std::istream_iterator<std::string>(fields), {}};
+    if (words.empty()) continue;
+    const std::optional<double> limit = parse_limit(words.back());
+    if (words.size() < 2 || words.size() > 3 || !limit) {
+      throw InputError(fmt::format(
+          "{}, line {}: expected SITE [TENSOR] LIMIT, where LIMIT is like 1e-3, 0.1% or ignore; "
+          "found \"{}\"",
+          file.string(), number, text::excerpt(line)));
+    }
+    rules_.push_back({words[0], words.size() == 3 ? words[1] : "*", *limit, number});
+  }
+}
+
+std::optional<double> Overrides::limit_for(const std::string& site,
+                                           const std::string& tensor) const {
+  std::optional<double> limit;
+  for (const Rule& rule : rules_) {
+    if (fnmatch(rule.site.c_str(), site.c_str(), 0) != 0 ||
+        fnmatch(rule.tensor.c_str(), tensor.c_str(), 0) != 0) {
+      continue;
+    }
+    rule.used = true;
+    limit = rule.limit;
+  }
+  return limit;
+}
+
+std::vector<std::string> Overrides::unused() const {
+  std::vector<std::string> lines;
+  for (const Rule& rule : rules_) {
+    if (!rule.used)
+      lines.push_back(fmt::format("line {}: {} {}", rule.line, rule.site, rule.tensor));
+  }
+  return lines;
+}
+
+}  // namespace rankscope::analysis

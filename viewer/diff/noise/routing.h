@@ -1,0 +1,52 @@
+// Tells a router's harmless flips, between experts whose scores tie within the noise, from bugs.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "viewer/diff/measure/comparison.h"
+#include "viewer/model/step_view.h"
+
+namespace rankscope::analysis {
+
+struct Flips {
+  int64_t tokens = 0;
+  int64_t flipped = 0;
+  // Set if some token changed expert although its margin was far above the noise.
+  std::optional<Clue> bug;
+};
+
+// Follows one step's flips through the layers.
+class Routing {
+ public:
+  // Unless attention is known to be causal, a flip can reach every token of its sample.
+  explicit Routing(bool causal) : causal_(causal) {}
+
+  // `margins` compares the same site's `margin`, if both runs have it. `score_error` bounds what
+  // the router's input errors can do to a score. Nothing if choices or margins are not in the
+  // traces.
+  std::optional<Flips> examine(const StepView& view, const Comparison& choices,
+                               const Comparison* margins, double score_error);
+
+  // Flips can hide a few wrong tokens from the sketch, but not from row projections. These are the
+  // tokens that are far off although they did not flip.
+  [[nodiscard]] std::vector<int64_t> unexplained_tokens(const Comparison& comparison) const;
+
+  // The relative error of the tokens that did not flip, from row projections or else from the bands
+  // of the row profile that hold no flip. Nothing if too few are left.
+  [[nodiscard]] std::optional<double> error_beside_flips(const Comparison& comparison) const;
+
+  [[nodiscard]] bool any_flip() const { return !flipped_.empty(); }
+
+ private:
+  [[nodiscard]] bool has_flipped(int64_t key) const;
+
+  bool causal_;
+  std::set<int64_t> flipped_;
+  // The flips of earlier layers, which attention has passed on to the tokens after them.
+  std::set<int64_t> spread_;
+  std::string last_site_;
+};
+
+}  // namespace rankscope::analysis

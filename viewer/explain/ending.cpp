@@ -1,0 +1,434 @@
+#include "viewer/explain/ending.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <csignal>
+#include <functional>
+#include <set>
+#include <utility>
+
+#include "viewer/explain/clues.h"
+#include "viewer/explain/fates.h"
+#include "viewer/findings/phrases.h"
+
+namespace rankscope::analysis {
+namespace {
+
+using Group = std::vector<const Fate*>;
+
+// With no timeout to go by, ranks that have waited this long for a silent one count as hanging.
+constexpr double hang_seconds = 2;
+// The same for ranks that all sit in an operation, with nobody waiting.
+constexpr double lone_hang_seconds = 5;
+
+Group select(const Group& fates, const std::function<bool(const Fate&)>& wanted) {
+  Group chosen;
+  for (const Fate* fate : fates) {
+    if (wanted(*fate)) chosen.push_back(fate);
+  }
+  return chosen;
+}
+
+Ranks ranks_of(const Group& fates) {
+  Ranks ranks;
+  for (const Fate* fate : fates) add_rank(ranks, fate->rank);
+  return ranks;
+}
+
+bool was_asked_to_stop(const Fate& fate) {
+  const auto signal = fate.death ? fate.death->death().signal() : 0;
+  return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT;
+}
+
+// Frameworks abort or throw when a collective times out, which makes a victim look like a cause.
+bool gave_up(const Fate& fate) {
+  return fate.timed_out ||
+         (fate.death && fate.death->death().kind() == trace::DEATH_KIND_PEER_FAILURE) ||
+         (!fate.awaited.empty() && fate.death &&
+          (fate.death->death().kind() == trace::DEATH_KIND_EXCEPTION ||
+           fate.death->death().signal() == SIGABRT));
+}
+
+bool died_by_itself(const Fate& fate) {
+  return fate.death && !was_asked_to_stop(fate) && !gave_up(fate);
+}
+
+bool vanished(const Fate& fate) { return !fate.death && !fate.process->close; }
+
+std::string signal_name(uint32_t signal) {
+  constexpr std::pair<int, std::string_view> names[] = {
+      {SIGSEGV, "SIGSEGV"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"}, {SIGILL, "SIGILL"},
+      {SIGABRT, "SIGABRT"}, {SIGTERM, "SIGTERM"}, {SIGINT, "SIGINT"}, {SIGQUIT, "SIGQUIT"},
+      {SIGHUP, "SIGHUP"},   {SIGKILL, "SIGKILL"}};
+  for (const auto& [number, name] : names) {
+    if (static_cast<uint32_t>(number) == signal) return std::string(name);
+  }
+  return fmt::format("signal {}", signal);
+}
+
+// Hooks see nothing from the last update to the next module call, and that weight is not at fault.
+bool is_between_steps(const Fate& fate) {
+  if (!fate.work || fate.inside_work || fate.work.record->phase() != trace::PHASE_OPTIMIZER)
+    return false;
+  const Record* update = fate.work.rank_step->operation_of(*fate.work.record);
+  return update != nullptr && has_inferred_inputs(*update);
+}
+
+// Where the path within an installed Python package begins; 0 for any other file.
+size_t package_start(std::string_view file) {
+  constexpr std::string_view folder = "-packages/";
+  const size_t at = file.rfind(folder);
+  return at == std::string_view::npos ? 0 : at + folder.size();
+}
+
+std::string describe_frame(const trace::Frame& frame, size_t path_start) {
+  const std::string& file = frame.file();
+  const std::string at =
+      frame.line() != 0 ? fmt::format("{}:{}", file.substr(path_start), frame.line())
+                        : fmt::format("{}+{:#x}", file.substr(file.rfind('/') + 1), frame.offset());
+  return frame.function().empty() ? at : fmt::format("{} ({})", frame.function(), at);
+}
+
+std::string doing(const Fate& fate) {
+  if (!fate.work) return "outside any recorded operation";
+  if (is_between_steps(fate)) return "in the script, after the optimizer's step";
+  const Record& record = *fate.work.record;
+  if (!fate.inside_work) return "after " + record.site();
+  if (record.has_collective())
+    return fmt::format("in {} at {}", describe(record.collective()), record.site());
+  return fmt::format("in {} at {}", record.scope_begin().name(), record.site());
+}
+
+class Narrator {
+ public:
+  Narrator(const Run& run, Group stopped) : run_(run), stopped_(std::move(stopped)) {}
+
+  [[nodiscard]] Finding death(Group dead) const {
+    // Those that died of the same thing in the same place; the earliest first.
+    std::ranges::stable_sort(dead, {}, [](const Fate* fate) {
+      return std::pair(fate->death->step(), fate->seen_until_ns);
+    });
+    const Fate& first = *dead.front();
+    const trace::Death& death = first.death->death();
+    std::erase_if(dead, [&](const Fate* fate) {
+      return fate->death->death().kind() != death.kind() ||
+             fate->death->death().signal() != death.signal() || doing(*fate) != doing(first);
+    });
+    Finding finding = about(dead, Kind::crash);
+    if (death.kind() == trace::DEATH_KIND_SIGNAL) {
+      finding.message = fmt::format("{} died of {} {}", who(finding.ranks),
+                                    signal_name(death.signal()), doing(first));
+      finding.evidence.emplace_back("signal", signal_name(death.signal()));
+      if (death.fault_address() != 0)
+        finding.evidence.emplace_back("address", fmt::format("{:#x}", death.fault_address()));
+      finding.advice =
+          "Run that sample again under a debugger or a sanitizer. Memory may have been damaged "
+          "before this operation.";
+    } else if (death.kind() == trace::DEATH_KIND_OUT_OF_MEMORY) {
+      finding.kind = Kind::out_of_memory;
+      finding.message = fmt::format("{} ran out of memory {}: {}", who(finding.ranks), doing(first),
+                                    death.message());
+      finding.advice =
+          "Use a smaller microbatch, recomputation or more model parallelism. `rankscope profile` "
+          "shows whether memory grew over the steps.";
+    } else {
+      finding.kind = Kind::exception;
+      finding.message =
+          fmt::format("{} failed {}: {}", who(finding.ranks), doing(first), death.message());
+      finding.advice = finding.victims.empty()
+                           ? "Start from that message, at the place where it was raised."
+                           : "The other ranks' errors only follow from this one.";
+    }
+    add_backtrace(death, finding);
+    return finding;
+  }
+
+  [[nodiscard]] Finding kill(const Group& killed) const {
+    Finding finding = about(killed, Kind::crash);
+    finding.message = fmt::format("{} vanished {}, with no time to record why", who(finding.ranks),
+                                  doing(*killed.front()));
+    finding.details.emplace_back(
+        "SIGKILL does that; so does a direct exit, a frozen process or the loss of its host.");
+    finding.evidence.emplace_back("signal", std::string("SIGKILL"));
+    finding.confidence = Confidence::likely;
+    finding.advice = fmt::format(
+        "Look for the out-of-memory killer in the kernel log of {}, and for the scheduler's "
+        "limits.",
+        killed.front()->process->header.host());
+    return finding;
+  }
+
+  [[nodiscard]] Finding hang(const Group& silent, const Group& waiting) const {
+    Finding finding = about(silent, Kind::hang);
+    const Fate& first = *silent.front();
+    const bool left = first.process->close && !first.death;
+    finding.message =
+        left ? fmt::format("{} exited while others still waited for it", who(finding.ranks))
+             : fmt::format("{} got stuck {}{}", who(finding.ranks), doing(first),
+                           waiting.empty() ? "" : ", and the others wait");
+    if (!left)
+      finding.details.push_back(
+          fmt::format("It recorded nothing for {}.", seconds_text(first.idle_seconds())));
+    add_waits(waiting, finding);
+    if (std::ranges::none_of(waiting, &Fate::timed_out)) finding.confidence = Confidence::likely;
+    finding.advice = left ? "Make all ranks run the same number of steps."
+                          : fmt::format(
+                                "Take a stack of process {} on {} while it hangs. The ranks that "
+                                "wait are not at fault.",
+                                first.process->header.pid(), first.process->header.host());
+    return finding;
+  }
+
+  [[nodiscard]] Finding deadlock(const Group& waiting) const {
+    const bool cycle =
+        std::ranges::any_of(waiting, [](const Fate* fate) { return !fate->awaited.empty(); });
+    Finding finding{.kind = Kind::hang,
+                    .confidence = Confidence::likely,
+                    .place = place_of(*waiting.front()->calls.front().record)};
+    finding.message = cycle ? "Ranks wait for each other in different collectives"
+                            : "Every member entered a collective that never finished";
+    finding.evidence.emplace_back("candidate_ranks", ranks_of(waiting));
+    add_waits(waiting, finding);
+    finding.advice = cycle
+                         ? "Make all ranks call their groups' collectives in the same order."
+                         : "The calls match, so suspect the network, a device or a frozen process.";
+    return finding;
+  }
+
+  [[nodiscard]] Finding stop_from_outside(const Group& signalled) const {
+    Finding finding{
+        .kind = Kind::crash, .confidence = Confidence::likely, .victims = ranks_of(stopped_)};
+    if (signalled.front()->work)
+      finding.place.step = place_of(*signalled.front()->work.record).step;
+    const std::string signal = signalled.front()->death
+                                   ? signal_name(signalled.front()->death->death().signal())
+                                   : "SIGKILL";
+    finding.message =
+        fmt::format("The job was stopped from outside by {} while it was making progress", signal);
+    finding.evidence.emplace_back("signal", signal);
+    finding.advice =
+        "No rank failed. Check the scheduler's time and memory limits, and who else could have "
+        "stopped it.";
+    return finding;
+  }
+
+  [[nodiscard]] Finding bare_exit(const Group& exited) const {
+    Finding finding = about(exited, Kind::exception);
+    finding.confidence = Confidence::unknown;
+    finding.message = fmt::format("The run exited with code {}, and the trace does not show why",
+                                  exited.front()->process->close->exit_code());
+    finding.evidence.emplace_back("candidate_ranks", std::exchange(finding.ranks, {}));
+    finding.victims.clear();
+    finding.advice = "Read the job's log.";
+    return finding;
+  }
+
+ private:
+  [[nodiscard]] std::string who(const Ranks& ranks) const {
+    std::string text = ranks.size() == 1 ? run_.describe_rank(ranks.front()) : name_ranks(ranks);
+    text.front() = 'R';
+    return text;
+  }
+
+  [[nodiscard]] Finding about(const Group& culprits, Kind kind) const {
+    Finding finding{.kind = kind, .ranks = ranks_of(culprits)};
+    finding.victims = without(ranks_of(stopped_), finding.ranks);
+    const Fate& first = *culprits.front();
+    if (!first.work) {
+      if (first.death) finding.place = place_of(*first.death);
+      return finding;
+    }
+    finding.place = place_of(*first.work.record);
+    finding.place.tensor.clear();
+    if (is_between_steps(first)) {
+      finding.place = {.step = finding.place.step, .site = "script"};
+      return finding;
+    }
+    const Record* tokens = first.work.rank_step->latest_tensor("tokens", *first.work.record);
+    if (tokens == nullptr || !has_tokens(tokens->tensor().placement())) return finding;
+    const std::vector<int64_t> samples = coverage_of(tokens->tensor().placement()).samples;
+    const trace::Fingerprint& print = tokens->tensor().fingerprint();
+    finding.details.push_back(fmt::format(
+        "It was working on {} of the step's batch: {} and {} of padding on this rank.",
+        numbered("sample", samples), counted(static_cast<int64_t>(print.count()), "token"),
+        with_commas(static_cast<int64_t>(print.padding_count()))));
+    finding.evidence.emplace_back("samples", samples);
+    return finding;
+  }
+
+  static void add_backtrace(const trace::Death& death, Finding& finding) {
+    std::vector<std::string> frames;
+    std::vector<std::string> shown;
+    bool own_shown = false;
+    for (const trace::Frame& frame : death.frames()) {
+      frames.push_back(describe_frame(frame, 0));
+      const size_t start = package_start(frame.file());
+      // The innermost few, and however far out it is, the first line of the user's own.
+      const bool own = start == 0 && frame.file().ends_with(".py");
+      if (frames.size() > 4 && (own_shown || !own)) continue;
+      if (shown.size() + 1 < frames.size()) shown.emplace_back("...");
+      shown.push_back(describe_frame(frame, start));
+      own_shown = own_shown || own;
+    }
+    if (frames.empty()) return;
+    finding.evidence.emplace_back("backtrace", frames);
+    finding.details.push_back(fmt::format("Backtrace: {}", fmt::join(shown, " < ")));
+  }
+
+  static void add_waits(const Group& waiting, Finding& finding) {
+    std::map<std::pair<std::string, Ranks>, Ranks> waits;
+    for (const Fate* fate : waiting) {
+      const Record& call = *fate->calls.back().record;
+      add_rank(
+          waits[{fmt::format("{} at {}", describe(call.collective()), call.site()), fate->awaited}],
+          fate->rank);
+    }
+    std::vector<std::string> direct;
+    std::vector<std::string> all;
+    for (const auto& [wait, ranks] : waits) {
+      all.push_back(fmt::format("Waiting{}: {}, in {}.",
+                                wait.second.empty() ? "" : " for " + name_ranks(wait.second),
+                                name_ranks(ranks), wait.first));
+      const bool for_culprit =
+          finding.ranks.empty() || without(wait.second, finding.ranks) != wait.second;
+      if (for_culprit && direct.size() < 3) direct.push_back(all.back());
+    }
+    finding.details.insert(finding.details.end(), direct.begin(), direct.end());
+    finding.evidence.emplace_back("waits", all);
+  }
+
+  const Run& run_;
+  Group stopped_;
+};
+
+// Ranks that others wait for, and that wait for nobody themselves.
+Group holding_up(const Group& everyone, const Group& waiting) {
+  Ranks awaited;
+  for (const Fate* fate : waiting) {
+    for (const int64_t rank : fate->awaited) add_rank(awaited, rank);
+  }
+  return select(everyone, [&](const Fate& fate) {
+    return has_rank(awaited, fate.rank) && fate.calls.empty();
+  });
+}
+
+std::optional<Finding> find_failure(const Run& run, const Group& everyone, const Group& stopped) {
+  const Narrator narrator(run, stopped);
+  if (const Group dead = select(stopped, died_by_itself); !dead.empty())
+    return narrator.death(dead);
+
+  const Group waiting = select(stopped, [](const Fate& fate) { return !fate.calls.empty(); });
+  const Group silent = holding_up(everyone, waiting);
+  const bool timed_out = std::ranges::any_of(waiting, &Fate::timed_out);
+  const bool waited_long = std::ranges::any_of(
+      waiting, [](const Fate* fate) { return fate->idle_seconds() > hang_seconds; });
+  // It outlived its last record by so long that it was stuck, and did not die there.
+  const Group stuck = select(silent, [&](const Fate& fate) {
+    return fate.closed_well() || fate.idle_seconds() > hang_seconds ||
+           (timed_out && (fate.idle_seconds() > 0.3 || !vanished(fate)));
+  });
+  if (!stuck.empty() && (timed_out || waited_long)) return narrator.hang(stuck, waiting);
+
+  const Group lone = select(stopped, [](const Fate& fate) {
+    return fate.calls.empty() && fate.inside_work && fate.idle_seconds() > lone_hang_seconds;
+  });
+  if (lone.size() == stopped.size()) return narrator.hang(lone, {});
+
+  // A launcher gives the survivors a signal first, and kills only those too slow to die of it.
+  Group gone = select(stopped, [&](const Fate& fate) { return vanished(fate) && !fate.alive; });
+  // A kill from outside catches the ranks wherever they happen to be.
+  const bool all_at_once =
+      gone.size() == everyone.size() && std::ranges::any_of(gone, [&](const Fate* fate) {
+        return !fate->calls.empty() || doing(*fate) != doing(*gone.front());
+      });
+  if (const Group blocking = select(gone, [&](const Fate& fate) { return fate.awaited.empty(); });
+      !blocking.empty())
+    gone = blocking;
+  const auto by_time = [](const Fate* fate) { return fate->seen_until_ns; };
+  // After a time-out, only a rank that fell silent well before it can be its cause.
+  if (const Group late = select(waiting, &Fate::timed_out); !late.empty()) {
+    const uint64_t timeout = std::ranges::min(late, {}, by_time)->seen_until_ns;
+    gone =
+        select(gone, [&](const Fate& fate) { return fate.seen_until_ns + 500'000'000 < timeout; });
+  }
+  if (!gone.empty() && !(all_at_once && !waited_long)) {
+    const uint64_t first = std::ranges::min(gone, {}, by_time)->seen_until_ns;
+    return narrator.kill(
+        select(gone, [&](const Fate& fate) { return fate.seen_until_ns < first + 200'000'000; }));
+  }
+  if (timed_out || waited_long)
+    return silent.empty() ? narrator.deadlock(waiting) : narrator.hang(silent, waiting);
+
+  if (const Group signalled = select(stopped, was_asked_to_stop); !signalled.empty())
+    return narrator.stop_from_outside(signalled);
+  if (!gone.empty()) return narrator.stop_from_outside(gone);
+  const Group exited =
+      select(stopped, [](const Fate& fate) { return fate.process->close.has_value(); });
+  if (!exited.empty()) return narrator.bare_exit(exited);
+  return std::nullopt;
+}
+
+// The rank at fault may be one whose end the trace does not show. Those that only waited for it, or
+// failed in a collective with it, are then no cause.
+void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnesses,
+                       Finding& finding) {
+  Ranks unseen = without(ranks_of(stopped), ranks_of(witnesses));
+  for (const int64_t rank : run.missing_ranks()) add_rank(unseen, rank);
+  if (unseen.empty()) return;
+  const Group blamed =
+      select(stopped, [&](const Fate& fate) { return has_rank(finding.ranks, fate.rank); });
+  if (without(finding.ranks, unseen) != finding.ranks) {
+    finding.confidence = std::max(finding.confidence, Confidence::likely);
+    finding.details.emplace_back("Its last records are missing, so it may have got further.");
+    return;
+  }
+  const bool on_its_own =
+      blamed.size() < finding.ranks.size() || finding.kind == Kind::out_of_memory ||
+      std::ranges::any_of(blamed, [](const Fate* fate) { return fate->calls.empty(); });
+  if (on_its_own) return;
+  finding.details.insert(finding.details.begin(),
+                         fmt::format("Taken alone, the other ranks suggest: {}.", finding.message));
+  finding.message = fmt::format("The trace does not show how {} ended, which may be the cause",
+                                name_ranks(unseen));
+  finding.confidence = Confidence::unknown;
+  finding.victims.clear();
+  finding.advice = fmt::format(
+      "Read the log of {}, and copy all files of the trace from every host, with the .ring files.",
+      name_ranks(unseen));
+  for (const int64_t rank : finding.ranks) add_rank(unseen, rank);
+  leave_open(finding, unseen);
+}
+
+}  // namespace
+
+Ending examine_ending(const Run& run) {
+  const Fates fates(run);
+  Group everyone;
+  for (const Fate& fate : fates.all()) everyone.push_back(&fate);
+  const Group stopped = select(everyone, [](const Fate& fate) { return !fate.closed_well(); });
+  Ending ending{.stopped = ranks_of(stopped)};
+  ending.interrupted = std::ranges::any_of(everyone, [](const Fate* fate) {
+    return fate->process->close && fate->process->close->interrupted();
+  });
+  if (stopped.empty()) return ending;
+
+  // Without its ring, a trace that merely lost its tail looks just like a kill.
+  const Group witnesses = select(stopped, [](const Fate& fate) {
+    return !vanished(fate) || fate.process->heartbeat_unix_ns != 0;
+  });
+  if (!witnesses.empty()) ending.failure = find_failure(run, everyone, witnesses);
+  if (ending.failure) {
+    weigh_unseen_ends(run, stopped, witnesses, *ending.failure);
+    return ending;
+  }
+  const bool running = std::ranges::any_of(stopped, &Fate::alive);
+  ending.doubt = lack_of_evidence(
+      running ? "The job is still running"
+              : fmt::format("The trace does not show how {} ended", name_ranks(ending.stopped)),
+      running ? "Ask again later." : "Copy the whole folder, with its .ring files.");
+  return ending;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,54 @@
+// What each process was last doing, and how it stopped.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "viewer/model/step_view.h"
+
+namespace rankscope::analysis {
+
+struct Fate {
+  const trace::Process* process = nullptr;
+  int64_t rank = 0;
+  // The first death that it recorded, with a backtrace if one followed.
+  std::optional<Record> death;
+  // Collectives that it began and never completed.
+  std::vector<Event> calls;
+  // The members that those still lack.
+  Ranks awaited;
+  // The innermost operation that it never finished; otherwise its last record with a site.
+  Event work;
+  bool inside_work = false;
+  bool timed_out = false;
+  // Its heartbeat has moved since the trace was opened.
+  bool alive = false;
+  // Wall-clock times of its last record of work, and of its last sign of life.
+  uint64_t busy_until_ns = 0;
+  uint64_t seen_until_ns = 0;
+
+  [[nodiscard]] bool closed_well() const {
+    return process->close && (process->close->exit_code() == 0 || process->close->interrupted());
+  }
+  [[nodiscard]] double idle_seconds() const {
+    return seen_until_ns > busy_until_ns ? static_cast<double>(seen_until_ns - busy_until_ns) * 1e-9
+                                         : 0;
+  }
+};
+
+class Fates {
+ public:
+  explicit Fates(const Run& run);
+  [[nodiscard]] const std::vector<Fate>& all() const { return fates_; }
+
+ private:
+  const StepView& view_of(int64_t step);
+
+  const Run& run_;
+  std::map<int64_t, std::unique_ptr<StepView>> views_;
+  std::vector<Fate> fates_;
+};
+
+}  // namespace rankscope::analysis

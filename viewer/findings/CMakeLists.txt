@@ -1,0 +1,2 @@
+add_library(rankscope_findings STATIC phrases.cpp report.cpp)
+target_link_libraries(rankscope_findings PUBLIC rankscope_base fmt::fmt)

@@ -1,0 +1,70 @@
+#include "viewer/findings/report.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace rankscope::analysis {
+
+std::string_view name_of(Verdict verdict) {
+  constexpr std::string_view names[] = {"ok", "failed", "diverged", "inconclusive"};
+  return names[static_cast<size_t>(verdict)];
+}
+
+std::string_view name_of(Severity severity) {
+  constexpr std::string_view names[] = {"error", "warning", "note"};
+  return names[static_cast<size_t>(severity)];
+}
+
+std::string_view name_of(Confidence confidence) {
+  constexpr std::string_view names[] = {"proven", "likely", "unknown"};
+  return names[static_cast<size_t>(confidence)];
+}
+
+std::string_view name_of(Kind kind) {
+  constexpr std::string_view names[] = {
+      "non-finite",       "index-out-of-range",  "contract",   "launch-config", "no-backend",
+      "backend-fallback", "collective-mismatch", "hang",       "crash",         "exception",
+      "out-of-memory",    "replica-mismatch",    "divergence", "config",        "straggler",
+      "damaged-trace"};
+  static_assert(std::size(names) == static_cast<size_t>(Kind::damaged_trace) + 1);
+  return names[static_cast<size_t>(kind)];
+}
+
+std::string_view name_of(Phase phase) {
+  constexpr std::string_view names[] = {"", "data", "forward", "backward", "optimizer"};
+  return names[static_cast<size_t>(phase)];
+}
+
+int exit_code(Verdict verdict) {
+  return verdict == Verdict::ok ? 0 : verdict == Verdict::inconclusive ? 2 : 1;
+}
+
+Finding lack_of_evidence(std::string message, std::string advice) {
+  return {.kind = Kind::damaged_trace,
+          .severity = Severity::warning,
+          .message = std::move(message),
+          .advice = std::move(advice)};
+}
+
+bool has_error(const std::vector<Finding>& findings) {
+  return std::ranges::find(findings, Severity::error, &Finding::severity) != findings.end();
+}
+
+void sort_by_severity(std::vector<Finding>& findings) {
+  std::ranges::stable_sort(findings, {}, &Finding::severity);
+}
+
+void add_rank(Ranks& ranks, int64_t rank) {
+  const auto at = std::ranges::lower_bound(ranks, rank);
+  if (at == ranks.end() || *at != rank) ranks.insert(at, rank);
+}
+
+bool has_rank(const Ranks& ranks, int64_t rank) { return std::ranges::binary_search(ranks, rank); }
+
+Ranks without(const Ranks& ranks, const Ranks& removed) {
+  Ranks rest;
+  std::ranges::set_difference(ranks, removed, std::back_inserter(rest));
+  return rest;
+}
+
+}  // namespace rankscope::analysis

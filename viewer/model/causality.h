@@ -1,0 +1,58 @@
+// Orders a step's records across ranks by their collectives. Clocks play no part.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "viewer/model/step.h"
+
+namespace rankscope::analysis {
+
+// One collective, or a send with its receive, as the ranks that reached it recorded it.
+struct Exchange {
+  Ranks members;             // all that should take part and left a trace
+  std::vector<Event> calls;  // by rank
+
+  [[nodiscard]] const trace::Collective& collective() const {
+    return calls.front().record->collective();
+  }
+  [[nodiscard]] Ranks absent() const { return without(members, ranks_of(calls)); }
+};
+
+class Causality {
+ public:
+  // The step must outlive this.
+  explicit Causality(const Step& step);
+
+  // In an order that every rank's own agrees with, where there is one.
+  [[nodiscard]] const std::vector<Exchange>& exchanges() const { return exchanges_; }
+  [[nodiscard]] const Exchange* exchange_of(const Event& call) const;
+
+  // After the step's records took other sequence numbers: whether these pair the calls as before.
+  [[nodiscard]] bool still_pairs_alike() const;
+
+  // A logical clock: lower for a cause than for anything that it affected.
+  [[nodiscard]] uint64_t time_of(const Event& event) const;
+
+  // How a rank first came to depend on one of the sources.
+  struct Contact {
+    Event call;        // its own collective or receive
+    size_t index = 0;  // in its rank; what follows is affected
+  };
+  // For each rank, the first contact with another rank that some source had affected.
+  [[nodiscard]] std::vector<std::optional<Contact>> spread_from(
+      const std::vector<Event>& sources) const;
+
+ private:
+  void match_calls();
+  void number_exchanges();
+  void run_clocks();
+
+  const Step* step_;
+  std::vector<Exchange> exchanges_;
+  // By rank and record. An index into `exchanges_` plus 1, or 0 for none.
+  std::vector<std::vector<uint32_t>> exchange_numbers_;
+  std::vector<std::vector<uint64_t>> times_;
+};
+
+}  // namespace rankscope::analysis

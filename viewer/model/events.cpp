@@ -1,0 +1,130 @@
+#include "viewer/model/events.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "viewer/findings/phrases.h"
+
+namespace rankscope::analysis {
+
+std::vector<Event> find_events(const StepView& view,
+                               const std::function<bool(const Record&)>& wanted) {
+  std::vector<Event> events;
+  for (const RankStep& rank_step : view.step.rank_steps) {
+    for (const Record& record : rank_step.records()) {
+      if (wanted(record)) events.push_back({&rank_step, &record});
+    }
+  }
+  return events;
+}
+
+std::vector<Event> find_tensors(const StepView& view, std::string_view name) {
+  std::vector<Event> events;
+  for (const auto& [key, tensor] : view.assembly.tensors()) {
+    if (key.name != name) continue;
+    for (const Shard& shard : tensor.shards) {
+      std::ranges::copy_if(shard.copies, std::back_inserter(events),
+                           [](const Event& copy) { return copy.tensor().has_fingerprint(); });
+    }
+  }
+  std::ranges::sort(events, {},
+                    [](const Event& event) { return std::pair(event.rank_step, event.record); });
+  return events;
+}
+
+std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
+                                             const std::function<std::string(const Event&)>& key) {
+  std::ranges::stable_sort(events, {},
+                           [&](const Event& event) { return view.causality.time_of(event); });
+  std::vector<std::vector<Event>> groups;
+  std::map<std::string, size_t> known;
+  for (const Event& event : events) {
+    const auto [entry, added] = known.try_emplace(key(event), groups.size());
+    if (added) groups.emplace_back();
+    groups[entry->second].push_back(event);
+  }
+  return groups;
+}
+
+bool has_inferred_inputs(const Record& operation) {
+  return find_integer(operation.scope_begin().attributes(), "inferred_inputs") == 1;
+}
+
+Place origin_of(const Event& event) {
+  Place place = place_of(*event.record);
+  const Record* maker =
+      event.record->has_tensor() ? event.rank_step->operation_of(*event.record) : nullptr;
+  const trace::TensorRole role = event.tensor().role();
+  if (maker == nullptr || !has_inferred_inputs(*maker) || maker->site() == place.site ||
+      role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
+      role == trace::TENSOR_ROLE_DATA || place.tensor.starts_with("cu_seqlens") ||
+      place.tensor == "loss_mask")
+    return place;
+  if (place.site.starts_with(maker->site() + ".")) {
+    place.tensor = place.site.substr(maker->site().size() + 1) + "." + place.tensor;
+  } else if (role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
+    place.tensor = "grad_input";
+  } else {
+    place.tensor = place.site + "." + place.tensor;
+  }
+  place.site = maker->site();
+  return place;
+}
+
+void add_source_line(const Event& event, Finding& finding) {
+  const Record* operation = event.rank_step->operation_of(*event.record);
+  if (operation == nullptr) return;
+  const auto source = find_value(operation->scope_begin().attributes(), "source");
+  if (!source) return;
+  const std::string& name = operation->scope_begin().name();
+  finding.details.push_back(
+      fmt::format("The operator is {}, {} {}.", name,
+                  phase_of(*operation) == Phase::backward ? "in the backward pass of" : "called at",
+                  text_of(*source)));
+  finding.evidence.insert(finding.evidence.end(), {{"operator", name}, {"source", *source}});
+}
+
+std::string who(const StepView& view, const Ranks& ranks) {
+  return ranks.size() == 1 ? view.run.describe_rank(ranks.front()) : name_ranks(ranks);
+}
+
+std::string dataset_origin(const Event& near, const Token& token) {
+  constexpr size_t fields = 5;
+  for (const Record& record : near.rank_step->records()) {
+    if (record.tensor().name() != "documents") continue;
+    const auto rows = near.rank_step->integers(record).value_or(std::vector<int64_t>());
+    for (size_t at = 0; at + fields <= rows.size(); at += fields) {
+      const int64_t into = token.position - rows[at + 1];
+      if (rows[at] == token.sample && into >= 0 && into < rows[at + 2]) {
+        return fmt::format(" (sequence {} of the dataset, offset {})", rows[at + 3],
+                           rows[at + 4] + into);
+      }
+    }
+  }
+  return {};
+}
+
+Ranks unseen_peers(const StepView& view, const Event& origin) {
+  const Record* operation = origin.rank_step->operation_of(*origin.record);
+  const bool narrow = operation != nullptr && view.run.header().filters().sites().empty();
+  Ranks unseen;
+  for (const Record* call = narrow ? operation : origin.rank_step->records().data();
+       call < origin.record; ++call) {
+    const Exchange* exchange =
+        call->has_collective() ? view.causality.exchange_of({origin.rank_step, call}) : nullptr;
+    if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
+    Ranks members{call->collective().peer()};
+    const trace::Group* group = find_group(origin.rank_step->header(), call->collective().group());
+    if (call->collective().kind() != trace::COLLECTIVE_KIND_RECEIVE && group != nullptr)
+      members.assign(group->ranks().begin(), group->ranks().end());
+    const Ranks seen = ranks_of(exchange->calls);
+    for (const int64_t rank : members) {
+      if (!has_rank(seen, rank)) add_rank(unseen, rank);
+    }
+  }
+  return unseen;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,42 @@
+// Finds the events of a step, and says where each comes from.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "viewer/model/step_view.h"
+
+namespace rankscope::analysis {
+
+std::vector<Event> find_events(const StepView& view,
+                               const std::function<bool(const Record&)>& wanted);
+
+// The tensors of this name that have a fingerprint, by process and then in time order.
+std::vector<Event> find_tensors(const StepView& view, std::string_view name);
+
+// Events with equal keys, each group and the list of them in logical time.
+std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
+                                             const std::function<std::string(const Event&)>& key);
+
+// The recorder saw only the tensors at a module's boundary, and lists those that it may have read.
+bool has_inferred_inputs(const Record& operation);
+
+// Where an event's tensor was made. Hooks name a tensor after the module boundary at which they
+// first see it, which for an input or a gradient is not the code that made it.
+Place origin_of(const Event& event);
+
+// Names the operator that made the event's tensor and its line of source, if the trace has them.
+void add_source_line(const Event& event, Finding& finding);
+
+// "rank 5 (tp 1, cp 0)" or "ranks 0-3".
+std::string who(const StepView& view, const Ranks& ranks);
+
+// Where a token of the batch came from, such as " (sequence 12 of the dataset, offset 40)"; or
+// empty.
+std::string dataset_origin(const Event& near, const Token& token);
+
+// Members of this rank's earlier collectives whose own calls the trace does not hold.
+Ranks unseen_peers(const StepView& view, const Event& origin);
+
+}  // namespace rankscope::analysis

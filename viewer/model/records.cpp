@@ -1,0 +1,176 @@
+#include "viewer/model/records.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cfloat>
+#include <cmath>
+#include <span>
+
+#include "viewer/findings/phrases.h"
+
+namespace rankscope::analysis {
+namespace {
+
+// A newer writer may use values that this reader does not know.
+std::string_view name_in(std::span<const std::string_view> names, int value) {
+  return value >= 0 && value < std::ssize(names) ? names[value] : names[0];
+}
+
+}  // namespace
+
+Value value_of(const trace::Attribute& attribute) {
+  if (attribute.has_integer()) return int64_t{attribute.integer()};
+  if (attribute.has_real()) return attribute.real();
+  return attribute.text();
+}
+
+Evidence evidence_of(const Attributes& attributes) {
+  Evidence evidence;
+  for (const auto& attribute : attributes) {
+    evidence.emplace_back(attribute.key(), value_of(attribute));
+  }
+  return evidence;
+}
+
+std::optional<Value> find_value(const Attributes& attributes, std::string_view key) {
+  for (const auto& attribute : attributes) {
+    if (attribute.key() == key) return value_of(attribute);
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> find_integer(const Attributes& attributes, std::string_view key) {
+  for (const auto& attribute : attributes) {
+    if (attribute.key() == key && attribute.has_integer()) return attribute.integer();
+  }
+  return std::nullopt;
+}
+
+Phase phase_of(const Record& record) {
+  return trace::Phase_IsValid(record.phase()) ? static_cast<Phase>(record.phase()) : Phase::none;
+}
+
+Place place_of(const Record& record) {
+  Place place{.phase = phase_of(record), .site = record.site()};
+  if (record.step() >= 0) place.step = record.step();
+  if (record.microbatch() >= 0) place.microbatch = record.microbatch();
+  if (record.has_tensor()) place.tensor = record.tensor().name();
+  if (record.has_failed_check()) place.tensor = record.failed_check().tensor();
+  return place;
+}
+
+const google::protobuf::RepeatedField<uint64_t>& inputs_of(const Record& record) {
+  return record.has_collective() ? record.collective().inputs() : record.scope_begin().inputs();
+}
+
+bool is_operation(const Record& record) {
+  return record.has_collective() || record.scope_begin().kind() == trace::SCOPE_KIND_OPERATION;
+}
+
+bool has_two_ends(const trace::Collective& call) {
+  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
+         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
+}
+
+bool is_capture(const Record& record) {
+  return record.tensor().role() == trace::TENSOR_ROLE_LOCAL &&
+         record.tensor().name().starts_with("captured.");
+}
+
+uint64_t count_non_finite(const trace::Tensor& tensor) {
+  const trace::Fingerprint& print = tensor.fingerprint();
+  return print.nan_count() +
+         (tensor.infinity_allowed() ? 0 : print.positive_inf_count() + print.negative_inf_count());
+}
+
+double peak_of(const trace::Fingerprint& fingerprint) {
+  if (fingerprint.min() > fingerprint.max()) return 0;
+  return std::max(std::abs(fingerprint.min()), std::abs(fingerprint.max()));
+}
+
+std::string_view name_of(trace::DType dtype) {
+  static constexpr std::string_view names[] = {"unknown", "fp32",  "bf16",  "fp16",    "fp64",
+                                               "int8",    "uint8", "int16", "uint16",  "int32",
+                                               "uint32",  "int64", "bool",  "fp8e4m3", "fp8e5m2"};
+  return name_in(names, dtype);
+}
+
+std::string_view name_of(trace::CollectiveKind kind) {
+  static constexpr std::string_view names[] = {
+      "collective", "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast",
+      "reduce",     "gather",     "scatter",    "barrier",        "send",       "receive"};
+  return name_in(names, kind);
+}
+
+std::string_view name_of(trace::Level level) {
+  static constexpr std::string_view names[] = {"unknown", "events", "fingerprint", "full"};
+  return name_in(names, level);
+}
+
+double epsilon_of(trace::DType dtype) {
+  switch (dtype) {
+    case trace::DTYPE_F64:
+      return DBL_EPSILON;
+    case trace::DTYPE_F32:
+      return FLT_EPSILON;
+    case trace::DTYPE_F16:
+      return 0x1p-10;
+    case trace::DTYPE_BF16:
+      return 0x1p-7;
+    case trace::DTYPE_F8_E4M3:
+      return 0x1p-3;
+    case trace::DTYPE_F8_E5M2:
+      return 0x1p-2;
+    default:
+      return 0;
+  }
+}
+
+double largest_of(trace::DType dtype) {
+  switch (dtype) {
+    case trace::DTYPE_F32:
+    case trace::DTYPE_BF16:
+      return FLT_MAX;
+    case trace::DTYPE_F16:
+      return 65504;
+    case trace::DTYPE_F8_E4M3:
+      return 448;
+    case trace::DTYPE_F8_E5M2:
+      return 57344;
+    default:
+      return DBL_MAX;
+  }
+}
+
+std::string describe(const trace::Collective& collective) {
+  const auto kind = collective.kind();
+  const bool receives = kind == trace::COLLECTIVE_KIND_RECEIVE;
+  std::string text =
+      fmt::format("{} {} of group {}", name_of(kind), collective.sequence(), collective.group());
+  if (receives || kind == trace::COLLECTIVE_KIND_SEND) {
+    text += fmt::format(" {} rank {}", receives ? "from" : "to", collective.peer());
+  }
+  if (kind == trace::COLLECTIVE_KIND_BARRIER) return text;
+  const auto count =
+      static_cast<int64_t>(receives ? collective.receive_count() : collective.send_count());
+  return fmt::format("{} ({})", text,
+                     counted(count, fmt::format("{} element", name_of(collective.dtype()))));
+}
+
+std::string site_family(std::string_view site) {
+  std::string family;
+  for (size_t start = 0; start <= site.size();) {
+    const size_t end = std::min(site.find('.', start), site.size());
+    const std::string_view part = site.substr(start, end - start);
+    const bool number =
+        !part.empty() && std::ranges::all_of(part, [](unsigned char c) { return std::isdigit(c); });
+    family += number ? "*" : part;
+    if (end < site.size()) family += '.';
+    start = end + 1;
+  }
+  return family;
+}
+
+}  // namespace rankscope::analysis

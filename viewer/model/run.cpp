@@ -1,0 +1,247 @@
+#include "viewer/model/run.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "formats/base/input_error.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/trimming.h"
+
+namespace rankscope::analysis {
+namespace {
+
+// Far above any real job. They keep a header that lies from exhausting memory.
+constexpr int64_t most_ranks = int64_t{1} << 22;
+constexpr int64_t most_steps = int64_t{1} << 24;
+
+using Spans = std::vector<std::pair<int64_t, int64_t>>;
+
+Spans without_steps(const Spans& spans, const trace::StepSpans& removed) {
+  Spans rest;
+  for (auto [first, last] : spans) {
+    bool remains = true;
+    for (const trace::StepSpan& hole : removed.spans()) {
+      if (hole.last < first || hole.first > last) continue;
+      if (hole.first > first) rest.emplace_back(first, hole.first - 1);
+      remains = hole.last < last;
+      if (!remains) break;
+      first = hole.last + 1;
+    }
+    if (remains) rest.emplace_back(first, last);
+  }
+  return rest;
+}
+
+std::vector<int64_t> steps_in(Spans spans, const std::filesystem::path& folder) {
+  std::ranges::sort(spans);
+  std::vector<int64_t> steps;
+  for (auto [first, last] : spans) {
+    if (!steps.empty() && last <= steps.back()) continue;
+    if (!steps.empty()) first = std::max(first, steps.back() + 1);
+    if (last - first >= most_steps - std::ssize(steps)) {
+      throw InputError(fmt::format("{} spans more than {}, which is the limit", folder.string(),
+                                   counted(most_steps, "step")));
+    }
+    for (int64_t i = 0; i <= last - first; ++i) steps.push_back(first + i);
+  }
+  return steps;
+}
+
+std::string_view reason_for(trace::LossCause cause) {
+  switch (cause) {
+    case trace::LOSS_CAUSE_RING_FULL:
+      return "the disk did not keep up and the ring filled";
+    case trace::LOSS_CAUSE_TOO_LARGE:
+      return "they were larger than the ring";
+    case trace::LOSS_CAUSE_WRITE_FAILED:
+      return "writing the trace failed";
+    case trace::LOSS_CAUSE_TOO_MANY_THREADS:
+      return "too many threads were recording";
+    case trace::LOSS_CAUSE_INVALID:
+      return "the program described them wrongly";
+    default:
+      return "they were dropped before they reached the recorder";
+  }
+}
+
+Finding gap(std::string message, const Ranks& ranks, std::string advice) {
+  Finding finding = lack_of_evidence(std::move(message), std::move(advice));
+  finding.evidence = {{"affected_ranks", ranks}};
+  return finding;
+}
+
+std::vector<Finding> find_losses(const Run& run) {
+  std::vector<Finding> gaps;
+  if (const Ranks missing = run.missing_ranks(); !missing.empty()) {
+    gaps.push_back(gap(
+        fmt::format("The trace has nothing from {} of {}", name_ranks(missing), run.world_size()),
+        missing, "If the hosts wrote to their own disks, copy all their files into one folder."));
+    if (run.header().max_bytes() != 0 && run.attempt() > 0)
+      gaps.back().details.emplace_back("The size limit may have deleted them at a later restart.");
+  }
+  if (const std::string& filter = run.header().filters().ranks(); !filter.empty()) {
+    Ranks silent;
+    for (const size_t index : run.processes()) {
+      const auto has_scopes = [](const trace::ChunkSummary& chunk) {
+        return (chunk.kinds() & trace::kind_bit(Record::kScopeBegin)) != 0;
+      };
+      const trace::Process& process = run.process(index);
+      if (std::ranges::none_of(process.chunks, has_scopes)) add_rank(silent, process.header.rank());
+    }
+    if (!silent.empty()) {
+      gaps.push_back(
+          gap(fmt::format("The rank filter \"{}\" left out {}", filter, name_ranks(silent)), silent,
+              "Record every rank to judge the whole run."));
+    }
+  }
+
+  std::map<trace::LossCause, std::pair<uint64_t, Ranks>> losses;
+  for (const size_t index : run.processes()) {
+    for (const trace::LostRecords& lost : run.process(index).lost) {
+      losses[lost.cause()].first += lost.count();
+      add_rank(losses[lost.cause()].second, run.process(index).header.rank());
+    }
+  }
+  for (const auto& [cause, loss] : losses) {
+    const auto count = static_cast<int64_t>(loss.first);
+    gaps.push_back(gap(fmt::format("The recorder lost {} on {}: {}", counted(count, "record"),
+                                   name_ranks(loss.second), reason_for(cause)),
+                       loss.second, "Record fewer steps or sites, or to a faster or larger disk."));
+    gaps.back().evidence.emplace_back("lost_records", count);
+  }
+
+  const std::vector<trace::Damage> damage = run.reader().damage();
+  if (damage.empty()) return gaps;
+  Ranks damaged;
+  std::vector<std::string> messages;
+  for (const trace::Damage& part : damage) {
+    if (part.rank) add_rank(damaged, *part.rank);
+    messages.push_back(part.message);
+  }
+  gaps.push_back(gap(fmt::format("The trace is damaged in {}; the rest was read",
+                                 counted(std::ssize(damage), "place")),
+                     damaged, "If the trace was copied, copy it again."));
+  if (run.header().has_discarded() && !run.process(run.processes().front()).close)
+    gaps.back().advice += " A running job also deletes files, to stay under its size limit.";
+  gaps.back().evidence.emplace_back("damage", messages);
+  messages.resize(std::min<size_t>(messages.size(), 5));
+  gaps.back().details = std::move(messages);
+  return gaps;
+}
+
+}  // namespace
+
+Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), attempt_(attempt) {
+  Spans spans;
+  bool has_header = false;
+  for (size_t index = 0; index < reader.processes().size(); ++index) {
+    const trace::Process& member = process(index);
+    if (member.header.attempt() != attempt) continue;
+    processes_.push_back(index);
+    add_rank(ranks_, member.header.rank());
+    world_size_ = std::max<int64_t>({world_size_, member.header.world_size(), ranks_.back() + 1});
+    if (member.has_header && !std::exchange(has_header, true)) header_ = &member.header;
+    for (const trace::ChunkSummary& chunk : member.chunks) {
+      if (chunk.last_step() < 0) continue;
+      const int64_t first = std::clamp<int64_t>(chunk.first_step(), 0, chunk.last_step());
+      // A stream's chunks mostly join up, which leaves little to sort.
+      if (!spans.empty() && spans.back().first <= first && first - 1 <= spans.back().second) {
+        spans.back().second = std::max<int64_t>(spans.back().second, chunk.last_step());
+      } else {
+        spans.emplace_back(first, chunk.last_step());
+      }
+    }
+  }
+  if (world_size_ > most_ranks) {
+    throw InputError(fmt::format("{} claims {}; the limit is {}", reader.folder().string(),
+                                 counted(world_size_, "rank"), with_commas(most_ranks)));
+  }
+  steps_ = steps_in(without_steps(spans, trimmed_steps(*this)), reader.folder());
+  // The steps that a size limit has left are whole.
+  whole_ = find_losses(*this).empty() && !has_trimmed_ending(*this);
+}
+
+Run Run::only(const Ranks& ranks) const {
+  Run part = *this;
+  std::erase_if(part.processes_,
+                [&](size_t index) { return !has_rank(ranks, process(index).header.rank()); });
+  std::erase_if(part.ranks_, [&](int64_t rank) { return !has_rank(ranks, rank); });
+  part.whole_ = whole_ && part.ranks_ == ranks_;
+  return part;
+}
+
+Run Run::lean() const {
+  Run copy = *this;
+  copy.lean_ = true;
+  return copy;
+}
+
+std::vector<Run> Run::attempts(const trace::Reader& reader) {
+  std::set<uint32_t> numbers;
+  for (const trace::Process& process : reader.processes()) numbers.insert(process.header.attempt());
+  if (numbers.empty()) numbers.insert(0);
+  std::vector<Run> runs;
+  for (const uint32_t attempt : numbers) runs.emplace_back(reader, attempt);
+  return runs;
+}
+
+const trace::Header* Run::header_of(int64_t rank) const {
+  const auto rank_of = [&](size_t index) { return int64_t{process(index).header.rank()}; };
+  const auto at = std::ranges::lower_bound(processes_, rank, {}, rank_of);
+  return at != processes_.end() && rank_of(*at) == rank ? &process(*at).header : nullptr;
+}
+
+Ranks Run::missing_ranks() const {
+  Ranks missing;
+  for (int64_t rank = 0; rank < world_size_; ++rank) {
+    if (!has_rank(ranks_, rank)) missing.push_back(rank);
+  }
+  return missing;
+}
+
+int64_t Run::parallel_size(std::string_view dimension) const {
+  return std::max<int64_t>(find_integer(header().layout(), dimension).value_or(1), 1);
+}
+
+std::string Run::describe_rank(int64_t rank) const {
+  std::vector<std::string> parts;
+  if (const trace::Header* own = header_of(rank)) {
+    for (const trace::Attribute& coordinate : own->coordinates()) {
+      if (parallel_size(coordinate.key()) == 1) continue;
+      parts.push_back(fmt::format("{} {}", coordinate.key(), text_of(value_of(coordinate))));
+    }
+  }
+  if (parts.empty()) return fmt::format("rank {}", rank);
+  return fmt::format("rank {} ({})", rank, fmt::join(parts, ", "));
+}
+
+std::string Run::describe_layout() const {
+  std::vector<std::string> parts;
+  for (const trace::Attribute& coordinate : header().coordinates()) {
+    const int64_t size = parallel_size(coordinate.key());
+    if (size > 1) parts.push_back(fmt::format("{} {}", coordinate.key(), size));
+  }
+  if (find_integer(header().layout(), "sp") == 1) parts.emplace_back("sp");
+  if (parts.empty()) return world_size_ == 1 ? "one rank" : counted(world_size_, "rank");
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+const trace::Group* find_group(const trace::Header& header, std::string_view name) {
+  for (const trace::Group& group : header.groups()) {
+    if (group.name() == name) return &group;
+  }
+  return nullptr;
+}
+
+std::vector<Finding> find_gaps(const Run& run) {
+  std::vector<Finding> gaps = find_losses(run);
+  std::ranges::move(find_trimmed_evidence(run), std::back_inserter(gaps));
+  return gaps;
+}
+
+}  // namespace rankscope::analysis

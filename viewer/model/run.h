@@ -1,0 +1,80 @@
+// One attempt of a recorded job: its processes, what their headers say, and which steps it has.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "formats/trace/reader.h"
+#include "viewer/model/records.h"
+
+namespace rankscope::analysis {
+
+class Run {
+ public:
+  // The reader must outlive the run.
+  Run(const trace::Reader& reader, uint32_t attempt);
+
+  // Every attempt in the trace, in order; never empty.
+  static std::vector<Run> attempts(const trace::Reader& reader);
+
+  // The run as it would be if only these ranks had left a trace.
+  [[nodiscard]] Run only(const Ranks& ranks) const;
+
+  // Its steps load without what `explain` never reads: the particulars of accepted launches, and
+  // the fingerprints' profiles. That saves almost half of their memory.
+  [[nodiscard]] Run lean() const;
+  [[nodiscard]] bool is_lean() const { return lean_; }
+
+  [[nodiscard]] const trace::Reader& reader() const { return *reader_; }
+  [[nodiscard]] uint32_t attempt() const { return attempt_; }
+
+  // Indices into the reader's processes, by rank.
+  [[nodiscard]] const std::vector<size_t>& processes() const { return processes_; }
+  [[nodiscard]] const trace::Process& process(size_t index) const {
+    return reader_->processes()[index];
+  }
+
+  // The lowest rank's. Configuration and layout are the same in all of them.
+  [[nodiscard]] const trace::Header& header() const { return *header_; }
+  [[nodiscard]] const trace::Header* header_of(int64_t rank) const;
+
+  [[nodiscard]] int64_t world_size() const { return world_size_; }
+  // Those that left a trace.
+  [[nodiscard]] const Ranks& ranks() const { return ranks_; }
+  [[nodiscard]] Ranks missing_ranks() const;
+  // Ascending. A step filter can leave some of them without records.
+  [[nodiscard]] const std::vector<int64_t>& steps() const { return steps_; }
+
+  // A size such as "cp" from the layout; 1 if it is not stated.
+  [[nodiscard]] int64_t parallel_size(std::string_view dimension) const;
+
+  // "rank 5 (tp 1, cp 0)", with the dimensions that are larger than 1.
+  [[nodiscard]] std::string describe_rank(int64_t rank) const;
+  // "tp 2, cp 2", or "one rank".
+  [[nodiscard]] std::string describe_layout() const;
+
+  // No rank, record or chunk is missing, so that an absent record means an event that did not
+  // happen.
+  [[nodiscard]] bool is_whole() const { return whole_ && !reader_->has_damage(); }
+
+ private:
+  const trace::Reader* reader_;
+  uint32_t attempt_;
+  std::vector<size_t> processes_;
+  const trace::Header* header_ = &trace::Header::default_instance();
+  int64_t world_size_ = 0;
+  Ranks ranks_;
+  std::vector<int64_t> steps_;
+  bool lean_ = false;
+  bool whole_ = false;  // as far as was known on opening
+};
+
+// Null if the process declared no such group.
+const trace::Group* find_group(const trace::Header& header, std::string_view name);
+
+// Warnings about what the trace lacks: ranks, records, readable chunks. Payloads are verified only
+// when read, so call it last.
+std::vector<Finding> find_gaps(const Run& run);
+
+}  // namespace rankscope::analysis

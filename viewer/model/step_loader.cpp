@@ -1,0 +1,235 @@
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <memory_resource>
+#include <utility>
+
+#include "formats/base/parallel.h"
+#include "viewer/model/record_shape.h"
+#include "viewer/model/step.h"
+
+namespace rankscope::analysis {
+namespace {
+
+trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process, int64_t number) {
+  if (number >= 0) {
+    return [number](const trace::ChunkSummary& chunk) {
+      return chunk.first_step() <= number && number <= chunk.last_step();
+    };
+  }
+  const int64_t first = run.steps().empty() ? -1 : run.steps().front();
+  return [first, last = last_step_of(process)](const trace::ChunkSummary& chunk) {
+    return chunk.first_step() <= first || chunk.last_step() == last ||
+           (chunk.anomalies() & (trace::ANOMALY_DEATH | trace::ANOMALY_FAILURE)) != 0;
+  };
+}
+
+struct Encoded {
+  trace::RecordHead head;
+  trace::ByteSpan bytes;
+};
+
+bool parse(trace::ByteSpan bytes, Record& record) {
+  return record.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+}
+
+// One process's part of a step as it is stored, but in time order.
+class StoredStep {
+ public:
+  StoredStep(const Run& run, size_t index, int64_t number) : run_(run), index_(index) {
+    const trace::Process& process = run.process(index);
+    const trace::ChunkFilter wanted = chunks_of_step(run, process, number);
+    for (size_t i = 0; i < process.chunks.size(); ++i) {
+      if (process.chunks[i].stream() == 0 || !wanted(process.chunks[i])) continue;
+      chunks_.push_back(i);
+      has_failure |= (process.chunks[i].anomalies() & trace::ANOMALY_FAILURE) != 0;
+    }
+    records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
+    run.reader().read_encoded(index, chunks_, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
+      // Chunks of short steps hold many others, which are not worth parsing.
+      const trace::RecordHead head(bytes);
+      if (head.malformed || std::max<int64_t>(head.step, -1) != number) return !head.malformed;
+      if (head.kind != Record::kValues) {
+        keep(head, bytes);
+      } else if (!parse(bytes, values.emplace_back())) {
+        values.pop_back();
+        return false;
+      }
+      return true;
+    });
+    const auto time = [](const Encoded& record) { return record.head.time_ns; };
+    if (!std::ranges::is_sorted(records, {}, time)) std::ranges::stable_sort(records, {}, time);
+  }
+
+  // Has the reader meet a record that turned out to be malformed, so that it reports the damage.
+  void report_malformed() const {
+    Record record;
+    run_.reader().read_encoded(
+        index_, chunks_, [&](trace::ByteSpan bytes, uint32_t) { return parse(bytes, record); });
+  }
+
+  std::vector<Encoded> records;
+  std::vector<Record> values;
+  uint64_t first_id = UINT64_MAX;
+  bool has_failure = false;
+
+ private:
+  void keep(trace::RecordHead head, trace::ByteSpan bytes) {
+    auto* copy = static_cast<uint8_t*>(memory_.allocate(bytes.size(), 1));
+    std::ranges::copy(bytes, copy);
+    const auto moved = [&](const void* part, size_t size) {
+      return size == 0
+                 ? trace::ByteSpan()
+                 : trace::ByteSpan(copy + (static_cast<const uint8_t*>(part) - bytes.data()), size);
+    };
+    head.site = trace::as_text(moved(head.site.data(), head.site.size()));
+    head.body = moved(head.body.data(), head.body.size());
+    records.push_back({head, {copy, bytes.size()}});
+    if (head.kind >= Record::kScopeBegin && head.kind <= Record::kCollective &&
+        head.kind != Record::kScopeEnd)
+      first_id = std::min(first_id, head.id);
+  }
+
+  const Run& run_;
+  size_t index_;
+  std::vector<size_t> chunks_;
+  std::pmr::monotonic_buffer_resource memory_{size_t{64} << 10};
+};
+
+// Makes the record from its head, if it is a launch that was accepted.
+bool read_bare_launch(const trace::RecordHead& head, Record& record) {
+  if (head.kind != Record::kLaunch ||
+      !trace::find_field(head.body, trace::field::launch::error).bytes.empty())
+    return false;
+  record.Clear();
+  record.set_time_ns(head.time_ns);
+  record.set_id(head.id);
+  record.set_scope(head.scope);
+  record.set_step(head.step);
+  record.set_microbatch(head.microbatch);
+  record.set_phase(static_cast<trace::Phase>(head.phase));
+  record.set_site(head.site.data(), head.site.size());
+  record.set_call(head.call);
+  record.set_recompute_pass(head.recompute_pass);
+  record.mutable_launch();
+  return true;
+}
+
+// Clearing them would keep their memory.
+void drop_profiles(Record& record) {
+  trace::Fingerprint* print = nullptr;
+  if (record.tensor().has_fingerprint()) print = record.mutable_tensor()->mutable_fingerprint();
+  if (record.tensor_result().has_fingerprint())
+    print = record.mutable_tensor_result()->mutable_fingerprint();
+  if (print == nullptr) return;
+  google::protobuf::RepeatedField<float>().Swap(print->mutable_row_profile());
+  google::protobuf::RepeatedField<float>().Swap(print->mutable_column_profile());
+}
+
+Record name_of_tensor(const Record& tensor) {
+  Record name;
+  name.set_id(tensor.id());
+  name.set_phase(tensor.phase());
+  name.set_site(tensor.site());
+  name.set_call(tensor.call());
+  name.set_recompute_pass(tensor.recompute_pass());
+  name.mutable_tensor()->set_name(tensor.tensor().name());
+  name.mutable_tensor()->set_reduction(tensor.tensor().reduction());
+  return name;
+}
+
+// A RankStep adds to these what later records say of them, which another step may not say.
+bool is_completed_later(const trace::RecordHead& head) {
+  return head.kind == Record::kLaunch ||
+         (head.kind == Record::kTensor &&
+          trace::find_field(head.body, trace::field::tensor::fingerprint).number == 0);
+}
+
+// Replaces a rank step, and its records' shapes, with those of another step. `follows` says that it
+// holds the step before. Returns whether the structure is the same.
+bool reload(const Run& run, size_t index, int64_t number, bool follows, RankStep& rank_step,
+            std::vector<RecordShape>& shapes) {
+  StoredStep stored(run, index, number);
+  // A kernel that fails on the device was accepted at first.
+  const bool bare_launches = run.is_lean() && !stored.has_failure;
+
+  std::map<uint64_t, Record> earlier;
+  const auto shape_of_earlier = [&](uint64_t id) -> uint64_t {
+    const Record* tensor = follows ? rank_step.find(id) : nullptr;
+    if (tensor == nullptr || !tensor->has_tensor()) return 0;
+    if (!earlier.contains(id)) earlier.emplace(id, name_of_tensor(*tensor));
+    return shapes[rank_step.index_of(*tensor)].structure;
+  };
+  const StepIds ids{stored.first_id, shape_of_earlier};
+  std::vector<RecordShape> new_shapes;
+  new_shapes.reserve(stored.records.size());
+  for (const Encoded& record : stored.records) {
+    RecordShape& shape = new_shapes.emplace_back(shape_of(record.head, ids));
+    if (bare_launches && record.head.kind == Record::kLaunch) shape.details = 0;
+  }
+  const std::vector<RecordShape> old_shapes = std::exchange(shapes, new_shapes);
+  const bool same = std::ranges::equal(new_shapes, old_shapes, {}, &RecordShape::structure,
+                                       &RecordShape::structure);
+
+  const bool was_finished = rank_step.finished();
+  std::vector<Record> records = std::move(rank_step).take_records();
+  records.resize(stored.records.size());
+  size_t kept = 0;
+  for (size_t i = 0; i < records.size(); ++i) {
+    prefetch_numbers(std::span(records).subspan(i));
+    const auto& [head, bytes] = stored.records[i];
+    Record& record = records[kept];
+    const bool alike = kept == i && i < old_shapes.size() && old_shapes[i] == new_shapes[i] &&
+                       (same || !is_completed_later(head));
+    if (!(alike && copy_numbers(head, record, !run.is_lean())) &&
+        !(bare_launches && read_bare_launch(head, record))) {
+      if (!parse(bytes, record)) continue;
+      if (run.is_lean()) drop_profiles(record);
+    }
+    shapes[kept++] = new_shapes[i];
+  }
+  const bool whole = kept == records.size();
+  if (!whole) stored.report_malformed();
+  records.resize(kept);
+  shapes.resize(kept);
+
+  std::vector<Record> names;
+  for (auto& [id, name] : earlier) names.push_back(std::move(name));
+  rank_step = RankStep(run.process(index), number, std::move(records), std::move(stored.values),
+                       std::move(names));
+  return same && whole && rank_step.finished() == was_finished;
+}
+
+}  // namespace
+
+bool StepLoader::load(int64_t number, Step& step) {
+  const std::vector<size_t>& processes = run_->processes();
+  const bool fresh = step.rank_steps.empty();
+  const bool follows = !fresh && number >= 0 && step.number + 1 == number;
+  if (fresh) {
+    for (const size_t index : processes)
+      step.rank_steps.emplace_back(run_->process(index), -1, std::vector<Record>());
+    shapes_.assign(processes.size(), {});
+  }
+  step.number = number;
+  const bool large =
+      !processes.empty() &&
+      estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
+  std::atomic<bool> same = !fresh;
+  parallel_for(
+      processes.size(),
+      [&](size_t i) {
+        if (!reload(*run_, processes[i], number, follows, step.rank_steps[i], shapes_[i]))
+          same = false;
+      },
+      large || processes.size() > 16);
+  return same;
+}
+
+Step load_step(const Run& run, int64_t number) {
+  Step step;
+  StepLoader(run).load(number, step);
+  return step;
+}
+
+}  // namespace rankscope::analysis

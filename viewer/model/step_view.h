@@ -1,0 +1,50 @@
+// A loaded step with everything that analyses derive from it.
+#pragma once
+
+#include "viewer/model/assembly.h"
+#include "viewer/model/causality.h"
+
+namespace rankscope::analysis {
+
+class StepView {
+ public:
+  // Of no step yet.
+  explicit StepView(const Run& source) : StepView(source, Step()) {}
+  StepView(const Run& source, int64_t number) : StepView(source) { move_to(number); }
+  StepView(const Run& source, Step loaded)
+      : run(source), step(std::move(loaded)), assembly(step), causality(step), loader_(source) {}
+  // The members point into each other.
+  StepView(const StepView&) = delete;
+  StepView& operator=(const StepView&) = delete;
+  ~StepView() = default;
+
+  // Not for a view that was given its step. Going from one step to the next resolves the inputs
+  // that cross over.
+  void move_to(int64_t number);
+
+  // Stays as it is while the view moves to steps that repeat the last, only with other numbers.
+  // Whatever does not look at values or times finds the same in all of them, at the same addresses.
+  // No two views share a pattern.
+  [[nodiscard]] uint64_t pattern() const { return pattern_; }
+
+  const Run& run;
+  Step step;
+  Assembly assembly;
+  Causality causality;
+
+ private:
+  static uint64_t new_pattern();
+
+  StepLoader loader_;
+  uint64_t pattern_ = new_pattern();
+};
+
+// A finding with its logical time in the step. Of several errors, the earliest is the root cause.
+struct Clue {
+  Finding finding;
+  uint64_t time = 0;
+};
+
+inline bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
+
+}  // namespace rankscope::analysis

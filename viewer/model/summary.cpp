@@ -1,0 +1,93 @@
+#include "viewer/model/summary.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "formats/trace/origin.h"
+#include "viewer/model/run.h"
+#include "viewer/model/trimming.h"
+
+namespace rankscope::analysis {
+namespace {
+
+std::string ending_of(const Run& run) {
+  if (!trace::origin_of(run.header()).empty()) return "end unknown";
+  bool open = false;
+  bool interrupted = false;
+  for (const size_t index : run.processes()) {
+    const auto& close = run.process(index).close;
+    if (close && close->exit_code() != 0 && !close->interrupted()) return "failed";
+    open = open || !close;
+    interrupted = interrupted || (close && close->interrupted());
+  }
+  return open ? "not closed" : interrupted ? "interrupted" : "completed";
+}
+
+void count_records(const trace::Reader& trace, const std::vector<Run>& attempts, Summary& summary) {
+  std::map<uint32_t, trace::StepSpans> trimmed;
+  for (const Run& run : attempts) trimmed[run.attempt()] = trimmed_steps(run);
+  std::map<int64_t, double> losses;
+  std::set<int64_t> steps;
+  std::set<uint32_t> ranks;
+  for (size_t index = 0; index < trace.processes().size(); ++index) {
+    const trace::Process& process = trace.processes()[index];
+    ranks.insert(process.header.rank());
+    for (const trace::LostRecords& lost : process.lost)
+      summary.lost_records += static_cast<int64_t>(lost.count());
+    const trace::StepSpans& partial = trimmed.at(process.header.attempt());
+    uint64_t last_time = process.header.start_time_ns();
+    trace.read(index, {}, [&](const Record& record, uint32_t stream) {
+      if (stream == 0 || record.has_values()) return;
+      ++summary.events;
+      summary.tensors += record.has_tensor() ? 1 : 0;
+      summary.launches += record.has_launch() ? 1 : 0;
+      summary.collectives += record.has_collective() ? 1 : 0;
+      summary.decisions += record.has_decision() ? 1 : 0;
+      last_time = std::max<uint64_t>(last_time, record.time_ns());
+      if (record.step() >= 0 && !partial.contains(record.step()))
+        steps.insert(steps.end(), record.step());
+      if (record.metric().name() == "loss") losses[record.step()] = record.metric().value();
+    });
+    if (process.has_header) {
+      summary.seconds = std::max(
+          summary.seconds, static_cast<double>(last_time - process.header.start_time_ns()) * 1e-9);
+    }
+  }
+  summary.ranks = std::ssize(ranks);
+  summary.steps = std::ssize(steps);
+  if (losses.empty()) return;
+  summary.first_loss = losses.begin()->second;
+  summary.last_loss = losses.rbegin()->second;
+}
+
+}  // namespace
+
+Summary summarize(const trace::Reader& trace) {
+  const std::vector<Run> attempts = Run::attempts(trace);
+  const Run& run = attempts.back();
+  const trace::Header& header = run.header();
+  Summary summary{.world_size = run.world_size(),
+                  .attempts = std::ssize(attempts),
+                  .bytes = static_cast<int64_t>(trace.bytes_on_disk()),
+                  .run_id = header.run_id(),
+                  .writer_version = header.writer_version(),
+                  .level = std::string(name_of(header.level())),
+                  .layout_text = run.describe_layout(),
+                  .ending = ending_of(run),
+                  .config = evidence_of(header.config()),
+                  .layout = evidence_of(header.layout()),
+                  .libraries = evidence_of(header.libraries())};
+  const trace::Filters& filters = header.filters();
+  for (const auto& [name, filter] : {std::pair{"steps", &filters.steps()},
+                                     {"sites", &filters.sites()},
+                                     {"ranks", &filters.ranks()}}) {
+    if (!filter->empty()) summary.filters.emplace_back(name, *filter);
+  }
+  count_records(trace, attempts, summary);
+  summary.gaps = find_gaps(run);
+  if (auto note = note_trimming(run)) summary.gaps.push_back(std::move(*note));
+  return summary;
+}
+
+}  // namespace rankscope::analysis

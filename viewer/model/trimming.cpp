@@ -1,0 +1,172 @@
+#include "viewer/model/trimming.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "formats/trace/record_head.h"
+#include "formats/trace/retention.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/model/step.h"
+
+namespace rankscope::analysis {
+namespace {
+
+constexpr const char* raise_the_limit = "Record with a larger --max-bytes.";
+
+std::string name_steps(const trace::StepSpans& steps) {
+  std::vector<std::string> parts;
+  for (const auto& [first, last] : steps.spans())
+    parts.push_back(first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last));
+  const bool one = parts.size() == 1 && steps.spans()[0].first == steps.spans()[0].last;
+  return fmt::format("step{} {}", one ? "" : "s", fmt::join(parts, ", "));
+}
+
+// Alarming records that no analysis sees.
+struct Trouble {
+  uint32_t anomalies = 0;
+  std::optional<int64_t> step;  // none of them is earlier
+  Ranks ranks;
+
+  void add(uint32_t seen, int64_t at, int64_t rank) {
+    if ((seen & trace::alarming_anomalies) == 0) return;
+    anomalies |= seen;
+    if (at >= 0) step = std::min(step.value_or(at), at);
+    add_rank(ranks, rank);
+  }
+  [[nodiscard]] bool non_finite() const { return (anomalies & trace::ANOMALY_NON_FINITE) != 0; }
+  [[nodiscard]] std::string text() const {
+    return (non_finite() ? "NaN or Inf" : "a failure") +
+           (step ? fmt::format(", first in or soon after step {}", *step) : "");
+  }
+};
+
+// In the records that were deleted, and in those that remain of steps that are left out.
+Trouble hidden_trouble(const Run& run, const trace::StepSpans& trimmed) {
+  Trouble trouble;
+  for (const size_t index : run.processes()) {
+    const trace::Process& process = run.process(index);
+    const trace::Discarded& discarded = process.header.discarded();
+    const int64_t rank = process.header.rank();
+    trouble.add(discarded.anomalies(), discarded.first_anomalous_step(), rank);
+    std::vector<size_t> mixed;
+    for (size_t i = 0; i < process.chunks.size() && !trimmed.empty(); ++i) {
+      const trace::ChunkSummary& chunk = process.chunks[i];
+      if ((chunk.anomalies() & trace::alarming_anomalies) == 0 ||
+          !trimmed.overlaps({chunk.first_step(), chunk.last_step()}))
+        continue;
+      if (trimmed.contains(chunk.first_step()) && trimmed.contains(chunk.last_step())) {
+        trouble.add(chunk.anomalies(), chunk.first_step(), rank);
+      } else {
+        mixed.push_back(i);
+      }
+    }
+    run.reader().read_encoded(index, mixed, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
+      const trace::RecordHead head(bytes);
+      if (trimmed.contains(head.step)) trouble.add(head.anomalies, head.step, rank);
+      return !head.malformed;
+    });
+  }
+  return trouble;
+}
+
+// A restart deletes all but the first attempt and the one before it, if it needs their room.
+bool follows_deleted_attempts(const Run& run) {
+  if (run.header().max_bytes() == 0) return false;
+  std::set<uint32_t> attempts;
+  for (const trace::Process& process : run.reader().processes())
+    attempts.insert(process.header.attempt());
+  return *attempts.rbegin() == run.attempt() &&
+         *attempts.rbegin() - *attempts.begin() >= attempts.size();
+}
+
+}  // namespace
+
+trace::StepSpans trimmed_steps(const Run& run) {
+  trace::StepSpans steps;
+  for (const size_t index : run.processes()) {
+    const trace::StepSpans own = trace::discarded_steps(run.process(index));
+    for (const trace::StepSpan& span : own.spans()) steps.add(span);
+  }
+  return steps;
+}
+
+bool has_trimmed_ending(const Run& run) {
+  const trace::StepSpans trimmed = trimmed_steps(run);
+  return std::ranges::any_of(run.processes(), [&](size_t index) {
+    const trace::Process& process = run.process(index);
+    if (trimmed.empty()) return process.header.has_discarded();
+    return last_step_of(process) <= trimmed.spans().back().last;
+  });
+}
+
+std::optional<Finding> note_trimming(const Run& run) {
+  const trace::StepSpans trimmed = trimmed_steps(run);
+  if (trimmed.empty()) return std::nullopt;
+  std::vector<int64_t> bounds;
+  for (const auto& [first, last] : trimmed.spans()) bounds.insert(bounds.end(), {first, last});
+  return Finding{.kind = Kind::config,
+                 .severity = Severity::note,
+                 .message = fmt::format("The size limit deleted {}", name_steps(trimmed)),
+                 .evidence = {{"deleted_step_ranges", bounds}}};
+}
+
+std::vector<Finding> find_trimmed_evidence(const Run& run) {
+  std::vector<Finding> found;
+  if (const Trouble trouble = hidden_trouble(run, trimmed_steps(run)); trouble.anomalies != 0) {
+    found.push_back(lack_of_evidence(
+        "The steps that the size limit deleted held " + trouble.text(),
+        trouble.step ? fmt::format("To see those, record again with --trace-steps {}-{}.",
+                                   std::max<int64_t>(*trouble.step - 1, 0), *trouble.step + 10)
+                     : raise_the_limit));
+    found.back().evidence.emplace_back("affected_ranks", trouble.ranks);
+    if (trouble.step) found.back().evidence.emplace_back("first_anomalous_step", *trouble.step);
+  }
+  if (has_trimmed_ending(run)) {
+    found.push_back(lack_of_evidence(
+        trimmed_steps(run).empty() ? "The size limit deleted records that belong to no step"
+                                   : "The size limit was too small to keep the last step whole",
+        raise_the_limit));
+  }
+  if (follows_deleted_attempts(run)) {
+    found.push_back(lack_of_evidence(
+        "Some attempts are missing, which the size limit may have deleted", raise_the_limit));
+  }
+  return found;
+}
+
+void weigh_trimmed_past(const Run& run, Finding& finding) {
+  if (finding.severity != Severity::error || !finding.place.step) return;
+  const int64_t step = *finding.place.step;
+  const trace::StepSpans trimmed = trimmed_steps(run);
+  if (!trimmed.overlaps({0, step})) return;
+  const Trouble trouble = hidden_trouble(run, trimmed);
+  const bool after_trouble = trouble.anomalies != 0 && trouble.step.value_or(0) < step;
+  // Bad values and differing replicas last, so only a sound step before them shows their birth.
+  const bool inherited =
+      trimmed.contains(step - 1) &&
+      (finding.kind == Kind::replica_mismatch ||
+       (finding.kind == Kind::non_finite && after_trouble && trouble.non_finite()));
+  if (inherited) {
+    finding.details = {fmt::format("What remains shows: {}.", finding.message)};
+    finding.message = fmt::format(
+        "{} in step {}, the first after those that the size limit deleted, so it is not known "
+        "where that began",
+        finding.kind == Kind::non_finite ? "There is NaN or Inf" : "Replicas differ", step);
+    finding.confidence = Confidence::unknown;
+    finding.ranks.clear();
+    finding.victims.clear();
+    finding.path.clear();
+    finding.advice = raise_the_limit;
+  } else if (after_trouble) {
+    finding.confidence = std::max(finding.confidence, Confidence::likely);
+  }
+  if (after_trouble) {
+    finding.details.push_back(
+        fmt::format("The cause may lie in the deleted steps, which held {}.", trouble.text()));
+  }
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,28 @@
+// What a size limit deleted from a run, and what that leaves open.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "formats/trace/discarded.h"
+#include "viewer/model/run.h"
+
+namespace rankscope::analysis {
+
+// The steps that some rank lacks, wholly or in part. `Run::steps` leaves them out.
+trace::StepSpans trimmed_steps(const Run& run);
+
+// The limit took part of a process's last step, so how the run ended is not wholly known.
+bool has_trimmed_ending(const Run& run);
+
+// Says which steps are gone, if any are.
+std::optional<Finding> note_trimming(const Run& run);
+
+// Warnings, for `find_gaps`: what was deleted keeps the run from being called healthy.
+std::vector<Finding> find_trimmed_evidence(const Run& run);
+
+// An error may only echo trouble in deleted steps before it. If so, lowers its confidence and says
+// why.
+void weigh_trimmed_past(const Run& run, Finding& finding);
+
+}  // namespace rankscope::analysis
