@@ -21,6 +21,10 @@ dependencies:
   - nlohmann_json=3.12
   - simdjson=4.6
   - zlib=1.3
+  - libarchive=3.8=lgpl*
+  - simdutf=8.2
+  - libabseil
+  - tbb-devel=2023.1
   - re2=2025.11
   - imgui=1.92.3
   - implot=0.17

@@ -2,14 +2,14 @@ add_library(rankscope SHARED
   api/api.cpp api/gather.cpp api/recording.cpp api/run_header.cpp api/tensors.cpp
   gpu/devices.cpp
   process/environment.cpp process/process.cpp process/python_stack.cpp process/signals.cpp
-  storage/clock.cpp storage/drain.cpp storage/earlier_attempts.cpp storage/filters.cpp
+  storage/clock.cpp storage/drain.cpp storage/earlier_attempts.cpp
   storage/fingerprint_threads.cpp storage/records.cpp storage/ring.cpp storage/ring_set.cpp
   storage/settings.cpp)
 target_include_directories(rankscope PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(rankscope PRIVATE
-  rankscope_settings rankscope_trace_container rankscope_fingerprint Threads::Threads
+  rankscope_rules rankscope_trace_container rankscope_fingerprint Threads::Threads
   ${CMAKE_DL_LIBS})
 
 # It is loaded into other people's processes: it exports its C ABI alone, and needs only the C

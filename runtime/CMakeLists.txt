@@ -42,9 +42,7 @@ add_library(rankscope_runtime STATIC
   train/reference.cpp
   train/run_header.cpp
   train/schedule.cpp
-  train/trainer.cpp
-  # librankscope does not export the parser of its filters, which flags are checked with.
-  ${PROJECT_SOURCE_DIR}/recorder/storage/filters.cpp)
+  train/trainer.cpp)
 target_link_libraries(rankscope_runtime
   PUBLIC rankscope rankscope_checkpoint rankscope_kernels rankscope_runtime_data rankscope_settings
   PRIVATE rankscope_base rankscope_trace_reader rankscope_xxhash CLI11::CLI11 fmt::fmt MPI::MPI_CXX)

@@ -12,7 +12,7 @@
 #include <type_traits>
 
 #include "formats/base/input_error.h"
-#include "formats/trace/size_limit.h"
+#include "formats/base/size_limit.h"
 
 namespace rankscope::runtime {
 namespace {
@@ -334,8 +334,8 @@ Options parse_options(std::span<const std::string> arguments) {
     // A launcher may start more ranks, and then the recorder checks it again.
     const LayoutOptions& layout = options.layout;
     const double ranks = 1.0 * layout.tp * layout.cp * layout.pp * layout.dp.value_or(1);
-    options.trace.max_bytes = recorder::parse_max_bytes(
-        max_bytes, static_cast<uint64_t>(std::min<double>(ranks, max_ranks)));
+    options.trace.max_bytes =
+        parse_max_bytes(max_bytes, static_cast<uint64_t>(std::min<double>(ranks, max_ranks)));
   }
   return options;
 }

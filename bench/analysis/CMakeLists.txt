@@ -1,3 +1,3 @@
 add_executable(decompress_trace EXCLUDE_FROM_ALL decompress_trace.cpp)
-target_link_libraries(decompress_trace PRIVATE rankscope_trace_container)
+target_link_libraries(decompress_trace PRIVATE rankscope_base rankscope_trace_container)
 add_dependencies(benchmarks decompress_trace)

@@ -13,7 +13,7 @@ struct ZSTD_CCtx_s;
 namespace rankscope::trace {
 
 inline constexpr uint16_t format_major = 1;
-inline constexpr uint32_t format_minor = 0;
+inline constexpr uint32_t format_minor = 1;
 
 // Readers refuse anything larger, before they allocate for it.
 inline constexpr size_t max_summary_bytes = 4096;

@@ -16,6 +16,7 @@
 #include "formats/trace/ring_format.h"
 #include "formats/trace/ring_reader.h"
 #include "formats/trace/segment_scanner.h"
+#include "formats/trace/upgrade.h"
 
 namespace rankscope::trace {
 namespace {
@@ -114,9 +115,7 @@ class IndexBuilder {
     const std::vector<fs::path> segments = list_trace_files(folder_).segments;
     std::vector<Scan> scans(segments.size());
     // Outside the page cache, a scan is bound by the latency of many small reads.
-    constexpr size_t scanners = 16;
-    parallel_for(
-        scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); }, true, scanners);
+    parallel_for_reads(scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); });
     for (size_t i = 0; i < scans.size(); ++i) add_segment(segments[i], std::exchange(scans[i], {}));
     for (auto& [id, draft] : drafts_) {
       for (auto& [number, stream] : draft.streams) sort_and_drop_repeats(stream);
@@ -255,6 +254,7 @@ class IndexBuilder {
       if (record.has_header() &&
           (!process.has_header || record.header().revision() >= process.header.revision())) {
         process.header = std::move(*record.mutable_header());
+        upgrade(process.header);
         process.has_header = true;
       } else if (record.has_lost_records()) {
         const LostRecords& lost = record.lost_records();

@@ -1,12 +1,12 @@
 #include "formats/trace/values.h"
 
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <iterator>
-#include <limits>
 #include <stdexcept>
 #include <string>
+
+#include "formats/base/floats.h"
 
 namespace rankscope::trace {
 namespace {
@@ -25,23 +25,6 @@ std::vector<Result> convert_all(std::span<const uint8_t> bytes, const Convert& c
 template <typename Stored, typename Result>
 std::vector<Result> widen_all(std::span<const uint8_t> bytes) {
   return convert_all<Stored, Result>(bytes, [](Stored value) { return Result(value); });
-}
-
-// E4M3 has no infinity: its highest exponent holds numbers, and NaN only with a full mantissa.
-double decode_float(uint32_t bits, int exponent_bits, int mantissa_bits, bool has_infinity) {
-  const uint32_t full_mantissa = (1U << mantissa_bits) - 1;
-  const uint32_t full_exponent = (1U << exponent_bits) - 1;
-  const uint32_t mantissa = bits & full_mantissa;
-  const uint32_t exponent = bits >> mantissa_bits & full_exponent;
-  const int shift = static_cast<int>(full_exponent / 2) + mantissa_bits;
-  double size = exponent == 0
-                    ? std::ldexp(mantissa, 1 - shift)
-                    : std::ldexp(mantissa + full_mantissa + 1, static_cast<int>(exponent) - shift);
-  if (exponent == full_exponent && (has_infinity || mantissa == full_mantissa)) {
-    size = mantissa == 0 ? std::numeric_limits<double>::infinity()
-                         : std::numeric_limits<double>::quiet_NaN();
-  }
-  return (bits >> (exponent_bits + mantissa_bits)) != 0 ? -size : size;
 }
 
 std::vector<uint8_t> join_planes(const std::string& data, size_t planes) {
@@ -146,17 +129,13 @@ std::vector<double> TensorValues::as_doubles() const {
     case DTYPE_F32:
       return widen_all<float, double>(bytes_);
     case DTYPE_BF16:
-      return convert_all<uint16_t, double>(
-          bytes_, [](uint32_t bits) { return std::bit_cast<float>(bits << 16); });
+      return convert_all<uint16_t, double>(bytes_, from_bf16);
     case DTYPE_F16:
-      return convert_all<uint16_t, double>(
-          bytes_, [](uint32_t bits) { return decode_float(bits, 5, 10, true); });
+      return convert_all<uint16_t, double>(bytes_, from_f16);
     case DTYPE_F8_E4M3:
-      return convert_all<uint8_t, double>(
-          bytes_, [](uint32_t bits) { return decode_float(bits, 4, 3, false); });
+      return convert_all<uint8_t, double>(bytes_, from_f8_e4m3);
     case DTYPE_F8_E5M2:
-      return convert_all<uint8_t, double>(
-          bytes_, [](uint32_t bits) { return decode_float(bits, 5, 2, true); });
+      return convert_all<uint8_t, double>(bytes_, from_f8_e5m2);
     default:
       break;
   }

@@ -1,7 +1,7 @@
 #include "kernels/core/device.h"
 
+#include "formats/base/floats.h"
 #include "kernels/core/contract.h"
-#include "kernels/core/rounding.h"
 
 namespace rankscope::kernels {
 namespace {

@@ -5,11 +5,11 @@
 #include <string_view>
 
 #include "kernels/core/contract.h"
-#include "kernels/ops/kernel_table.h"
 #include "kernels/core/device.h"
 #include "kernels/cpu/allocator.h"
 #include "kernels/cpu/simd/routines.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/ops/kernel_table.h"
 
 namespace rankscope::kernels::cpu {
 

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 
+#include "formats/base/floats.h"
 #include "kernels/core/dtype.h"
 
 #ifdef __CUDACC__
@@ -49,26 +49,6 @@ RANKSCOPE_ANYWHERE inline Element from_integer(int64_t value) {
   return {static_cast<double>(value), static_cast<uint64_t>(value) ^ (uint64_t{1} << 62)};
 }
 
-// `ieee` formats keep their top exponent for Inf and NaN. E4M3 gives up only one code, to NaN.
-RANKSCOPE_ANYWHERE inline double small_float(uint32_t bits, int exponent_bits, int fraction_bits,
-                                             bool ieee) {
-  const uint32_t top_exponent = (1U << exponent_bits) - 1;
-  const uint32_t top_fraction = (1U << fraction_bits) - 1;
-  const uint32_t exponent = (bits >> fraction_bits) & top_exponent;
-  const uint32_t fraction = bits & top_fraction;
-  const int shift = 1 - static_cast<int>(top_exponent / 2) - fraction_bits;
-  double size = 0;
-  if (exponent == top_exponent && (ieee || fraction == top_fraction)) {
-    size = ieee && fraction == 0 ? std::numeric_limits<double>::infinity()
-                                 : std::numeric_limits<double>::quiet_NaN();
-  } else if (exponent == 0) {
-    size = std::ldexp(static_cast<double>(fraction), shift);
-  } else {
-    size = std::ldexp(fraction + top_fraction + 1.0, shift + static_cast<int>(exponent) - 1);
-  }
-  return (bits >> (exponent_bits + fraction_bits)) != 0 ? -size : size;
-}
-
 }  // namespace element_detail
 
 RANKSCOPE_ANYWHERE inline Element load_element(DType dtype, const std::byte* at) {
@@ -77,15 +57,15 @@ RANKSCOPE_ANYWHERE inline Element load_element(DType dtype, const std::byte* at)
     case DType::f32:
       return from_real(load<float>(at));
     case DType::bf16:
-      return from_real(std::bit_cast<float>(uint32_t{load<uint16_t>(at)} << 16));
+      return from_real(from_bf16(load<uint16_t>(at)));
     case DType::f16:
-      return from_real(small_float(load<uint16_t>(at), 5, 10, true));
+      return from_real(from_f16(load<uint16_t>(at)));
     case DType::f64:
       return from_real(load<double>(at));
     case DType::f8_e4m3:
-      return from_real(small_float(load<uint8_t>(at), 4, 3, false));
+      return from_real(from_f8_e4m3(load<uint8_t>(at)));
     case DType::f8_e5m2:
-      return from_real(small_float(load<uint8_t>(at), 5, 2, true));
+      return from_real(from_f8_e5m2(load<uint8_t>(at)));
     case DType::i8:
       return from_integer(load<int8_t>(at));
     case DType::u8:

@@ -5,6 +5,7 @@
 
 #include "kernels/core/contract.h"
 #include "kernels/core/launch.h"
+#include "kernels/ops/kernel_table.h"
 
 // The launches that the kernels would make on a CUDA target; cuda_geometry.h describes them. Each
 // function shows its plans to the device's observer, and does nothing without a planned target.

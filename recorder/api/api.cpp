@@ -10,6 +10,8 @@
 #include <system_error>
 
 #include "formats/base/input_error.h"
+#include "formats/base/secrets.h"
+#include "formats/trace/conventions.h"
 #include "rankscope/rankscope.h"
 #include "recorder/api/recording.h"
 #include "recorder/api/tensors.h"
@@ -37,6 +39,8 @@ int32_t status_of(const Work& work) {
     return RANKSCOPE_OK;
   } catch (const Failure& error) {
     return fail(error.status(), error);
+  } catch (const BadSelection& error) {
+    return fail(RANKSCOPE_ERROR_ARGUMENT, error);
   } catch (const InputError& error) {
     return fail(RANKSCOPE_ERROR_IO, error);
   } catch (const std::system_error& error) {
@@ -48,6 +52,20 @@ int32_t status_of(const Work& work) {
 
 bool is_active(const Recording* recording) {
   return recording != nullptr && !recording->disowned();
+}
+
+template <typename Change>
+int32_t amend_header(Recording* recording, const Change& change) {
+  return status_of([&] {
+    if (is_active(recording)) recording->amend_header(change);
+  });
+}
+
+// 1 or 0, or -1 if the filter cannot be read.
+template <typename Chooses>
+int32_t choice_of(const Chooses& chooses) {
+  bool chosen = false;
+  return status_of([&] { chosen = chooses(); }) == RANKSCOPE_OK ? int32_t{chosen} : -1;
 }
 
 // The recorder that asked to be closed at exit, until it is closed.
@@ -140,7 +158,8 @@ uint32_t anomalies_of(const RankscopeDecision& decision) {
 
 // Other metrics may be infinite by design, as a best loss is at first.
 uint32_t anomalies_of(std::string_view metric, double value) {
-  const bool bad = !std::isfinite(value) && (metric == "loss" || metric == "grad_norm");
+  const bool bad = !std::isfinite(value) && (metric == trace::metric_names::loss ||
+                                             metric == trace::metric_names::grad_norm);
   return bad ? enums::anomaly_non_finite : 0;
 }
 
@@ -180,16 +199,18 @@ int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** reco
 
 int32_t rankscope_describe(RankscopeRecorder* recorder, int32_t section,
                            const RankscopeAttribute* attributes, size_t count) {
-  return status_of([&] {
-    if (is_active(recorder)) recorder->describe(section, {attributes, count});
-  });
+  return amend_header(recorder,
+                      [&](RunHeader& header) { header.describe(section, {attributes, count}); });
 }
 
 int32_t rankscope_declare_group(RankscopeRecorder* recorder, const char* name, const int32_t* ranks,
                                 size_t count) {
-  return status_of([&] {
-    if (is_active(recorder)) recorder->declare_group(name, given_span(ranks, count));
-  });
+  return amend_header(
+      recorder, [&](RunHeader& header) { header.declare_group(name, given_span(ranks, count)); });
+}
+
+int32_t rankscope_omit(RankscopeRecorder* recorder, const char* what, const char* why) {
+  return amend_header(recorder, [&](RunHeader& header) { header.omit(what, why); });
 }
 
 int32_t rankscope_flush(RankscopeRecorder* recorder) {
@@ -326,4 +347,29 @@ void rankscope_count_lost(RankscopeRecorder* recorder, uint64_t count) {
 
 uint64_t rankscope_lost_records(RankscopeRecorder* recorder) {
   return is_active(recorder) ? recorder->lost_records() : 0;
+}
+
+int32_t rankscope_list_holds(const char* list, int64_t number) {
+  return choice_of(
+      [&] { return rankscope::NumberList("list", Encoder::view(list)).contains(number); });
+}
+
+int32_t rankscope_sites_match(const char* patterns, const char* site) {
+  return choice_of([&] {
+    const rankscope::SitePatterns sites("sites", Encoder::view(patterns));
+    return sites.empty() || sites.matches(site);
+  });
+}
+
+const char* rankscope_without_secrets(const char* text, const char* const* arguments,
+                                      size_t argument_count) {
+  thread_local std::string clean;
+  clean.clear();
+  status_of([&] {
+    std::vector<std::string> words;
+    for (const char* word : given_span(arguments, argument_count))
+      words.emplace_back(Encoder::view(word));
+    clean = rankscope::without_secrets(std::string(Encoder::view(text)), words);
+  });
+  return clean.c_str();
 }

@@ -31,17 +31,11 @@ Recording::Recording(Settings settings,
 }
 
 // The header goes to disk at once, since a job may crash right after describing itself.
-void Recording::describe(int32_t section, GivenArray<RankscopeAttribute> attributes) {
+void Recording::amend_header(const std::function<void(RunHeader&)>& change) {
   // A job describes itself once it has set up its handlers.
   Enrolment::renew_signal_guard();
   const std::scoped_lock lock(header_mutex_);
-  header_.describe(section, attributes);
-  drain_->write_header(header_.next_revision());
-}
-
-void Recording::declare_group(const char* name, std::span<const int32_t> ranks) {
-  const std::scoped_lock lock(header_mutex_);
-  header_.declare_group(name, ranks);
+  change(header_);
   drain_->write_header(header_.next_revision());
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <optional>
 
@@ -25,8 +26,7 @@ class Recording {
 
   // ---- These lock, write files, and throw Failure ----
 
-  void describe(int32_t section, GivenArray<RankscopeAttribute> attributes);
-  void declare_group(const char* name, std::span<const int32_t> ranks);
+  void amend_header(const std::function<void(RunHeader&)>& change);
   void flush() { drain_->flush(); }
   void close(int32_t exit_code, bool interrupted);
 

@@ -72,6 +72,7 @@ void put_settings(Encoder& out, const Settings& settings) {
   out.number(f::attempt, settings.identity.attempt);
   out.number(f::max_bytes, settings.max_bytes);
   out.enumerator(f::level, settings.level);
+  out.enumerator(f::recorded_by, settings.recorded_by);
   out.nested(f::filters, [&] {
     out.text(field::filters::steps, settings.steps_text);
     out.text(field::filters::sites, settings.sites_text);
@@ -97,6 +98,7 @@ void RunHeader::check_room(size_t more) const {
     for (const auto& entry : section) more += entry.second.size();
   }
   for (const auto& entry : groups_) more += entry.second.size();
+  for (const auto& entry : omissions_) more += entry.second.size();
   if (more > max_described_bytes) {
     throw Failure(RANKSCOPE_ERROR_ARGUMENT, "the run header would grow past 15 MiB");
   }
@@ -145,6 +147,19 @@ void RunHeader::declare_group(const char* name, std::span<const int32_t> ranks) 
   set_entry(groups_, key, std::move(encoded));
 }
 
+void RunHeader::omit(const char* what, const char* why) {
+  if (Encoder::view(what).empty())
+    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "an omission needs to say what is left out");
+  trace::Bytes encoded = trace::encode_to_bytes([&](Encoder& out) {
+    out.nested(f::omissions, [&] {
+      out.text(field::omission::what, what);
+      out.text(field::omission::why, why);
+    });
+  });
+  check_room(encoded.size());
+  set_entry(omissions_, what, std::move(encoded));
+}
+
 trace::Bytes RunHeader::next_revision() {
   Entries& libraries = sections_[RANKSCOPE_SECTION_LIBRARIES];
   for (const auto& [name, version] : loaded_libraries()) {
@@ -169,6 +184,7 @@ trace::Bytes RunHeader::next_revision() {
     }
   };
   append(groups_);
+  append(omissions_);
   append(environment_);
   std::ranges::for_each(sections_, append);
 

@@ -22,6 +22,7 @@ class RunHeader {
 
   void describe(int32_t section, GivenArray<RankscopeAttribute> attributes);
   void declare_group(const char* name, std::span<const int32_t> ranks);
+  void omit(const char* what, const char* why);
 
   // Encodes the next revision, with the libraries that are loaded by now.
   trace::Bytes next_revision();
@@ -40,6 +41,7 @@ class RunHeader {
   uint64_t start_unix_ns_;
   std::array<Entries, RANKSCOPE_SECTION_HARDWARE + 1> sections_;
   Entries groups_;
+  Entries omissions_;
   Entries environment_;
 };
 

@@ -7,9 +7,9 @@
 #include <optional>
 #include <utility>
 
+#include "formats/base/selection.h"
 #include "kernels/fingerprint/fingerprint.h"
 #include "recorder/api/gather.h"
-#include "recorder/storage/filters.h"
 
 namespace rankscope::recorder {
 namespace {

@@ -1,6 +1,4 @@
-# librankscope does not export the parser of its filters, which flags are checked with.
-add_executable(rankscope-record environment.cpp job.cpp main.cpp reach.cpp ../storage/filters.cpp)
-target_include_directories(rankscope-record PRIVATE ../include)
+add_executable(rankscope-record environment.cpp job.cpp main.cpp reach.cpp)
 target_link_libraries(rankscope-record PRIVATE
   rankscope_settings rankscope_base rankscope_trace_folder CLI11::CLI11 fmt::fmt)
 add_dependencies(rankscope-record rankscope)

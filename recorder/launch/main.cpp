@@ -8,13 +8,13 @@
 #include <span>
 
 #include "formats/base/input_error.h"
+#include "formats/base/selection.h"
+#include "formats/base/size_limit.h"
 #include "formats/base/terminal.h"
 #include "formats/trace/folder.h"
-#include "formats/trace/size_limit.h"
 #include "recorder/launch/environment.h"
 #include "recorder/launch/job.h"
 #include "recorder/launch/reach.h"
-#include "recorder/storage/filters.h"
 
 namespace rankscope::launch {
 namespace {
@@ -56,14 +56,12 @@ void add_options(CLI::App& app, Request& request) {
 
 // The filters throw InputError for text that they cannot read.
 void check_filters(const Request& request) {
-  const std::array<recorder::NumberFilter, 3> numbers{
-      {{"--trace-steps", request.steps},
-       {"--trace-ranks", request.ranks},
-       {"--operator-steps", request.operator_steps}}};
-  const std::array<recorder::SitePatterns, 3> sites{
-      {{"--trace-sites", request.sites},
-       {"--row-projections", request.row_projection_sites},
-       {"--operator-sites", request.operator_sites}}};
+  const std::array<NumberList, 3> numbers{{{"--trace-steps", request.steps},
+                                           {"--trace-ranks", request.ranks},
+                                           {"--operator-steps", request.operator_steps}}};
+  const std::array<SitePatterns, 3> sites{{{"--trace-sites", request.sites},
+                                           {"--row-projections", request.row_projection_sites},
+                                           {"--operator-sites", request.operator_sites}}};
 }
 
 // Where several hosts start at once, the trace in the folder may be a peer's. The library tells it
@@ -111,7 +109,7 @@ int run(std::span<char*> words) {
   check_filters(request);
   // Only the ranks learn how many they are. Each says so if its share is too small.
   if (app.count("--max-bytes") > 0)
-    request.max_bytes = std::to_string(recorder::parse_max_bytes(request.max_bytes, 1));
+    request.max_bytes = std::to_string(parse_max_bytes(request.max_bytes, 1));
 
   const fs::path folder = request.folder;
   request.folder = fs::absolute(folder);

@@ -6,11 +6,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <filesystem>
 #include <new>
 #include <string_view>
 #include <system_error>
 #include <vector>
+
+#include "formats/base/secrets.h"
 
 namespace rankscope::recorder {
 namespace {
@@ -42,14 +45,6 @@ constexpr auto allowed_prefixes = std::to_array<std::string_view>(
     {"NCCL_", "CUDA_", "CUBLAS_", "CUDNN_", "NVTE_", "OMP_", "MKL_", "OPENBLAS_", "GLOO_", "UCX_",
      "TORCH_NCCL_", "TORCH_CUDNN_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_"});
 
-constexpr auto secret_words =
-    std::to_array<std::string_view>({"TOKEN", "KEY", "SECRET", "PASS", "PWD", "CRED", "AUTH",
-                                     "COOKIE", "PRIVATE", "BEARER", "SIGNATURE", "CERT"});
-
-// Addresses can hold credentials, and the rest are how well-known tokens start.
-constexpr auto secret_marks =
-    std::to_array<std::string_view>({"@", "://", "HF_", "SK-", "GHP_", "GLPAT-", "XOXB-", "EYJ"});
-
 constexpr size_t max_value_bytes = 256;
 // No setting has a word this long, and most keys do.
 constexpr size_t key_length = 20;
@@ -59,26 +54,14 @@ constexpr auto known_libraries = std::to_array<std::string_view>(
      "libcupti", "libnccl", "libtorch", "libtransformer_engine", "libmpi", "libucp", "libfabric",
      "libopenblas", "libmkl_rt", "libgomp", "libomp", "libiomp5"});
 
-bool has_long_word(std::string_view upper) {
+// Other text may be an opaque key, or an address that holds one.
+bool is_plain_setting(std::string_view value) {
   size_t run = 0;
-  for (const char c : upper) {
-    const bool in_word = (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '+';
-    run = in_word ? run + 1 : 0;
-    if (run >= key_length) return true;
+  for (const unsigned char c : value) {
+    run = std::isalnum(c) != 0 || c == '+' ? run + 1 : 0;
+    if (run >= key_length || c == '@') return false;
   }
-  return false;
-}
-
-bool looks_secret(std::string_view name, std::string_view value) {
-  std::string both = std::string(name) + '=' + std::string(value);
-  for (char& c : both) c = c >= 'a' && c <= 'z' ? static_cast<char>(c - 'a' + 'A') : c;
-  const std::string_view upper_value = std::string_view(both).substr(name.size() + 1);
-  const auto in = [](std::string_view text) {
-    return [text](std::string_view part) { return text.find(part) != std::string_view::npos; };
-  };
-  return value.size() > max_value_bytes || has_long_word(upper_value) ||
-         std::ranges::any_of(secret_words, in(both)) ||
-         std::ranges::any_of(secret_marks, in(upper_value));
+  return value.size() <= max_value_bytes && value.find("://") == std::string_view::npos;
 }
 
 bool is_allowed(std::string_view name) {
@@ -109,7 +92,8 @@ std::map<std::string, std::string> allowed_environment() {
     if (split == std::string_view::npos) continue;
     const std::string_view name = text.substr(0, split);
     const std::string_view value = text.substr(split + 1);
-    if (is_allowed(name) && !looks_secret(name, value)) found.emplace(name, value);
+    if (is_allowed(name) && is_plain_setting(value) && !holds_secret(name, value))
+      found.emplace(name, value);
   }
   return found;
 }

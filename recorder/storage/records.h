@@ -66,6 +66,9 @@ inline void put_body(Encoder& out, const RankscopeScope& scope) {
     out.text(f::name, scope.name);
     put_ids(out, f::inputs, given_span(scope.inputs, scope.input_count));
     out.number(f::reduction_length, scope.reduction_length);
+    out.enumerator(f::operation_class, scope.operation_class);
+    out.number(f::inputs_inferred, scope.inputs_inferred != 0 ? 1 : 0);
+    out.number(f::unrecorded_inputs, scope.unrecorded_inputs);
     if (scope.attribute_count != 0) {
       // Through a copy, so that `out` has no address and stays in registers.
       Encoder copy = out;

@@ -5,12 +5,12 @@
 #include <system_error>
 
 #include "formats/base/input_error.h"
+#include "formats/base/size_limit.h"
 #include "formats/trace/fields.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/record_head.h"
 #include "formats/trace/ring_format.h"
 #include "formats/trace/shrink.h"
-#include "formats/trace/size_limit.h"
 #include "recorder/storage/abi.h"
 
 namespace rankscope::recorder {
@@ -62,13 +62,14 @@ Settings::Settings(const RankscopeOptions& options)
                static_cast<uint32_t>(options.attempt)},
       world_size(options.world_size == 0 ? 1 : static_cast<uint32_t>(options.world_size)),
       level(options.level == RANKSCOPE_LEVEL_DEFAULT ? RANKSCOPE_LEVEL_FINGERPRINT : options.level),
+      recorded_by(options.recorded_by),
       steps_text(Encoder::view(options.steps)),
       sites_text(Encoder::view(options.sites)),
       ranks_text(Encoder::view(options.ranks)),
       steps("steps", steps_text),
       sites("sites", sites_text),
       row_projection_sites("row_projection_sites", Encoder::view(options.row_projection_sites)),
-      rank_selected(NumberFilter("ranks", ranks_text).contains(options.rank)),
+      rank_selected(NumberList("ranks", ranks_text).contains(options.rank)),
       max_bytes(options.max_bytes / world_size),
       ring_bytes(options.ring_bytes == 0 ? default_ring_bytes : options.ring_bytes),
       segment_bytes(options.segment_bytes == 0 ? trace::default_segment_bytes

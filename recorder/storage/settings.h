@@ -4,15 +4,15 @@
 #include <filesystem>
 #include <string>
 
+#include "formats/base/selection.h"
 #include "formats/trace/segment_writer.h"
 #include "rankscope/rankscope.h"
-#include "recorder/storage/filters.h"
 
 namespace rankscope::recorder {
 
 // RankscopeOptions, checked and with the defaults filled in.
 struct Settings {
-  // Throws Failure.
+  // Throws Failure, or BadSelection.
   explicit Settings(const RankscopeOptions& options);
 
   // Creates the folder. Throws Failure if it holds another run.
@@ -29,10 +29,11 @@ struct Settings {
   trace::ProcessIdentity identity;
   uint32_t world_size;
   int32_t level;
+  int32_t recorded_by;
   std::string steps_text;
   std::string sites_text;
   std::string ranks_text;
-  NumberFilter steps;
+  NumberList steps;
   SitePatterns sites;
   SitePatterns row_projection_sites;
   bool rank_selected;

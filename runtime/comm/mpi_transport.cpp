@@ -8,15 +8,13 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/core/rounding.h"
+#include "formats/base/floats.h"
 #include "runtime/comm/waiting.h"
 
 namespace rankscope::runtime {
 namespace {
 
 using kernels::DType;
-using kernels::from_bf16;
-using kernels::to_bf16;
 
 // MPI has no 16-bit floats. Like NCCL, these round after each addition.
 void sum_bf16(void* from, void* into, int* count, MPI_Datatype*) {

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "formats/trace/conventions.h"
 #include "runtime/inject/corrupt.h"
 
 namespace rankscope::runtime {
@@ -97,7 +98,7 @@ void Faults::on_operation(const RankscopeWhere& where, kernels::Device& device) 
 
 void Faults::on_input(const RankscopeWhere& where, std::string_view name,
                       const kernels::Tensor& tensor, const Placement& placement) const {
-  if (name == "loss_mask" && planted(Fault::garbage, where)) {
+  if (name == trace::tensor_names::loss_mask && planted(Fault::garbage, where)) {
     corrupt({.fault = Fault::garbage}, tensor, placement, fresh_);
   }
 }
@@ -108,7 +109,8 @@ void Faults::on_output(const RankscopeWhere& where, std::string_view name,
     const Injection& injection = injections_[i];
     if (!acts_on_outputs(injection) || !fires(injection, where)) continue;
     const bool swaps_tokens = injection.fault == Fault::swap_rows && injection.phase == Phase::data;
-    if (swaps_tokens ? name != "tokens" : kernels::is_integer(tensor.dtype())) continue;
+    if (swaps_tokens ? name != trace::tensor_names::tokens : kernels::is_integer(tensor.dtype()))
+      continue;
     const std::vector<std::byte> before = bytes_of(tensor);
     corrupt(injection, tensor, placement, fresh_);
     if (bytes_of(tensor) != before) in_vain_[i] = false;

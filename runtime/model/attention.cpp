@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/rope.h"
 
 namespace rankscope::runtime {
@@ -41,7 +42,7 @@ Attention::Attention(Context& context, const std::string& site, const ModelConfi
     : context_(context),
       rope_site_(site + ".rope"),
       core_site_(site + ".core"),
-      qkv_(context, site + ".qkv", parameters, Split::outputs),
+      qkv_(context, site + ".qkv", parameters, Split::outputs, RANKSCOPE_CLASS_KEY_PROJECTION),
       proj_(context, site + ".proj", parameters, Split::inputs),
       rope_(rope),
       requested_backend_(std::move(backend)),
@@ -131,14 +132,14 @@ Value Attention::forward(const Batch& batch, const Value& x, Saved& saved) const
   saved.query = heads.query;
   saved.key = heads.key;
   {
-    Operation op(context_, core_site_.c_str(), "attention",
+    Operation op(context_, core_site_.c_str(), {"attention", RANKSCOPE_CLASS_ATTENTION},
                  {saved.query, saved.key, saved.value, batch.cu_seqlens, batch.cu_seqlens_padded},
                  std::max(longest_sequence(batch.host), head_size_));
     saved.boundaries = read_boundaries(context_, op, batch);
     const kernels::AttentionBackend backend = choose_backend(op, batch);
     const Tensor out = core_forward(context_, {batch.host, saved.boundaries, head_size_, backend},
                                     saved.query.data, saved.key.data, saved.value.data, saved.core);
-    saved.mixed = op.output("output", out, saved.query.placement);
+    saved.mixed = op.output(trace::tensor_names::output, out, saved.query.placement);
   }
   return leave_tp_region(context_, batch, proj_.forward(saved.mixed));
 }
@@ -156,7 +157,7 @@ Value Attention::backward(const Batch& batch, const Saved& saved, const Value& g
   QueryAndKey heads;
   Value grad_value;
   {
-    Operation op(context_, core_site_.c_str(), "attention_backward",
+    Operation op(context_, core_site_.c_str(), {"attention_backward", RANKSCOPE_CLASS_ATTENTION},
                  {saved.query, saved.key, saved.value, saved.mixed, grad_mixed, batch.cu_seqlens,
                   batch.cu_seqlens_padded},
                  std::max(longest_sequence(batch.host) * queries / keys, head_size_));
@@ -167,9 +168,9 @@ Value Attention::backward(const Batch& batch, const Saved& saved, const Value& g
                                                 grad_qkv.slice_columns(queries + keys, keys)};
     core_backward(context_, {batch.host, saved.boundaries, head_size_, backend}, saved.core,
                   grad_mixed.data, gradients);
-    heads = {op.output("grad_query", gradients.q, saved.query.placement),
-             op.output("grad_key", gradients.k, saved.key.placement)};
-    grad_value = op.output("grad_value", gradients.v, saved.value.placement);
+    heads = {op.output(trace::tensor_names::grad_query, gradients.q, saved.query.placement),
+             op.output(trace::tensor_names::grad_key, gradients.k, saved.key.placement)};
+    grad_value = op.output(trace::tensor_names::grad_value, gradients.v, saved.value.placement);
   }
   if (query_norm_) {
     heads = rotate_back(batch, heads, context_.allocate_like(query_part),

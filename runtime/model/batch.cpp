@@ -1,5 +1,6 @@
 #include "runtime/model/batch.h"
 
+#include "formats/trace/conventions.h"
 #include "runtime/op/collectives.h"
 
 namespace rankscope::runtime {
@@ -37,10 +38,10 @@ void Batch::publish(Context& context) {
     return op.output(name, upload(device, dtype, elements), {rows, nullptr, Group::tp_pp},
                      {.role = RANKSCOPE_ROLE_DATA});
   };
-  tokens = by_token("tokens", DType::i64, host.tokens);
-  labels = by_token("labels", DType::i64, host.labels);
-  loss_mask = by_token("loss_mask", DType::f32, host.loss_mask);
-  positions = by_token("positions", DType::i32, host.positions);
+  tokens = by_token(trace::tensor_names::tokens, DType::i64, host.tokens);
+  labels = by_token(trace::tensor_names::labels, DType::i64, host.labels);
+  loss_mask = by_token(trace::tensor_names::loss_mask, DType::f32, host.loss_mask);
+  positions = by_token(trace::tensor_names::positions, DType::i32, host.positions);
 
   boundaries = {host.cu_seqlens, host.cu_seqlens_padded};
   context.faults().on_boundaries(context.where(), host, boundaries);
@@ -48,13 +49,13 @@ void Batch::publish(Context& context) {
     const Value value = offsets_value(context, name, offsets);
     return op.output(name, value.data, value.placement, {.role = value.role});
   };
-  cu_seqlens = by_sequence("cu_seqlens", boundaries.real);
-  cu_seqlens_padded = by_sequence("cu_seqlens_padded", boundaries.padded);
+  cu_seqlens = by_sequence(trace::tensor_names::cu_seqlens, boundaries.real);
+  cu_seqlens_padded = by_sequence(trace::tensor_names::cu_seqlens_padded, boundaries.padded);
 
   constexpr int64_t fields = sizeof(DocumentRow) / sizeof(int64_t);
   const Tensor documents = device.allocate(DType::i64, std::ssize(host.documents), fields);
   device.upload(std::as_bytes(std::span(host.documents)), documents);
-  op.output("documents", documents,
+  op.output(trace::tensor_names::documents, documents,
             {whole_axis(RANKSCOPE_AXIS_ROW, documents.rows()),
              whole_axis(RANKSCOPE_AXIS_COLUMN, fields), Group::tp_cp},
             {.role = RANKSCOPE_ROLE_LOCAL});
@@ -64,8 +65,8 @@ Boundaries read_boundaries(const Context& context, const Operation& op, const Ba
   Boundaries boundaries = batch.boundaries;
   if (!context.observed()) return boundaries;
   context.faults().on_boundaries(context.where(), batch.host, boundaries);
-  op.witness(offsets_value(context, "cu_seqlens", boundaries.real));
-  op.witness(offsets_value(context, "cu_seqlens_padded", boundaries.padded));
+  op.witness(offsets_value(context, trace::tensor_names::cu_seqlens, boundaries.real));
+  op.witness(offsets_value(context, trace::tensor_names::cu_seqlens_padded, boundaries.padded));
   return boundaries;
 }
 

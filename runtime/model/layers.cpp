@@ -1,5 +1,6 @@
 #include "runtime/model/layers.h"
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/norm.h"
@@ -12,7 +13,8 @@ Value add(Context& context, const char* site, const Value& a, const Value& b,
   const Tensor sum = context.allocate_like(a.data);
   kernels::add(a.data, b.data, sum);
   const bool backward = context.where().phase == RANKSCOPE_PHASE_BACKWARD;
-  return op.output(backward ? "grad_input" : "output", sum, a.placement, traits);
+  return op.output(backward ? trace::tensor_names::grad_input : trace::tensor_names::output, sum,
+                   a.placement, traits);
 }
 
 RmsNorm::RmsNorm(Context& context, Parameter& weight, double epsilon)
@@ -23,7 +25,7 @@ Value RmsNorm::forward(const Value& x) const {
   Operation op(context_, weight.site, "rms_norm", {x, weight}, weight.data.size());
   const Tensor y = context_.allocate_like(x.data);
   kernels::rms_norm(x.data, weight.data, epsilon_, y);
-  return op.output("output", y, x.placement);
+  return op.output(trace::tensor_names::output, y, x.placement);
 }
 
 Value RmsNorm::backward(const Value& x, const Value& grad, Tensor into) const {
@@ -32,7 +34,7 @@ Value RmsNorm::backward(const Value& x, const Value& grad, Tensor into) const {
   if (!into.defined()) into = context_.allocate_like(x.data);
   kernels::rms_norm_backward(x.data, weight.data, epsilon_, grad.data, into, weight_.gradient(),
                              weight_.add_term({x, grad}, x.data.size() / weight.data.size()));
-  return op.output("grad_input", into, x.placement);
+  return op.output(trace::tensor_names::grad_input, into, x.placement);
 }
 
 Linear::Linear(Context& context, std::string site, Parameter& weight, Parameter* bias, Split split)
@@ -43,8 +45,11 @@ Linear::Linear(Context& context, std::string site, Parameter& weight, Parameter*
       split_(split),
       outputs_(with_role(*weight.spec().placement.rows, RANKSCOPE_AXIS_COLUMN)) {}
 
-Linear::Linear(Context& context, const std::string& site, Parameters& parameters, Split split)
-    : Linear(context, site, parameters.at(site), parameters.find(site, "bias"), split) {}
+Linear::Linear(Context& context, const std::string& site, Parameters& parameters, Split split,
+               int32_t operation_class)
+    : Linear(context, site, parameters.at(site), parameters.find(site, "bias"), split) {
+  class_ = operation_class;
+}
 
 Value Linear::forward(const Value& x) const {
   const Value& weight = weight_.weight();
@@ -52,10 +57,10 @@ Value Linear::forward(const Value& x) const {
   const bool biased =
       bias_ != nullptr && (split_ == Split::outputs || context_.index(Group::tp) == 0);
   const Value bias = biased ? bias_->weight() : Value();
-  Operation op(context_, site_.c_str(), "linear", {x, weight, bias}, x.data.columns());
+  Operation op(context_, site_.c_str(), {"linear", class_}, {x, weight, bias}, x.data.columns());
   const Tensor y = context_.allocate(x.data.rows(), outputs_->size);
   kernels::linear(x.data, weight.data, bias.data, y);
-  return op.output("output", y,
+  return op.output(trace::tensor_names::output, y,
                    {.rows = x.placement.rows,
                     .columns = outputs_,
                     .partial_over = split_ == Split::inputs ? Group::tp : Group::self});
@@ -70,14 +75,15 @@ Value Linear::backward(const Value& x, const Tensor& grad, const Values& grad_pa
   sources.push_back(x);
   Values inputs = sources;
   inputs.push_back(weight_.weight());
-  Operation op(context_, site_.c_str(), "linear_backward", std::move(inputs), grad.columns());
+  Operation op(context_, site_.c_str(), {"linear_backward", class_}, std::move(inputs),
+               grad.columns());
   const Tensor grad_x = context_.allocate_like(x.data);
   kernels::linear_backward_input(grad, weight_.weight().data, grad_x);
   if (bias_ != nullptr) bias_->add_term(grad_parts, grad.rows());
   kernels::linear_backward_weight(x.data, grad, weight_.gradient(),
                                   bias_ != nullptr ? bias_->gradient() : Tensor(),
                                   weight_.add_term(sources, grad.rows()));
-  return op.output("grad_input", grad_x,
+  return op.output(trace::tensor_names::grad_input, grad_x,
                    {.rows = x.placement.rows,
                     .columns = x.placement.columns,
                     .partial_over = split_ == Split::outputs ? Group::tp : Group::self});
@@ -97,7 +103,7 @@ Value Mlp::forward(const Batch& batch, const Value& x, Saved& saved) const {
     Operation op(context_, act_site_.c_str(), "swiglu", {saved.gate_up});
     const Tensor y = context_.allocate(batch.rows->size, columns_->size);
     kernels::swiglu(saved.gate_up.data, y);
-    saved.activated = op.output("output", y, {batch.rows, columns_});
+    saved.activated = op.output(trace::tensor_names::output, y, {batch.rows, columns_});
   }
   return leave_tp_region(context_, batch, fc2_.forward(saved.activated));
 }
@@ -108,7 +114,7 @@ Value Mlp::backward(const Batch& batch, const Saved& saved, const Value& grad) c
     Operation op(context_, act_site_.c_str(), "swiglu_backward", {saved.gate_up, flowing});
     const Tensor grad_gate_up = context_.allocate_like(saved.gate_up.data);
     kernels::swiglu_backward(saved.gate_up.data, flowing.data, grad_gate_up);
-    flowing = op.output("grad_input", grad_gate_up, saved.gate_up.placement);
+    flowing = op.output(trace::tensor_names::grad_input, grad_gate_up, saved.gate_up.placement);
   }
   return leave_tp_region(context_, batch, fc1_.backward(saved.input, flowing));
 }

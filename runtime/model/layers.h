@@ -36,7 +36,8 @@ class Linear {
  public:
   // `weight` belongs to another site if it is tied. `bias` may be null.
   Linear(Context& context, std::string site, Parameter& weight, Parameter* bias, Split split);
-  Linear(Context& context, const std::string& site, Parameters& parameters, Split split);
+  Linear(Context& context, const std::string& site, Parameters& parameters, Split split,
+         int32_t operation_class = RANKSCOPE_CLASS_OTHER);
 
   [[nodiscard]] Value forward(const Value& x) const;
   [[nodiscard]] Value backward(const Value& x, const Value& grad) const;
@@ -50,6 +51,7 @@ class Linear {
   Parameter* bias_;
   Split split_;
   AxisRef outputs_;
+  int32_t class_ = RANKSCOPE_CLASS_OTHER;
 };
 
 // SwiGLU. It takes and returns values of the residual stream.

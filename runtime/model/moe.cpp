@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/linear.h"
 
@@ -75,7 +76,8 @@ Moe::Moe(Context& context, const std::string& site, const ModelConfig& config,
 void Moe::route(Saved& saved) const {
   const Value& x = saved.input;
   const Value& weight = router_.weight();
-  Operation op(context_, weight.site, "route", {x, weight}, x.data.columns());
+  Operation op(context_, weight.site, {"route", RANKSCOPE_CLASS_SOFTMAX}, {x, weight},
+               x.data.columns());
   kernels::Device& device = context_.device();
   const int64_t tokens = x.data.rows();
   const int64_t experts = expert_columns_->size;
@@ -97,10 +99,11 @@ void Moe::route(Saved& saved) const {
       options_.aux_loss_weight != 0 ? device.allocate(DType::f32, 2, experts) : Tensor()};
   kernels::route(saved.logits, order_, kernels::from_ints(device, real), forced, routing);
 
-  saved.choices = op.output("choices", routing.choices, {rows, choice_columns_},
+  saved.choices = op.output(trace::tensor_names::choices, routing.choices, {rows, choice_columns_},
                             {.role = RANKSCOPE_ROLE_CHOICE});
-  op.output("margin", routing.margins, {rows}, {.row_projections = true, .by_product = true});
-  saved.weights = op.output("output", routing.weights, {rows, expert_columns_});
+  op.output(trace::tensor_names::margin, routing.margins, {rows},
+            {.row_projections = true, .by_product = true});
+  saved.weights = op.output(trace::tensor_names::output, routing.weights, {rows, expert_columns_});
   if (routing.statistics.defined()) balance(op, routing.statistics, saved);
 }
 
@@ -169,7 +172,8 @@ Value Moe::dispatch(Saved& saved) const {
   const AxisRef& rows = saved.dispatch.sent_rows;
   const Tensor permuted = context_.allocate(rows->size, x.data.columns());
   kernels::permute(x.data, saved.dispatch.slots, permuted);
-  return op.output("output", permuted, {rows, x.placement.columns}, {.row_projections = true});
+  return op.output(trace::tensor_names::output, permuted, {rows, x.placement.columns},
+                   {.row_projections = true});
 }
 
 Values Moe::with_expert_weights(Values inputs) const {
@@ -193,8 +197,8 @@ Value Moe::run_experts(Saved& saved) const {
   kernels::grouped_linear(saved.grouped, counts, weights_of(fc1_), saved.gate_up);
   kernels::swiglu(saved.gate_up, saved.activated);
   kernels::grouped_linear(saved.activated, counts, weights_of(fc2_), y);
-  return op.output("output", group_by_sender(context_, saved.dispatch, y), x.placement,
-                   {.row_projections = true});
+  return op.output(trace::tensor_names::output, group_by_sender(context_, saved.dispatch, y),
+                   x.placement, {.row_projections = true});
 }
 
 Value Moe::forward(const Value& x, Saved& saved) const {
@@ -211,7 +215,7 @@ Value Moe::forward(const Value& x, Saved& saved) const {
                {saved.returned, saved.weights, saved.choices}, choice_columns_->size);
   const Tensor y = context_.allocate_like(x.data);
   kernels::unpermute(saved.returned.data, plan.slots, saved.choices.data, saved.weights.data, y);
-  return op.output("output", y, x.placement, {.row_projections = true});
+  return op.output(trace::tensor_names::output, y, x.placement, {.row_projections = true});
 }
 
 Value Moe::experts_backward(const Saved& saved, const Value& grad) const {
@@ -228,7 +232,8 @@ Value Moe::experts_backward(const Saved& saved, const Value& grad) const {
   kernels::swiglu_backward(saved.gate_up, grad_activated, grad_gate_up);
   kernels::grouped_linear_backward_input(grad_gate_up, counts, weights_of(fc1_), grad_x);
   add_weight_gradients(fc1_, sources, counts, saved.grouped, grad_gate_up);
-  return op.output("grad_input", group_by_sender(context_, saved.dispatch, grad_x), grad.placement,
+  return op.output(trace::tensor_names::grad_input,
+                   group_by_sender(context_, saved.dispatch, grad_x), grad.placement,
                    {.row_projections = true});
 }
 
@@ -238,8 +243,8 @@ Value Moe::route_backward(const Saved& saved, const Value& grad_weights) const {
   kernels::AuxiliaryLoss auxiliary = saved.auxiliary;
   auxiliary.factor *= static_cast<float>(context_.loss_scale());
   const std::array attributes = {attribute("aux_loss_factor", auxiliary.factor)};
-  Operation op(context_, weight.site, "route_backward", {x, weight, saved.choices, grad_weights},
-               expert_columns_->size, attributes);
+  Operation op(context_, weight.site, {"route_backward", RANKSCOPE_CLASS_SOFTMAX},
+               {x, weight, saved.choices, grad_weights}, expert_columns_->size, attributes);
   const Tensor grad_logits = context_.allocate_like(saved.logits);
   kernels::route_backward(saved.logits, order_, saved.choices.data, grad_weights.data, auxiliary,
                           grad_logits);
@@ -248,7 +253,7 @@ Value Moe::route_backward(const Saved& saved, const Value& grad_weights) const {
   kernels::linear_backward_weight(
       x.data, grad_logits, router_.gradient(), {},
       router_.add_term({x, weight, saved.choices, grad_weights}, x.data.rows()));
-  return op.output("grad_input", grad_x, x.placement);
+  return op.output(trace::tensor_names::grad_input, grad_x, x.placement);
 }
 
 Value Moe::backward(const Saved& saved, const Value& grad) const {
@@ -262,7 +267,7 @@ Value Moe::backward(const Saved& saved, const Value& grad) const {
     const Tensor by_weight = context_.allocate_like(saved.weights.data);
     kernels::unpermute_backward(saved.returned.data, plan.slots, saved.choices.data,
                                 saved.weights.data, grad.data, by_row, by_weight);
-    rows = op.output("grad_input", by_row, saved.returned.placement);
+    rows = op.output(trace::tensor_names::grad_input, by_row, saved.returned.placement);
     grad_weights = op.output("grad_probabilities", by_weight, saved.weights.placement);
   }
   rows =
@@ -275,8 +280,8 @@ Value Moe::backward(const Saved& saved, const Value& grad) const {
                  choice_columns_->size);
     const Tensor grad_x = context_.allocate_like(saved.input.data);
     kernels::permute_backward(rows.data, plan.slots, grad_x);
-    through_experts =
-        op.output("grad_input", grad_x, saved.input.placement, {.row_projections = true});
+    through_experts = op.output(trace::tensor_names::grad_input, grad_x, saved.input.placement,
+                                {.row_projections = true});
   }
   return add(context_, site_.c_str(), through_experts, route_backward(saved, grad_weights));
 }

@@ -3,6 +3,8 @@
 #include <ranges>
 #include <utility>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::runtime {
 
 Block::Block(Context& context, int64_t layer, const ModelConfig& config, Parameters& parameters,
@@ -98,13 +100,14 @@ Value Stage::backward(const Batch& batch, Saved saved, Value grad) const {
 
 Value Stage::expect_input(const Batch& batch) const {
   return {context_.allocate(batch.stream_rows->size, hidden_->size),
-          stream_placement(context_, batch, hidden_), site_before_.c_str(), "output"};
+          stream_placement(context_, batch, hidden_), site_before_.c_str(),
+          trace::tensor_names::output};
 }
 
 Value Stage::expect_gradient(const Batch& batch) const {
   return {context_.allocate(batch.stream_rows->size, hidden_->size),
-          stream_placement(context_, batch, hidden_), site_after_.c_str(), "grad_input",
-          RANKSCOPE_ROLE_ACTIVATION_GRADIENT};
+          stream_placement(context_, batch, hidden_), site_after_.c_str(),
+          trace::tensor_names::grad_input, RANKSCOPE_ROLE_ACTIVATION_GRADIENT};
 }
 
 }  // namespace rankscope::runtime

@@ -6,6 +6,7 @@
 #include <array>
 #include <optional>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/embedding.h"
 #include "runtime/op/collectives.h"
@@ -47,7 +48,7 @@ std::vector<int32_t> checked_ids(const Operation& op, const Batch& batch, Ids ki
                                attribute("sequence", origin.sequence),
                                attribute("offset", origin.offset)};
   op.fail_check(
-      "index-range", tensor.name,
+      trace::index_range_rule, tensor.name,
       fmt::format(
           "{} {} at sample {}, position {} ({} of the data) is outside the vocabulary of {}",
           labels ? "label" : "token id", ids[*first], sample_of_key(key), position_of_key(key),
@@ -76,7 +77,7 @@ Value Embedding::forward(const Batch& batch) const {
     kernels::embedding(table.data, vocabulary_.shard.first_id,
                        kernels::from_ints(context_.device(), ids), y);
     partial = op.output(
-        "output", y,
+        trace::tensor_names::output, y,
         {.rows = batch.rows, .columns = table.placement.columns, .partial_over = Group::tp});
   }
   return leave_tp_region(context_, batch, partial);
@@ -103,9 +104,11 @@ CrossEntropy::CrossEntropy(Context& context, const Parameter& output_layer)
 Value CrossEntropy::forward(const Batch& batch, const Value& logits, double token_weight,
                             Saved& saved) const {
   const int64_t tokens = batch.rows->size;
-  const std::array attributes = {attribute("counted_tokens", batch.host.counted_tokens)};
-  Operation op(context_, "loss", "cross_entropy", {logits, batch.labels, batch.loss_mask},
-               std::max(logits.data.columns(), tokens), attributes);
+  const std::array attributes = {
+      attribute(trace::scope_keys::counted_tokens, batch.host.counted_tokens)};
+  Operation op(context_, "loss", {"cross_entropy", RANKSCOPE_CLASS_SOFTMAX},
+               {logits, batch.labels, batch.loss_mask}, std::max(logits.data.columns(), tokens),
+               attributes);
   op.witness(batch.labels);
   op.witness(batch.loss_mask);
   kernels::Device& device = context_.device();
@@ -126,20 +129,22 @@ Value CrossEntropy::forward(const Batch& batch, const Value& logits, double toke
                               totals);
   const Tensor share = device.allocate(DType::f32, 1, 1);
   kernels::scale(totals.slice_columns(0, 1), static_cast<float>(token_weight), share);
-  op.output("token_losses", losses, {.rows = batch.rows, .replicated_over = Group::tp});
-  return op.output("output", share, {.replicated_over = Group::tp, .partial_over = Group::dp_cp});
+  op.output(trace::tensor_names::token_losses, losses,
+            {.rows = batch.rows, .replicated_over = Group::tp});
+  return op.output(trace::tensor_names::output, share,
+                   {.replicated_over = Group::tp, .partial_over = Group::dp_cp});
 }
 
 Value CrossEntropy::backward(const Batch& batch, const Saved& saved) const {
   const Value& logits = saved.logits;
   const auto factor = static_cast<float>(saved.token_weight * context_.loss_scale());
   const std::array attributes = {attribute("factor", factor)};
-  Operation op(context_, "loss", "cross_entropy_backward", {logits, batch.labels, batch.loss_mask},
-               logits.data.columns(), attributes);
+  Operation op(context_, "loss", {"cross_entropy_backward", RANKSCOPE_CLASS_SOFTMAX},
+               {logits, batch.labels, batch.loss_mask}, logits.data.columns(), attributes);
   const Tensor grad = context_.allocate_like(logits.data);
   kernels::cross_entropy_backward(logits.data, saved.labels, batch.loss_mask.data,
                                   vocabulary_.shard, saved.max, saved.sums, factor, grad);
-  return op.output("grad_input", grad, logits.placement);
+  return op.output(trace::tensor_names::grad_input, grad, logits.placement);
 }
 
 }  // namespace rankscope::runtime

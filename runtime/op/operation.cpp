@@ -6,26 +6,26 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::runtime {
 
-Operation::Operation(Context& context, const char* site, const char* name, Values inputs,
+Operation::Operation(Context& context, const char* site, OperationKind kind, Values inputs,
                      int64_t reduction_length, std::span<const RankscopeAttribute> attributes)
     : context_(context), inputs_(std::move(inputs)), place_(context) {
   std::vector<RankscopeId> ids(inputs_.size());
   std::ranges::transform(inputs_, ids.begin(), &Value::id);
   auto scope = sized<RankscopeScope>();
   scope.kind = RANKSCOPE_SCOPE_OPERATION;
-  scope.name = name;
+  scope.name = kind.name;
   scope.inputs = ids.data();
   scope.input_count = ids.size();
   scope.reduction_length = static_cast<uint64_t>(reduction_length);
-  // Without this, a replay could not tell which inputs a filter had left out.
-  std::vector<RankscopeAttribute> described(attributes.begin(), attributes.end());
-  const auto unrecorded = std::ranges::count_if(
+  scope.operation_class = kind.operation_class;
+  scope.unrecorded_inputs = std::ranges::count_if(
       inputs_, [](const Value& each) { return each.defined() && each.id == 0; });
-  if (unrecorded > 0) described.push_back(attribute("unrecorded_inputs", unrecorded));
-  scope.attributes = described.data();
-  scope.attribute_count = described.size();
+  scope.attributes = attributes.data();
+  scope.attribute_count = attributes.size();
   place_.site(site).enter(scope);
   context_.disturb_operation();
 }
@@ -91,7 +91,8 @@ void Operation::witness(const Value& input) const {
 void Operation::capture_inputs() {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (!inputs_[i].defined()) continue;
-    context_.record(context_.where(), inputs_[i], fmt::format("captured.{}", i).c_str(),
+    context_.record(context_.where(), inputs_[i],
+                    fmt::format("{}{}", trace::tensor_names::captured, i).c_str(),
                     RANKSCOPE_REDUCTION_NONE, RANKSCOPE_TENSOR_CAPTURE);
   }
 }

@@ -31,11 +31,20 @@ struct Preference {
   bool may_fall_back = false;
 };
 
+struct OperationKind {
+  // Implicit, since most operations need only their name.
+  OperationKind(const char* its_name, int32_t its_class = RANKSCOPE_CLASS_OTHER)
+      : name(its_name), operation_class(its_class) {}
+
+  const char* name;
+  int32_t operation_class;
+};
+
 class Operation {
  public:
   // `inputs` is all that it reads; undefined values without a record are skipped.
   // `reduction_length` is the most terms that it sums into one element.
-  Operation(Context& context, const char* site, const char* name, Values inputs,
+  Operation(Context& context, const char* site, OperationKind kind, Values inputs,
             int64_t reduction_length = 0, std::span<const RankscopeAttribute> attributes = {});
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;

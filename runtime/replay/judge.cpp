@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::replay {
 namespace {
 
@@ -36,7 +38,7 @@ std::optional<std::string> find_non_finite_input(const RecordedOperation& op, bo
         const bool padding = input.rows[row] < 0 || input.columns[column] < 0;
         if (std::isfinite(values(row, column)) || (padding && !with_padding)) continue;
         return fmt::format("input {}{} already holds {} at local row {}, column {}{}", index,
-                           input.name.starts_with("captured.")
+                           input.name.starts_with(trace::tensor_names::captured)
                                ? ""
                                : fmt::format(" ({} of {})", input.name, input.site),
                            values(row, column), row, column, padding ? ", which is padding" : "");

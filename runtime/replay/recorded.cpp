@@ -7,7 +7,9 @@
 
 #include "formats/base/input_error.h"
 #include "formats/trace/axis.h"
+#include "formats/trace/conventions.h"
 #include "formats/trace/reader.h"
+#include "formats/trace/upgrade.h"
 #include "formats/trace/values.h"
 
 namespace rankscope::replay {
@@ -17,7 +19,7 @@ using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
 
 using Visit = std::function<bool(RecordedOperation&)>;
 
-constexpr std::string_view capture_prefix = "captured.";
+constexpr std::string_view capture_prefix = trace::tensor_names::captured;
 
 const char* name_of(trace::Phase phase) {
   constexpr std::array names = {"none", "data", "forward", "backward", "optimizer"};
@@ -131,7 +133,7 @@ class Walk {
         op.inside[tensor.name] = std::move(tensor);
       }
     }
-    if (!op.captured || !have_values(inputs)) inputs = recorded_inputs(op);
+    if (!op.captured || !have_values(inputs)) inputs = recorded_inputs();
     if (have_values(inputs)) op.inputs = std::move(inputs);
     open_.reset();
     stopped_ = !visit_(op);
@@ -144,8 +146,8 @@ class Walk {
     });
   }
 
-  [[nodiscard]] std::vector<RecordedTensor> recorded_inputs(const RecordedOperation& op) const {
-    if (op.integer("unrecorded_inputs") > 0) return {};
+  [[nodiscard]] std::vector<RecordedTensor> recorded_inputs() const {
+    if (open_->scope_begin().unrecorded_inputs() > 0) return {};
     std::vector<RecordedTensor> inputs;
     for (const uint64_t id : open_->scope_begin().inputs()) {
       const auto found = tensors_.find(id);
@@ -164,6 +166,7 @@ class Walk {
         selection_.step.value_or(record.step()) == record.step();
     if (kind != trace::SCOPE_KIND_OPERATION || !selected) return;
     open_ = std::move(record);
+    trace::upgrade(*open_);
     backend_.clear();
     launch_error_.clear();
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/cross_entropy.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/embedding.h"
@@ -33,7 +34,8 @@ Reruns rerun_add(const Rerun& call) {
   const Operand b = call.input(1);
   const Tensor sum = call.like(a.tensor);
   kernels::add(a.tensor, b.tensor, sum);
-  return {{call.backward() ? "grad_input" : "output", sum, reference::add(a.matrix, b.matrix)}};
+  return {{call.backward() ? trace::tensor_names::grad_input : trace::tensor_names::output, sum,
+           reference::add(a.matrix, b.matrix)}};
 }
 
 Reruns rerun_norm(const Rerun& call) {
@@ -43,7 +45,8 @@ Reruns rerun_norm(const Rerun& call) {
   const Tensor y = call.like(x.tensor);
   if (!call.backward()) {
     kernels::rms_norm(x.tensor, weight.tensor, epsilon, y);
-    return {{"output", y, reference::rms_norm(x.matrix, weight.matrix, epsilon)}};
+    return {
+        {trace::tensor_names::output, y, reference::rms_norm(x.matrix, weight.matrix, epsilon)}};
   }
   const Operand grad = call.input(2);
   if (grad.tensor.size() != x.tensor.size() || x.matrix.columns % weight.tensor.size() != 0)
@@ -53,7 +56,7 @@ Reruns rerun_norm(const Rerun& call) {
                              add_term(call, call.recorded(1).site, call.recorded(1).name,
                                       exact.weight, x.tensor.size() / weight.tensor.size()),
                              kernels::Write::accumulate);
-  return {{"grad_input", y, exact.x}};
+  return {{trace::tensor_names::grad_input, y, exact.x}};
 }
 
 Reruns rerun_linear(const Rerun& call) {
@@ -62,7 +65,8 @@ Reruns rerun_linear(const Rerun& call) {
   const Operand bias = call.count() > 2 ? call.input(2) : Operand();
   const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, weight.matrix.rows);
   kernels::linear(x.tensor, weight.tensor, bias.tensor, y);
-  return {{"output", y, reference::linear(x.matrix, weight.matrix, bias.matrix)}};
+  return {
+      {trace::tensor_names::output, y, reference::linear(x.matrix, weight.matrix, bias.matrix)}};
 }
 
 Reruns rerun_linear_backward(const Rerun& call) {
@@ -79,7 +83,7 @@ Reruns rerun_linear_backward(const Rerun& call) {
   kernels::linear_backward_weight(
       x.tensor, grad.tensor, add_term(call, owner.site, owner.name, exact.weight, x.matrix.rows),
       add_term(call, owner.site, "bias", exact.bias, x.matrix.rows), kernels::Write::accumulate);
-  return {{"grad_input", grad_x, exact.x}};
+  return {{trace::tensor_names::grad_input, grad_x, exact.x}};
 }
 
 Reruns rerun_swiglu(const Rerun& call) {
@@ -87,12 +91,13 @@ Reruns rerun_swiglu(const Rerun& call) {
   if (!call.backward()) {
     const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, x.matrix.columns / 2);
     kernels::swiglu(x.tensor, y);
-    return {{"output", y, reference::swiglu(x.matrix)}};
+    return {{trace::tensor_names::output, y, reference::swiglu(x.matrix)}};
   }
   const Operand grad = call.input(1);
   const Tensor grad_x = call.like(x.tensor);
   kernels::swiglu_backward(x.tensor, grad.tensor, grad_x);
-  return {{"grad_input", grad_x, reference::swiglu_backward(x.matrix, grad.matrix)}};
+  return {
+      {trace::tensor_names::grad_input, grad_x, reference::swiglu_backward(x.matrix, grad.matrix)}};
 }
 
 Reruns rerun_embedding(const Rerun& call) {
@@ -109,7 +114,7 @@ Reruns rerun_embedding(const Rerun& call) {
   if (!call.backward()) {
     const Tensor y = call.device.allocate(owner.dtype, ids.matrix.rows, table.columns);
     kernels::embedding(call.input(1).tensor, first, ids.tensor, y);
-    return {{"output", y, reference::gather_rows(table, rows)}};
+    return {{trace::tensor_names::output, y, reference::gather_rows(table, rows)}};
   }
   const Operand grad = call.input(1);
   if (grad.matrix.rows != ids.matrix.rows)
@@ -126,7 +131,7 @@ Reruns rerun_loss(const Rerun& call) {
   for (const Rerun& member : call.members()) shards.push_back(&*member.recorded(0).values);
   const Operand logits = call.operand(call.recorded(0).dtype, side_by_side(shards));
   const Operand labels = call.input(1);
-  const Operand mask = call.witnessed(2, "loss_mask");
+  const Operand mask = call.witnessed(2, trace::tensor_names::loss_mask);
   for (const double weight : mask.matrix.values) {
     if (weight == 0 || weight == 1) continue;
     throw kernels::KernelError(
@@ -143,7 +148,7 @@ Reruns rerun_loss(const Rerun& call) {
     kernels::cross_entropy_loss(max, sums, labels.tensor, mask.tensor, losses, call.floats(1, 2));
     Matrix expected(tokens, 1);
     expected.values = reference::cross_entropy(real, integers(labels.matrix), mask.matrix).values;
-    return {{"token_losses", losses, std::move(expected), 1}};
+    return {{trace::tensor_names::token_losses, losses, std::move(expected), 1}};
   }
   const auto factor = static_cast<float>(call.op.real("factor"));
   const Tensor grad = call.like(logits.tensor);
@@ -156,7 +161,7 @@ Reruns rerun_loss(const Rerun& call) {
   const Tensor own = call.device.allocate(grad.dtype(), tokens, width);
   call.device.copy(grad.slice_columns(first, width), own);
   const int64_t first_real = std::min(first, exact.columns);
-  return {{"grad_input", own,
+  return {{trace::tensor_names::grad_input, own,
            columns_of(exact, first_real, std::min(width, exact.columns - first_real)), factor}};
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/moe.h"
@@ -110,11 +111,11 @@ Reruns rerun_router(const Rerun& call) {
         x.tensor, grad_logits,
         add_term(call, call.recorded(1).site, call.recorded(1).name, exact.weight, tokens), {},
         kernels::Write::accumulate);
-    return {{"grad_input", grad_x, exact.x}};
+    return {{trace::tensor_names::grad_input, grad_x, exact.x}};
   }
 
   // The recorded choices stand, since a near tie may fall either way.
-  const auto recorded = call.op.inside.find("choices");
+  const auto recorded = call.op.inside.find(trace::tensor_names::choices);
   const bool known = recorded != call.op.inside.end() && recorded->second.values;
   const Tensor forced =
       known ? call.operand(DType::i32, *recorded->second.values).tensor : Tensor();
@@ -124,7 +125,7 @@ Reruns rerun_router(const Rerun& call) {
       call.device.allocate(DType::i32, tokens, call.op.integer("moe_router_topk")),
       call.like(logits), call.floats(tokens, 1)};
   kernels::route(logits, order, kernels::from_ints(call.device, real), forced, routing);
-  return {{"output", routing.weights,
+  return {{trace::tensor_names::output, routing.weights,
            reference::router_weights(exact_logits, choices_of(call, routing.choices), normalise)}};
 }
 
@@ -138,11 +139,12 @@ Reruns rerun_permutation(const Rerun& call) {
       x.tensor.dtype(), backward ? order.slots.rows() : std::ssize(tokens), x.matrix.columns);
   if (!backward) {
     kernels::permute(x.tensor, order.slots, y);
-    return {{"output", y, reference::gather_rows(x.matrix, tokens)}};
+    return {{trace::tensor_names::output, y, reference::gather_rows(x.matrix, tokens)}};
   }
   require_rows(x.matrix, order);
   kernels::permute_backward(x.tensor, order.slots, y);
-  return {{"grad_input", y, reference::gather_rows_backward(x.matrix, tokens, y.rows())}};
+  return {{trace::tensor_names::grad_input, y,
+           reference::gather_rows_backward(x.matrix, tokens, y.rows())}};
 }
 
 Reruns rerun_combination(const Rerun& call) {
@@ -161,7 +163,7 @@ Reruns rerun_combination(const Rerun& call) {
       for (int64_t i = 0; i < width; ++i)
         exact(token, i) += weights.matrix(token, expert) * rows.matrix(row, i);
     }
-    return {{"output", y, std::move(exact)}};
+    return {{trace::tensor_names::output, y, std::move(exact)}};
   }
   const Operand grad = call.input(3);
   const Tensor by_row = call.like(rows.tensor);
@@ -177,7 +179,7 @@ Reruns rerun_combination(const Rerun& call) {
       exact_weights(token, expert) += rows.matrix(row, i) * grad.matrix(token, i);
     }
   }
-  return {{"grad_input", by_row, std::move(exact_rows)},
+  return {{trace::tensor_names::grad_input, by_row, std::move(exact_rows)},
           {"grad_probabilities", by_weight, std::move(exact_weights)}};
 }
 
@@ -237,7 +239,8 @@ Reruns rerun_experts(const Rerun& call) {
     kernels::scatter_rows(out, kernels::from_ints(call.device, rows), result);
     exact = reference::add(exact, reference::gather_rows_backward(exact_out, rows, exact.rows));
   }
-  return {{backward ? "grad_input" : "output", result, std::move(exact)}};
+  return {{backward ? trace::tensor_names::grad_input : trace::tensor_names::output, result,
+           std::move(exact)}};
 }
 
 }  // namespace rankscope::replay

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "runtime/op/collectives.h"
 #include "runtime/op/operation.h"
@@ -161,9 +162,10 @@ double Optimizer::gradient_norm() {
   // Rounded, so that the order of the sum above does not reach the weights.
   const auto norm =
       static_cast<float>(std::sqrt(download<double>(total).front()) / context_.loss_scale());
-  norm_record_ = op.output("grad_norm", upload(device, DType::f32, std::vector{norm}),
-                           {.replicated_over = Group::world},
-                           {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true});
+  norm_record_ =
+      op.output(trace::tensor_names::grad_norm, upload(device, DType::f32, std::vector{norm}),
+                {.replicated_over = Group::world},
+                {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true});
   return norm_ = norm;
 }
 

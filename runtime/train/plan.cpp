@@ -7,9 +7,8 @@
 #include <cstring>
 
 #include "formats/base/input_error.h"
+#include "formats/base/selection.h"
 #include "formats/trace/folder.h"
-#include "recorder/storage/abi.h"
-#include "recorder/storage/filters.h"
 #include "runtime/model/sites.h"
 #include "runtime/train/checkpoints.h"
 
@@ -32,14 +31,10 @@ std::optional<kernels::Target> choose_target(const Options& options) {
 
 // The recorder would refuse these too, but only after an old trace had been overwritten.
 void check_filters(const TraceOptions& trace) {
-  try {
-    const recorder::NumberFilter steps("--trace-steps", trace.steps);
-    const recorder::NumberFilter ranks("--trace-ranks", trace.ranks);
-    const recorder::SitePatterns sites("--trace-sites", trace.sites);
-    const recorder::SitePatterns projections("--row-projections", trace.row_projection_sites);
-  } catch (const recorder::Failure& failure) {
-    throw InputError(failure.what());
-  }
+  const NumberList steps("--trace-steps", trace.steps);
+  const NumberList ranks("--trace-ranks", trace.ranks);
+  const SitePatterns sites("--trace-sites", trace.sites);
+  const SitePatterns projections("--row-projections", trace.row_projection_sites);
 }
 
 void open_checkpoint(Plan& plan, const fs::path& folder) {

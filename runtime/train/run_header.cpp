@@ -6,6 +6,7 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
+#include "formats/trace/conventions.h"
 #include "runtime/comm/world.h"
 #include "runtime/model/parameter_specs.h"
 #include "runtime/train/plan.h"
@@ -53,7 +54,8 @@ void describe_training(const Recorder& recorder, const Plan& plan) {
        attribute("data_path", options.data_path.empty() ? "built-in" : options.data_path.c_str()),
        attribute("seq_length", options.seq_length),
        attribute("global_batch_size", options.global_batch_size),
-       attribute("train_iters", options.steps), attribute("first_step", plan.first_step()),
+       attribute(trace::config_keys::train_iters, options.steps),
+       attribute(trace::config_keys::first_step, plan.first_step()),
        attribute("seed", options.seed), attribute("lr", optimizer.lr),
        attribute("lr_warmup_iters", optimizer.warmup_steps),
        attribute("lr_decay_style", optimizer.decay_style.c_str()),
@@ -142,6 +144,7 @@ Recorder open_recorder(const Plan& plan, const std::string& run_id, const kernel
   const TraceOptions& trace = plan.options.trace;
   if (trace.folder.empty()) return {};
   auto options = sized<RankscopeOptions>();
+  options.recorded_by = RANKSCOPE_RECORDED_BY_PROGRAM;
   options.flags = RANKSCOPE_OPEN_CATCH_SIGNALS;
   if (device.queue()) options.flags |= RANKSCOPE_OPEN_READ_DEVICES | RANKSCOPE_OPEN_TRACE_KERNELS;
   options.directory = trace.folder.c_str();

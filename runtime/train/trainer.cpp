@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "runtime/launch/stop_request.h"
 #include "runtime/op/collectives.h"
 #include "runtime/train/checkpoints.h"
@@ -145,16 +146,18 @@ class Trainer {
   }
 
   void record_metrics(const StepResult& result) const {
-    context_.metric("loss", result.loss);
-    context_.metric("grad_norm", result.grad_norm);
-    context_.metric("lr", result.lr);
-    context_.metric("tokens", static_cast<double>(result.tokens));
-    context_.metric("seconds", result.seconds);
-    context_.metric("live_bytes", static_cast<double>(context_.device().live_bytes()));
-    context_.metric("peak_bytes", static_cast<double>(context_.device().peak_bytes()));
+    context_.metric(trace::metric_names::loss, result.loss);
+    context_.metric(trace::metric_names::grad_norm, result.grad_norm);
+    context_.metric(trace::metric_names::lr, result.lr);
+    context_.metric(trace::metric_names::tokens, static_cast<double>(result.tokens));
+    context_.metric(trace::metric_names::seconds, result.seconds);
+    context_.metric(trace::metric_names::live_bytes,
+                    static_cast<double>(context_.device().live_bytes()));
+    context_.metric(trace::metric_names::peak_bytes,
+                    static_cast<double>(context_.device().peak_bytes()));
     if (options_.dtype != DType::f16) return;
-    context_.metric("loss_scale", result.loss_scale);
-    context_.metric("skipped", result.skipped ? 1 : 0);
+    context_.metric(trace::metric_names::loss_scale, result.loss_scale);
+    context_.metric(trace::metric_names::skipped, result.skipped ? 1 : 0);
   }
 
   // Returns false rather than replace a good checkpoint with a useless one.

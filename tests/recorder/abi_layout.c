@@ -27,7 +27,9 @@ AT(capture_bytes, 88, 8);
 AT(when_full, 96, 4);
 AT(traceback_descriptor, 100, 4);
 AT(max_bytes, 104, 8);
-SIZE(112);
+AT(recorded_by, 112, 4);
+AT(reserved, 116, 4);
+SIZE(120);
 #undef STRUCT
 
 #define STRUCT RankscopeAttribute
@@ -62,7 +64,10 @@ AT(input_count, 24, 8);
 AT(reduction_length, 32, 8);
 AT(attributes, 40, 8);
 AT(attribute_count, 48, 8);
-SIZE(56);
+AT(operation_class, 56, 4);
+AT(inputs_inferred, 60, 4);
+AT(unrecorded_inputs, 64, 8);
+SIZE(72);
 #undef STRUCT
 
 #define STRUCT RankscopeCollective

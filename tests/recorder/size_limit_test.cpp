@@ -1,5 +1,5 @@
 // `max_bytes`: what stays, what goes, and what a reader makes of it.
-#include "formats/trace/size_limit.h"
+#include "formats/base/size_limit.h"
 
 #include <cmath>
 #include <latch>
@@ -244,14 +244,13 @@ TEST(MaxBytes, TakesTheUnitsOfGnuTools) {
                                                                    {"2GiB", uint64_t{2} << 30},
                                                                    {"2GB", 2'000'000'000},
                                                                    {"1T", uint64_t{1} << 40}}) {
-    EXPECT_EQ(recorder::parse_max_bytes(text, 1), bytes) << text;
+    EXPECT_EQ(parse_max_bytes(text, 1), bytes) << text;
   }
   for (const char* text : {"", "G", "-1G", "2X", "2 G", "2GG", "2iB", "nan", "inf", "99999999T"}) {
-    EXPECT_THAT(input_error_of([&] { recorder::parse_max_bytes(text, 1); }),
-                HasSubstr("needs a size"))
+    EXPECT_THAT(input_error_of([&] { parse_max_bytes(text, 1); }), HasSubstr("needs a size"))
         << text;
   }
-  EXPECT_THAT(input_error_of([] { recorder::parse_max_bytes("0", 1); }), HasSubstr("at least 4M"));
+  EXPECT_THAT(input_error_of([] { parse_max_bytes("0", 1); }), HasSubstr("at least 4M"));
 }
 
 }  // namespace

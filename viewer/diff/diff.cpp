@@ -8,6 +8,7 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/parallel.h"
+#include "formats/trace/conventions.h"
 #include "viewer/diff/align/alignment.h"
 #include "viewer/diff/align/merging.h"
 #include "viewer/diff/describe/actions.h"
@@ -54,7 +55,8 @@ void check_noise(const Run& reference, const Run& noise) {
 // first.
 std::vector<int64_t> steps_lacking(const Run& run, const Run& other) {
   std::vector<int64_t> steps = without(other.steps(), run.steps());
-  const int64_t first = find_integer(run.header().config(), "first_step").value_or(0);
+  const int64_t first =
+      find_integer(run.header().config(), trace::config_keys::first_step).value_or(0);
   const trace::StepSpans trimmed = trimmed_steps(run);
   std::erase_if(steps, [&](int64_t step) { return step < first || trimmed.contains(step); });
   return steps;
@@ -153,9 +155,7 @@ class RunDiff {
         if (has_error(report_.findings) || !reference_errors_.empty()) return i;
         examined_alone_.add(between);
       }
-      parallel_for(
-          2, [&](size_t run) { (run == 0 ? a : b).move_to(steps[i]); },
-          estimate_records(b_.process(b_.processes().front()), steps[i]) > 500);
+      parallel_for(2, [&](size_t run) { (run == 0 ? a : b).move_to(steps[i]); });
       const bool has_noise = noise && !noise_lacks.contains(steps[i]);
       if (has_noise) noise->move_to(steps[i]);
       compare_step(a, b, has_noise ? &*noise : nullptr);
@@ -186,14 +186,11 @@ class RunDiff {
     std::vector<Clue> differences;
     std::vector<Clue> own_a;
     std::vector<Clue> own_b;
-    parallel_for(
-        3,
-        [&](size_t task) {
-          if (task == 0 && settings_.comparable) differences = compare_tensors(a, b, noise);
-          if (task == 1) own_a = examiner_a_.examine(a);
-          if (task == 2) own_b = examiner_b_.examine(b);
-        },
-        b.step.is_large());
+    parallel_for(3, [&](size_t task) {
+      if (task == 0 && settings_.comparable) differences = compare_tensors(a, b, noise);
+      if (task == 1) own_a = examiner_a_.examine(a);
+      if (task == 2) own_b = examiner_b_.examine(b);
+    });
     if (const std::pair patterns(a.pattern(), b.pattern());
         std::exchange(compared_patterns_, patterns) != patterns) {
       for (Clue& clue : compare_decisions(a, b)) {
@@ -259,14 +256,15 @@ class RunDiff {
 
   // The runs went separate ways where no tensor can say whether that is a bug.
   static std::optional<Finding> find_parting(const Step& a, const Step& b, bool has_tensors) {
-    if (a.metric("skipped").value_or(0) != b.metric("skipped").value_or(0)) {
+    if (a.metric(trace::metric_names::skipped).value_or(0) !=
+        b.metric(trace::metric_names::skipped).value_or(0)) {
       return lack_of_evidence(fmt::format("Only one run's loss scaler skipped step {}, on a near "
                                           "overflow, so later steps cannot be compared",
                                           a.number),
                               "Run both with a lower, fixed loss scale.");
     }
-    const double loss_a = a.metric("loss").value_or(0);
-    const double loss_b = b.metric("loss").value_or(0);
+    const double loss_a = a.metric(trace::metric_names::loss).value_or(0);
+    const double loss_b = b.metric(trace::metric_names::loss).value_or(0);
     if (has_tensors || std::abs(loss_b - loss_a) <= 0.01 * std::abs(loss_a)) return std::nullopt;
     return lack_of_evidence(
         fmt::format(

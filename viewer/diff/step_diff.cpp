@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "formats/base/parallel.h"
+#include "formats/trace/conventions.h"
 #include "viewer/diff/describe/divergence.h"
 #include "viewer/diff/describe/holes.h"
 #include "viewer/diff/measure/factors.h"
@@ -39,8 +40,9 @@ TensorKey plain(TensorKey key) {
 bool is_incidental(const WholeTensor& tensor) {
   const std::string& name = tensor.key.name;
   return tensor.sample().role() == trace::TENSOR_ROLE_DATA || name.ends_with("_norm") ||
-         std::ranges::any_of(std::array{"input", "grad_", "eval."},
-                             [&](const char* start) { return name.starts_with(start); });
+         std::ranges::any_of(
+             std::array{trace::tensor_names::input, "grad_", trace::tensor_names::evaluation},
+             [&](const char* start) { return name.starts_with(start); });
 }
 
 // Both hold the same elements, however they are cut.
@@ -88,12 +90,11 @@ class Pass {
     result_.agreement.step = b_.step.number;
     // Judging goes in order, but measuring need not. A few at a time bound the memory.
     constexpr size_t batch = 32;
-    const bool large = b_.step.is_large();
     for (size_t first = 0; first < order_.size(); first += batch) {
       std::vector<std::optional<Comparison>> measured(std::min(batch, order_.size() - first));
-      parallel_for(
-          measured.size(),
-          [&](size_t i) { measured[i] = compare_with_reference(order_[first + i], false); }, large);
+      parallel_for(measured.size(), [&](size_t i) {
+        measured[i] = compare_with_reference(order_[first + i], false);
+      });
       for (size_t i = 0; i < measured.size(); ++i) visit(first + i, measured[i]);
     }
     std::set<TensorKey> in_b;
@@ -287,7 +288,7 @@ class Pass {
     if (plain_difference && tensor.sample().role() == trace::TENSOR_ROLE_CHOICE &&
         !comparison.identical()) {
       TensorKey margin_key = tensor.key;
-      margin_key.name = "margin";
+      margin_key.name = trace::tensor_names::margin;
       const auto margins = compare_with_reference(b_.assembly.find(margin_key), false);
       const double score_error = judge_.has_parted(tensor)
                                      ? std::numeric_limits<double>::infinity()
@@ -306,7 +307,8 @@ class Pass {
       }
     }
     // A margin is a small difference of two scores, recorded only to judge the choices by.
-    if (plain_difference && tensor.key.name == "margin") return judge_.excuse(tensor.key, 0);
+    if (plain_difference && tensor.key.name == trace::tensor_names::margin)
+      return judge_.excuse(tensor.key, 0);
     if (plain_difference && routing_.any_flip() && follows_from_flips(tensor)) {
       note_excused(comparison);
       return judge_.excuse(tensor.key, comparison.error);
@@ -424,7 +426,8 @@ class Pass {
   Routing routing_{!hooked_};
   Spots spots_;
   std::map<std::pair<std::string, uint32_t>, double> flipped_sites_;
-  bool skipped_ = a_.step.metric("skipped") == 1 || b_.step.metric("skipped") == 1;
+  bool skipped_ = a_.step.metric(trace::metric_names::skipped) == 1 ||
+                  b_.step.metric(trace::metric_names::skipped) == 1;
   Doubts doubts_{b_.step.number, hooked_};
   std::set<TensorKey> overflowed_;
   std::set<TensorKey> wrong_;

@@ -8,6 +8,7 @@
 #include <map>
 #include <utility>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 
@@ -29,7 +30,7 @@ Clue describe_bad_mask(const StepView& view, const std::vector<Event>& masks) {
   finding.details.push_back(fmt::format("They span {:.4g} to {:.4g}.", mask.fingerprint().min(),
                                         mask.fingerprint().max()));
   finding.evidence = {{"min", mask.fingerprint().min()}, {"max", mask.fingerprint().max()}};
-  const Record* valid = mask.rank_step->latest_tensor("loss_mask", *mask.record);
+  const Record* valid = mask.rank_step->latest_tensor(trace::tensor_names::loss_mask, *mask.record);
   if (valid == nullptr) {
     finding.advice =
         "It is wrong as loaded. Check its dtype, and the buffer that it is received or cut from.";
@@ -58,7 +59,8 @@ std::string list_text(const std::vector<int64_t>& values) {
 std::optional<std::vector<int64_t>> restarts_of_positions(const StepView& view,
                                                           const Event& boundaries) {
   const auto own = std::ranges::find_if(boundaries.rank_step->records(), [&](const Record& record) {
-    return is_named(record, "positions") && record.microbatch() == boundaries.record->microbatch();
+    return is_named(record, trace::tensor_names::positions) &&
+           record.microbatch() == boundaries.record->microbatch();
   });
   if (own == boundaries.rank_step->records().end() || !has_tokens(own->tensor().placement()))
     return std::nullopt;
@@ -102,14 +104,15 @@ struct Flaw {
 
 std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
                             const std::vector<int64_t>& offsets) {
-  const Record* tokens = event.rank_step->latest_tensor("tokens", *event.record);
+  const Record* tokens = event.rank_step->latest_tensor(trace::tensor_names::tokens, *event.record);
   const int64_t local_rows =
       tokens == nullptr ? -1 : std::ssize(row_keys(tokens->tensor().placement()));
   const bool split = view.run.parallel_size("cp") > 1;
   // An honest shard-local boundary cannot pass the shard's end; a global one nearly always does.
   const bool local = split && (offsets.empty() || offsets.back() <= local_rows);
-  const auto expected =
-      event.tensor().name() == "cu_seqlens" ? restarts_of_positions(view, event) : std::nullopt;
+  const auto expected = event.tensor().name() == trace::tensor_names::cu_seqlens
+                            ? restarts_of_positions(view, event)
+                            : std::nullopt;
   Flaw flaw{.expected = expected.value_or(std::vector<int64_t>()), .made_after_split = local};
   if (offsets.size() < 2) {
     flaw.what = "holds no sequence";
@@ -117,7 +120,7 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
     flaw.what = "does not start at 0";
   } else if (!std::ranges::is_sorted(offsets)) {
     flaw.what = "decreases";
-  } else if (event.tensor().name() == "cu_seqlens_padded" && local_rows >= 0 &&
+  } else if (event.tensor().name() == trace::tensor_names::cu_seqlens_padded && local_rows >= 0 &&
              offsets.back() != local_rows * view.run.parallel_size("cp")) {
     flaw.what = fmt::format("ends at {}, but the microbatch has {}", offsets.back(),
                             counted(local_rows * view.run.parallel_size("cp"), "row"));
@@ -154,7 +157,7 @@ std::vector<Clue> find_bad_masks(const StepView& view) {
   std::vector<Clue> clues;
   std::vector<Event> bad;
   std::vector<Event> empty;
-  for (const Event& mask : find_tensors(view, "loss_mask")) {
+  for (const Event& mask : find_tensors(view, trace::tensor_names::loss_mask)) {
     const trace::Fingerprint& print = mask.fingerprint();
     if (!is_binary(print) && count_non_finite(mask.tensor()) == 0) bad.push_back(mask);
     if (print.zero_count() == print.count() && mask.record->phase() != trace::PHASE_DATA)
@@ -164,7 +167,7 @@ std::vector<Clue> find_bad_masks(const StepView& view) {
     clues.push_back(describe_bad_mask(view, group_events(view, bad, site_of).front()));
 
   std::vector<Event> negative;
-  for (const Event& losses : find_tensors(view, "token_losses")) {
+  for (const Event& losses : find_tensors(view, trace::tensor_names::token_losses)) {
     // Rounding can leave a certain token's loss just below zero.
     if (losses.fingerprint().min() < -16 * epsilon_of(losses.tensor().dtype()) - 1e-4)
       negative.push_back(losses);
@@ -204,7 +207,9 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
     std::map<std::pair<int32_t, std::string>, const Record*> loaded;
     if (!rank_step.has_values()) continue;
     for (const Record& record : rank_step.tensors()) {
-      if (!is_named(record, "cu_seqlens") && !is_named(record, "cu_seqlens_padded")) continue;
+      if (!is_named(record, trace::tensor_names::cu_seqlens) &&
+          !is_named(record, trace::tensor_names::cu_seqlens_padded))
+        continue;
       const auto [first, added] =
           loaded.try_emplace({record.microbatch(), record.tensor().name()}, &record);
       if (!added &&
@@ -262,7 +267,8 @@ std::vector<Clue> RepeatedData::examine(const StepView& view) {
       if (member == nullptr) return {};
       read.emplace_back();
       for (const Record& record : member->tensors()) {
-        auto tokens = is_named(record, "tokens") ? member->integers(record) : std::nullopt;
+        auto tokens =
+            is_named(record, trace::tensor_names::tokens) ? member->integers(record) : std::nullopt;
         if (!tokens) continue;
         if (read.back().empty()) events.push_back({member, &record});
         read.back().push_back(std::move(*tokens));

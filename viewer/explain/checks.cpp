@@ -5,13 +5,14 @@
 
 #include <algorithm>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
 
-constexpr std::string_view index_rule = "index-range";
+constexpr std::string_view index_rule = trace::index_range_rule;
 
 int64_t fact(const Event& check, std::string_view key, int64_t otherwise = -1) {
   return find_integer(check.record->failed_check().evidence(), key).value_or(otherwise);
@@ -21,11 +22,11 @@ int64_t fact(const Event& check, std::string_view key, int64_t otherwise = -1) {
 Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   std::ranges::stable_sort(checks, {}, [](const Event& check) {
     return std::tuple(fact(check, "sample"), fact(check, "position"),
-                      check.record->failed_check().tensor() == "labels");
+                      check.record->failed_check().tensor() == trace::tensor_names::labels);
   });
   // A token is also the label of the position before it, which another rank may hold.
   const auto is_token = [](const Event& check) {
-    return check.record->failed_check().tensor() != "labels";
+    return check.record->failed_check().tensor() != trace::tensor_names::labels;
   };
   const auto token = std::ranges::find_if(checks, is_token);
   const Event first = token != checks.end() &&

@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/explain/fates.h"
 #include "viewer/findings/phrases.h"
@@ -243,10 +244,11 @@ class Narrator {
     finding.place = place_of(*first.work.record);
     finding.place.tensor.clear();
     if (is_between_steps(first)) {
-      finding.place = {.step = finding.place.step, .site = "script"};
+      finding.place = {.step = finding.place.step, .site = trace::script_site};
       return finding;
     }
-    const Record* tokens = first.work.rank_step->latest_tensor("tokens", *first.work.record);
+    const Record* tokens =
+        first.work.rank_step->latest_tensor(trace::tensor_names::tokens, *first.work.record);
     if (tokens == nullptr || !has_tokens(tokens->tensor().placement())) return finding;
     const std::vector<int64_t> samples = coverage_of(tokens->tensor().placement()).samples;
     const trace::Fingerprint& print = tokens->tensor().fingerprint();

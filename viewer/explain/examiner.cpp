@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "formats/base/parallel.h"
+#include "formats/trace/conventions.h"
 #include "viewer/explain/checks.h"
 #include "viewer/explain/clues.h"
 #include "viewer/explain/collectives.h"
@@ -86,13 +87,10 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
       find_recomputation_mismatches,
       find_replica_mismatches};
   std::array<std::vector<Clue>, detectors.size()> found;
-  parallel_for(
-      found.size(),
-      [&](size_t i) {
-        if (detectors[i]) found[i] = detectors[i](view);
-        if (i == non_finite) trends_.add(view);
-      },
-      view.step.is_large());
+  parallel_for(found.size(), [&](size_t i) {
+    if (detectors[i]) found[i] = detectors[i](view);
+    if (i == non_finite) trends_.add(view);
+  });
   const bool finite = found[non_finite].empty();
   excuse_skipped_step(view, found[non_finite]);
   std::vector<Clue> clues;
@@ -115,7 +113,7 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
 void Examiner::excuse_skipped_step(const StepView& view, std::vector<Clue>& clues) {
   if (view.step.number < 0) return;
   last_overflow_.reset();
-  if (view.step.metric("skipped") != 1) return;
+  if (view.step.metric(trace::metric_names::skipped) != 1) return;
   skipped_.push_back(view.step.number);
   std::erase_if(clues, [&](const Clue& clue) {
     if (!is_error(clue) || !could_be_overflow(clue.finding)) return false;
@@ -224,9 +222,9 @@ std::optional<Finding> note_filters(const Run& run) {
     limits += (limits.empty() ? "sites " : " and sites ") + filters.sites();
   std::set<std::string> left_out;
   for (const size_t index : run.processes()) {
-    for (const trace::Attribute& fact : run.process(index).header.hardware()) {
-      if (fact.key().starts_with("left_out.")) left_out.insert(fact.text());
-    }
+    for (const trace::Omission& omission : run.process(index).header.omissions())
+      left_out.insert(omission.what() +
+                      (omission.why().empty() ? "" : " (" + omission.why() + ")"));
   }
   std::vector<std::string> lines;
   if (!limits.empty()) lines.push_back("Tensors were recorded only for " + limits);

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <utility>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 
@@ -66,8 +67,7 @@ bool may_be_handed_in(const Event& event, const std::vector<const Record*>& inpu
 bool made_locally(const Event& event) {
   const auto inputs = inputs_of(event);
   return !communicates(event) && !inputs.empty() && !may_be_handed_in(event, inputs) &&
-         !find_integer(event.rank_step->operation_of(*event.record)->scope_begin().attributes(),
-                       "unrecorded_inputs") &&
+         event.rank_step->operation_of(*event.record)->scope_begin().unrecorded_inputs() == 0 &&
          std::ranges::all_of(inputs, [](const Record* input) {
            return input->tensor().has_fingerprint() && !is_non_finite(*input) &&
                   !has_bad_padding(*input);
@@ -227,17 +227,18 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
 bool divides_by_no_tokens(const Event& origin) {
   const Record* operation = origin.rank_step->operation_of(*origin.record);
   if (operation == nullptr || origin.fingerprint().nan_count() == 0) return false;
-  if (const auto count = find_integer(operation->scope_begin().attributes(), "counted_tokens"))
+  if (const auto count =
+          find_integer(operation->scope_begin().attributes(), trace::scope_keys::counted_tokens))
     return *count == 0;
   const auto says_so = [&](const Record& record) {
-    return record.metric().name() == "counted_tokens" && record.metric().value() == 0 &&
-           record.scope() == operation->id();
+    return record.metric().name() == trace::metric_names::counted_tokens &&
+           record.metric().value() == 0 && record.scope() == operation->id();
   };
   if (std::ranges::any_of(origin.rank_step->records(), says_so)) return true;
   return std::ranges::any_of(origin.rank_step->inputs(*operation), [](const Record* input) {
     const trace::Fingerprint& print = input->tensor().fingerprint();
-    return input->tensor().name() == "loss_mask" && input->tensor().has_fingerprint() &&
-           print.zero_count() == print.count();
+    return input->tensor().name() == trace::tensor_names::loss_mask &&
+           input->tensor().has_fingerprint() && print.zero_count() == print.count();
   });
 }
 
@@ -315,7 +316,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
     return clue;
   }
   if (operation != nullptr &&
-      find_integer(operation->scope_begin().attributes(), "given_nan") == 1) {
+      find_integer(operation->scope_begin().attributes(), trace::scope_keys::given_nan) == 1) {
     finding.message = fmt::format("NaN enters {} on {}, from code that is not recorded",
                                   finding.place.site, who(view, finding.ranks));
     finding.advice =
@@ -341,7 +342,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
         fmt::format("Look in {} for a division by zero, a fully masked row or unwritten memory.",
                     finding.place.site);
     if (operation != nullptr && has_inferred_inputs(*operation) &&
-        !find_value(operation->scope_begin().attributes(), "source")) {
+        !find_value(operation->scope_begin().attributes(), trace::scope_keys::source)) {
       finding.advice += fmt::format(
           " To get the operator and its line, run `rankscope record` with --operator-steps {}.",
           view.step.number);
@@ -356,7 +357,8 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
 // Only the loss or the gradient norm shows it, and every rank shares those.
 std::optional<Clue> find_non_finite_metric(const StepView& view) {
   const auto bad = [](const Record& record) {
-    return (record.metric().name() == "loss" || record.metric().name() == "grad_norm") &&
+    return (record.metric().name() == trace::metric_names::loss ||
+            record.metric().name() == trace::metric_names::grad_norm) &&
            !std::isfinite(record.metric().value());
   };
   Event first;
@@ -370,7 +372,8 @@ std::optional<Clue> find_non_finite_metric(const StepView& view) {
   return Clue{{.kind = Kind::non_finite,
                .confidence = Confidence::unknown,
                .place = {.step = view.step.number,
-                         .phase = metric.name() == "loss" ? Phase::forward : Phase::backward},
+                         .phase = metric.name() == trace::metric_names::loss ? Phase::forward
+                                                                             : Phase::backward},
                .message = fmt::format(
                    "The {} is {}, but the trace holds no tensor that shows where that began",
                    metric.name(), metric.value()),

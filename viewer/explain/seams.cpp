@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 
@@ -68,9 +69,9 @@ Ranks common_ranks(const std::vector<Seam>& seams, Ranks& involved) {
 
 std::vector<Clue> find_broken_seams(const StepView& view) {
   if (view.run.parallel_size("cp") == 1) return {};
-  const auto tokens = batch_column(view, "tokens");
-  const auto labels = batch_column(view, "labels");
-  const auto positions = batch_column(view, "positions");
+  const auto tokens = batch_column(view, trace::tensor_names::tokens);
+  const auto labels = batch_column(view, trace::tensor_names::labels);
+  const auto positions = batch_column(view, trace::tensor_names::positions);
   std::vector<Seam> broken;
   int64_t inner = 0;
   int64_t inner_misses = 0;

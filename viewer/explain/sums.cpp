@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "formats/base/parallel.h"
+#include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/record_shape.h"
@@ -178,14 +179,11 @@ std::vector<Clue> Reductions::examine(const StepView& view, bool repeats) {
   const std::vector<Exchange>& exchanges = view.causality.exchanges();
   members_.resize(exchanges.size());
   std::vector<std::unique_ptr<Clue>> found(exchanges.size());
-  parallel_for(
-      exchanges.size(),
-      [&](size_t i) {
-        if (!repeats) members_[i] = reduced_by(exchanges[i]);
-        if (auto clue = check_reduction(view, exchanges[i], members_[i]))
-          found[i] = std::make_unique<Clue>(std::move(*clue));
-      },
-      view.step.is_large());
+  parallel_for(exchanges.size(), [&](size_t i) {
+    if (!repeats) members_[i] = reduced_by(exchanges[i]);
+    if (auto clue = check_reduction(view, exchanges[i], members_[i]))
+      found[i] = std::make_unique<Clue>(std::move(*clue));
+  });
   std::vector<Clue> clues;
   for (const std::unique_ptr<Clue>& clue : found) {
     if (!clue) continue;
@@ -227,7 +225,7 @@ std::vector<Clue> find_wrong_gradient_norm(const StepView& view) {
   std::vector<std::pair<double, std::string>> gradients;
   double squares = 0;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
-    if (key.name == "grad_norm") norm = &tensor;
+    if (key.name == trace::tensor_names::grad_norm) norm = &tensor;
     if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
         key.reduction == trace::REDUCTION_BEFORE || source_name(key.name) != key.name) {
       continue;

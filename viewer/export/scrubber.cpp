@@ -6,6 +6,7 @@
 #include <cctype>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/segment_writer.h"
 #include "formats/trace/values.h"
 
@@ -63,9 +64,11 @@ double power_of_two(double value) {
 }
 
 bool scrub_metric(trace::Metric& metric) {
-  if (is_one_of(metric.name(), {"skipped", "live_bytes", "peak_bytes", "last_called"})) return true;
+  if (is_one_of(metric.name(), {trace::metric_names::skipped, trace::metric_names::live_bytes,
+                                trace::metric_names::peak_bytes, "last_called"}))
+    return true;
   metric.set_value(power_of_two(metric.value()));
-  return is_one_of(metric.name(), {"loss", "grad_norm"});
+  return is_one_of(metric.name(), {trace::metric_names::loss, trace::metric_names::grad_norm});
 }
 
 }  // namespace
@@ -181,9 +184,12 @@ void Scrubber::scrub_fingerprint(trace::Fingerprint& print, bool integers, bool 
 
 void Scrubber::scrub_tensor(Record& record) {
   trace::Tensor& tensor = *record.mutable_tensor();
-  const Pending kind{trace::is_integer(tensor.dtype()), tensor.name() == "loss_mask"};
+  const Pending kind{trace::is_integer(tensor.dtype()),
+                     tensor.name() == trace::tensor_names::loss_mask};
   // These say where sequences lie, as placements do.
-  if (kind.integers && is_one_of(tensor.name(), {"cu_seqlens", "cu_seqlens_padded", "positions"})) {
+  if (kind.integers && is_one_of(tensor.name(), {trace::tensor_names::cu_seqlens,
+                                                 trace::tensor_names::cu_seqlens_padded,
+                                                 trace::tensor_names::positions})) {
     with_values_.insert(record.id());
   } else {
     tensor.clear_value_bytes();
@@ -224,7 +230,7 @@ bool Scrubber::scrub(Record& record) {
     case Record::kScopeBegin:
       clean(record.mutable_scope_begin()->mutable_name());
       filter(record.mutable_scope_begin()->mutable_attributes(), [](const Attribute& attribute) {
-        return is_one_of(attribute.key(), {"counted_tokens", "input_shapes"});
+        return is_one_of(attribute.key(), {trace::scope_keys::counted_tokens, "input_shapes"});
       });
       return true;
     case Record::kScopeEnd:

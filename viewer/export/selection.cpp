@@ -1,11 +1,11 @@
 #include "viewer/export/selection.h"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 
 #include "formats/base/input_error.h"
+#include "formats/base/selection.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
@@ -14,7 +14,7 @@ namespace {
 using namespace analysis;
 
 bool matches(const std::string& pattern, const std::string& text) {
-  return pattern.empty() || pattern == text || fnmatch(pattern.c_str(), text.c_str(), 0) == 0;
+  return pattern.empty() || matches_pattern(pattern.c_str(), text.c_str());
 }
 
 // `load_step` would leave out what happened between two steps.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/base/letters.h"
+#include "formats/trace/conventions.h"
 #include "formats/trace/origin.h"
 #include "viewer/import/torch_names.h"
 
@@ -86,7 +87,8 @@ void ProfilerRecords::leave_step() {
   Record record = record_at(span.end, span.number, 0);
   if (step_->live_bytes) {
     for (const auto& [name, bytes] :
-         {std::pair{"live_bytes", *step_->live_bytes}, {"peak_bytes", step_->peak_bytes}}) {
+         {std::pair{trace::metric_names::live_bytes, *step_->live_bytes},
+          {trace::metric_names::peak_bytes, step_->peak_bytes}}) {
       record.mutable_metric()->set_name(name);
       record.mutable_metric()->set_value(static_cast<double>(bytes));
       writer_.add(record, span.thread);

@@ -6,6 +6,8 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -212,10 +214,12 @@ void Assembly::link_moved_tensors() {
 // the reverse for gradients. Both ends have the same hash, on different ranks.
 void Assembly::link_pipeline_stages() {
   const auto is_sent = [](const TensorKey& key) {
-    return key.name.starts_with(key.phase == Phase::forward ? "output" : "grad_input");
+    return key.name.starts_with(key.phase == Phase::forward ? trace::tensor_names::output
+                                                            : trace::tensor_names::grad_input);
   };
   const auto is_received = [](const TensorKey& key) {
-    return key.name.starts_with(key.phase == Phase::forward ? "input" : "grad_output");
+    return key.name.starts_with(key.phase == Phase::forward ? trace::tensor_names::input
+                                                            : trace::tensor_names::grad_output);
   };
   if (std::ranges::none_of(tensors_, [&](const auto& entry) { return is_received(entry.first); }))
     return;

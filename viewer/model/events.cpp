@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -48,10 +49,6 @@ std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<E
   return groups;
 }
 
-bool has_inferred_inputs(const Record& operation) {
-  return find_integer(operation.scope_begin().attributes(), "inferred_inputs") == 1;
-}
-
 Place origin_of(const Event& event) {
   Place place = place_of(*event.record);
   const Record* maker =
@@ -59,13 +56,14 @@ Place origin_of(const Event& event) {
   const trace::TensorRole role = event.tensor().role();
   if (maker == nullptr || !has_inferred_inputs(*maker) || maker->site() == place.site ||
       role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
-      role == trace::TENSOR_ROLE_DATA || place.tensor.starts_with("cu_seqlens") ||
-      place.tensor == "loss_mask")
+      role == trace::TENSOR_ROLE_DATA ||
+      place.tensor.starts_with(trace::tensor_names::cu_seqlens) ||
+      place.tensor == trace::tensor_names::loss_mask)
     return place;
   if (place.site.starts_with(maker->site() + ".")) {
     place.tensor = place.site.substr(maker->site().size() + 1) + "." + place.tensor;
   } else if (role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
-    place.tensor = "grad_input";
+    place.tensor = trace::tensor_names::grad_input;
   } else {
     place.tensor = place.site + "." + place.tensor;
   }
@@ -76,7 +74,7 @@ Place origin_of(const Event& event) {
 void add_source_line(const Event& event, Finding& finding) {
   const Record* operation = event.rank_step->operation_of(*event.record);
   if (operation == nullptr) return;
-  const auto source = find_value(operation->scope_begin().attributes(), "source");
+  const auto source = find_value(operation->scope_begin().attributes(), trace::scope_keys::source);
   if (!source) return;
   const std::string& name = operation->scope_begin().name();
   finding.details.push_back(
@@ -93,7 +91,7 @@ std::string who(const StepView& view, const Ranks& ranks) {
 std::string dataset_origin(const Event& near, const Token& token) {
   constexpr size_t fields = 5;
   for (const Record& record : near.rank_step->records()) {
-    if (record.tensor().name() != "documents") continue;
+    if (record.tensor().name() != trace::tensor_names::documents) continue;
     const auto rows = near.rank_step->integers(record).value_or(std::vector<int64_t>());
     for (size_t at = 0; at + fields <= rows.size(); at += fields) {
       const int64_t into = token.position - rows[at + 1];

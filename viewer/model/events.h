@@ -20,7 +20,9 @@ std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<E
                                              const std::function<std::string(const Event&)>& key);
 
 // The recorder saw only the tensors at a module's boundary, and lists those that it may have read.
-bool has_inferred_inputs(const Record& operation);
+inline bool has_inferred_inputs(const Record& operation) {
+  return operation.scope_begin().inputs_inferred();
+}
 
 // Where an event's tensor was made. Hooks name a tensor after the module boundary at which they
 // first see it, which for an input or a gradient is not the code that made it.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "viewer/model/placement.h"
 
 namespace rankscope::analysis {
@@ -52,7 +53,8 @@ bool replace_row_axes(trace::Placement& placement, std::span<const int64_t> keys
 }  // namespace
 
 bool counts_samples(const Run& run) {
-  return find_value(run.header().layout(), "sample_order") == Value(std::string("local"));
+  return find_value(run.header().layout(), trace::layout_keys::sample_order) ==
+         Value(std::string(trace::layout_keys::local));
 }
 
 bool rekey(trace::Tensor& tensor, std::span<const int64_t> keys, uint64_t positions,
@@ -146,7 +148,8 @@ std::optional<Routes::Rows> Routes::rows_of(const Event& piece) const {
   if (router == routers_.end()) return std::nullopt;
 
   Ranks ranks{piece.rank()};
-  if (const trace::Group* group = find_group(piece.rank_step->header(), "expert_sources"))
+  if (const trace::Group* group =
+          find_group(piece.rank_step->header(), trace::expert_sources_group))
     ranks.assign(group->ranks().begin(), group->ranks().end());
   Rows rows{.router = router->first};
   std::vector<const Choices*> sources;

@@ -4,6 +4,8 @@
 
 #include <bit>
 
+#include "formats/trace/upgrade.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -33,10 +35,10 @@ void for_each_id(const WireField& field, const Visit& visit) {
   }
 }
 
-// This one says how far an operation's inputs may be trusted.
+// In format 1.0, this one says how far an operation's inputs may be trusted.
 bool is_structural(const WireField& attribute) {
   return trace::as_text(trace::find_field(attribute.bytes, f::attribute::key).bytes) ==
-         "inferred_inputs";
+         trace::inferred_inputs_key;
 }
 
 uint32_t fingerprint_field(uint32_t kind) {

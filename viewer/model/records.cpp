@@ -4,10 +4,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cfloat>
 #include <cmath>
 #include <span>
 
+#include "formats/base/floats.h"
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -76,7 +77,7 @@ bool has_two_ends(const trace::Collective& call) {
 
 bool is_capture(const Record& record) {
   return record.tensor().role() == trace::TENSOR_ROLE_LOCAL &&
-         record.tensor().name().starts_with("captured.");
+         record.tensor().name().starts_with(trace::tensor_names::captured);
 }
 
 uint64_t count_non_finite(const trace::Tensor& tensor) {
@@ -109,40 +110,31 @@ std::string_view name_of(trace::Level level) {
   return name_in(names, level);
 }
 
-double epsilon_of(trace::DType dtype) {
+namespace {
+
+FloatFormat format_of(trace::DType dtype) {
   switch (dtype) {
     case trace::DTYPE_F64:
-      return DBL_EPSILON;
+      return f64_format;
     case trace::DTYPE_F32:
-      return FLT_EPSILON;
+      return f32_format;
     case trace::DTYPE_F16:
-      return 0x1p-10;
+      return f16_format;
     case trace::DTYPE_BF16:
-      return 0x1p-7;
+      return bf16_format;
     case trace::DTYPE_F8_E4M3:
-      return 0x1p-3;
+      return f8_e4m3_format;
     case trace::DTYPE_F8_E5M2:
-      return 0x1p-2;
+      return f8_e5m2_format;
     default:
-      return 0;
+      return {0, f64_format.largest};
   }
 }
 
-double largest_of(trace::DType dtype) {
-  switch (dtype) {
-    case trace::DTYPE_F32:
-    case trace::DTYPE_BF16:
-      return FLT_MAX;
-    case trace::DTYPE_F16:
-      return 65504;
-    case trace::DTYPE_F8_E4M3:
-      return 448;
-    case trace::DTYPE_F8_E5M2:
-      return 57344;
-    default:
-      return DBL_MAX;
-  }
-}
+}  // namespace
+
+double epsilon_of(trace::DType dtype) { return format_of(dtype).epsilon; }
+double largest_of(trace::DType dtype) { return format_of(dtype).largest; }
 
 std::string describe(const trace::Collective& collective) {
   const auto kind = collective.kind();

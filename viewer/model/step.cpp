@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::analysis {
 
 int64_t last_step_of(const trace::Process& process) {
@@ -182,12 +184,6 @@ bool Step::empty() const {
   return std::ranges::all_of(rank_steps, [](const RankStep& one) { return one.records().empty(); });
 }
 
-bool Step::is_large() const {
-  size_t records = 0;
-  for (const RankStep& rank_step : rank_steps) records += rank_step.records().size();
-  return records > 5000;
-}
-
 std::optional<double> Step::metric(std::string_view name) const {
   for (const RankStep& rank_step : rank_steps) {
     if (const auto value = rank_step.metric(name)) return value;
@@ -202,7 +198,8 @@ Ranks ranks_of(const std::vector<Event>& events) {
 }
 
 void add_metrics(const Step& step, std::string_view suffix, std::vector<Series>& series) {
-  for (const std::string_view metric : {"loss", "grad_norm"}) {
+  for (const std::string_view metric :
+       {trace::metric_names::loss, trace::metric_names::grad_norm}) {
     const auto value = step.metric(metric);
     if (!value) continue;
     const std::string name = std::string(metric).append(suffix);

@@ -101,8 +101,6 @@ struct Step {
   }
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool empty() const;
-  // Work on it is worth starting threads for.
-  [[nodiscard]] bool is_large() const;
   // The first rank's value that there is.
   [[nodiscard]] std::optional<double> metric(std::string_view name) const;
 };

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "formats/base/parallel.h"
+#include "formats/trace/upgrade.h"
 #include "viewer/model/record_shape.h"
 #include "viewer/model/step.h"
 
@@ -184,6 +185,7 @@ bool reload(const Run& run, size_t index, int64_t number, bool follows, RankStep
     if (!(alike && copy_numbers(head, record, !run.is_lean())) &&
         !(bare_launches && read_bare_launch(head, record))) {
       if (!parse(bytes, record)) continue;
+      trace::upgrade(record);
       if (run.is_lean()) drop_profiles(record);
     }
     shapes[kept++] = new_shapes[i];
@@ -212,17 +214,10 @@ bool StepLoader::load(int64_t number, Step& step) {
     shapes_.assign(processes.size(), {});
   }
   step.number = number;
-  const bool large =
-      !processes.empty() &&
-      estimate_records(run_->process(processes[0]), number) * processes.size() > 2000;
   std::atomic<bool> same = !fresh;
-  parallel_for(
-      processes.size(),
-      [&](size_t i) {
-        if (!reload(*run_, processes[i], number, follows, step.rank_steps[i], shapes_[i]))
-          same = false;
-      },
-      large || processes.size() > 16);
+  parallel_for(processes.size(), [&](size_t i) {
+    if (!reload(*run_, processes[i], number, follows, step.rank_steps[i], shapes_[i])) same = false;
+  });
   return same;
 }
 

@@ -15,16 +15,13 @@ void StepView::move_to(int64_t number) {
   const bool repeats = loader_.load(number, step) && causality.still_pairs_alike();
   if (!repeats) pattern_ = new_pattern();
   if (repeats && !assembly.rests_on_values()) return;
-  parallel_for(
-      2,
-      [&](size_t task) {
-        if (task == 0) {
-          assembly = Assembly(step);
-        } else if (!repeats) {
-          causality = Causality(step);
-        }
-      },
-      step.is_large());
+  parallel_for(2, [&](size_t task) {
+    if (task == 0) {
+      assembly = Assembly(step);
+    } else if (!repeats) {
+      causality = Causality(step);
+    }
+  });
 }
 
 }  // namespace rankscope::analysis

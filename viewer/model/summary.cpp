@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/origin.h"
 #include "viewer/model/run.h"
 #include "viewer/model/trimming.h"
@@ -47,7 +48,8 @@ void count_records(const trace::Reader& trace, const std::vector<Run>& attempts,
       last_time = std::max<uint64_t>(last_time, record.time_ns());
       if (record.step() >= 0 && !partial.contains(record.step()))
         steps.insert(steps.end(), record.step());
-      if (record.metric().name() == "loss") losses[record.step()] = record.metric().value();
+      if (record.metric().name() == trace::metric_names::loss)
+        losses[record.step()] = record.metric().value();
     });
     if (process.has_header) {
       summary.seconds = std::max(

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "formats/base/terminal.h"
+#include "formats/trace/conventions.h"
 #include "formats/trace/origin.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
@@ -127,8 +128,8 @@ class Profiler {
     for (const RankStep& rank_step : step.rank_steps) {
       RankProfile& rank =
           *std::ranges::lower_bound(profile_.ranks, rank_step.rank(), {}, &RankProfile::rank);
-      add_point(rank.live_bytes, step.number, rank_step.metric("live_bytes"));
-      add_point(rank.peak_bytes, step.number, rank_step.metric("peak_bytes"));
+      add_point(rank.live_bytes, step.number, rank_step.metric(trace::metric_names::live_bytes));
+      add_point(rank.peak_bytes, step.number, rank_step.metric(trace::metric_names::peak_bytes));
     }
     if (!step.finished()) {
       unfinished_.push_back(step.number);

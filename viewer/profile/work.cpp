@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/model/placement.h"
 
 namespace rankscope::profile {
@@ -37,7 +38,8 @@ double work_of(const RankStep& rank_step, const Record& operation,
   double all = 0;
   for (const Record* record : tensors) {
     const trace::Tensor& tensor = record->tensor();
-    if (attends && tensor.name() == "cu_seqlens" && trace::is_integer(tensor.dtype())) {
+    if (attends && tensor.name() == trace::tensor_names::cu_seqlens &&
+        trace::is_integer(tensor.dtype())) {
       if (const auto pairs = count_pairs(rank_step, *record)) return *pairs;
     }
     double elements = 1;
@@ -89,7 +91,8 @@ void add_calls(const RankTiming& timing, StepCalls& calls) {
 int64_t count_tokens(const RankStep& rank_step) {
   int64_t tokens = 0;
   for (const Record& record : rank_step.records()) {
-    if (record.tensor().role() != trace::TENSOR_ROLE_DATA || record.tensor().name() != "tokens")
+    if (record.tensor().role() != trace::TENSOR_ROLE_DATA ||
+        record.tensor().name() != trace::tensor_names::tokens)
       continue;
     tokens += std::ranges::count_if(row_keys(record.tensor().placement()),
                                     [](int64_t key) { return key >= 0; });

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <cmath>
 #include <iterator>
@@ -10,6 +9,7 @@
 #include <unordered_map>
 
 #include "formats/base/input_error.h"
+#include "formats/base/selection.h"
 #include "formats/trace/values.h"
 #include "viewer/report/json.h"
 
@@ -164,7 +164,7 @@ void dump(const trace::Reader& trace, const DumpFilter& filter, std::FILE* out) 
       const std::string type = body == nullptr ? "unknown" : std::string(body->name());
       if ((filter.step && *filter.step != record.step()) ||
           (!filter.kind.empty() && filter.kind != type) ||
-          (!filter.site.empty() && fnmatch(filter.site.c_str(), record.site().c_str(), 0) != 0)) {
+          (!filter.site.empty() && !matches_pattern(filter.site.c_str(), record.site().c_str()))) {
         return;
       }
       Line line;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/report/page.h"
 #include "viewer/report/plots.h"
@@ -17,7 +18,8 @@ constexpr int64_t most_tensor_rows = 5000;
 
 std::string metric_plots(const Report& report) {
   std::string html;
-  for (const auto& [metric, title] : {std::pair{"loss", "Loss"}, {"grad_norm", "Gradient norm"}}) {
+  for (const auto& [metric, title] : {std::pair{trace::metric_names::loss, "Loss"},
+                                      {trace::metric_names::grad_norm, "Gradient norm"}}) {
     std::vector<Series> lines;
     for (const Series& line : report.series) {
       if (line.name.starts_with(metric)) lines.push_back(line);

@@ -1,4 +1,4 @@
-// Conversions between fp32 and the 16-bit floats, with the same bits as kernels/core/rounding.h.
+// Conversions between fp32 and the 16-bit floats, with the same bits as formats/base/floats.h.
 // Highway includes this file once for each target.
 
 #if defined(RANKSCOPE_KERNELS_CPU_SIMD_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -8,8 +8,8 @@
 #define RANKSCOPE_KERNELS_CPU_SIMD_CONVERT_INL_H
 #endif
 
+#include "formats/base/floats.h"
 #include "kernels/core/dtype.h"
-#include "kernels/core/rounding.h"
 #include "kernels/cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -26,7 +26,7 @@ extern "C" {
 #define RANKSCOPE_API __attribute__((visibility("default")))
 
 /* Rises when functions or fields are added. Nothing is ever removed or changed. */
-#define RANKSCOPE_ABI_VERSION 1
+#define RANKSCOPE_ABI_VERSION 2
 
 typedef struct RankscopeRecorder RankscopeRecorder;
 
@@ -97,6 +97,26 @@ enum {
   RANKSCOPE_SCOPE_STEP = 1,
   RANKSCOPE_SCOPE_MICROBATCH = 2,
   RANKSCOPE_SCOPE_OPERATION = 3
+};
+
+/* How an operation treats rounding errors, which decides its tolerance in a diff. Left unstated, it
+ * is guessed from the operation's name and site. */
+enum {
+  RANKSCOPE_CLASS_UNSTATED = 0,
+  RANKSCOPE_CLASS_OTHER = 1,
+  RANKSCOPE_CLASS_ATTENTION = 2,
+  RANKSCOPE_CLASS_SOFTMAX = 3, /* Also a cross-entropy loss or a router. */
+  RANKSCOPE_CLASS_RELU = 4,
+  RANKSCOPE_CLASS_SMOOTH_RELU = 5, /* GELU, SiLU, Mish. */
+  RANKSCOPE_CLASS_GATE = 6,        /* A maximum, a clamp or a threshold. */
+  RANKSCOPE_CLASS_DROPOUT = 7,
+  RANKSCOPE_CLASS_KEY_PROJECTION = 8 /* A linear layer that may make attention's keys. */
+};
+
+enum {
+  RANKSCOPE_RECORDED_BY_UNSTATED = 0,
+  RANKSCOPE_RECORDED_BY_PROGRAM = 1,
+  RANKSCOPE_RECORDED_BY_HOOKS = 2 /* They do not see the code between a framework's modules. */
 };
 
 enum {
@@ -234,6 +254,8 @@ typedef struct RankscopeOptions {
   /* 0, or the most that the folder may hold, of all ranks and attempts: at least 4 MiB a rank. The
    * middle of the run is deleted to stay under it, and the three sizes above are lowered to fit. */
   uint64_t max_bytes;
+  int32_t recorded_by;
+  int32_t reserved;
 } RankscopeOptions;
 
 typedef struct RankscopeAttribute {
@@ -260,6 +282,10 @@ RANKSCOPE_API int32_t rankscope_describe(RankscopeRecorder* recorder, int32_t se
 /* Declares a group that this rank belongs to, before placements or collectives name it. */
 RANKSCOPE_API int32_t rankscope_declare_group(RankscopeRecorder* recorder, const char* name,
                                               const int32_t* ranks, size_t count);
+
+/* States in the run header that the trace lacks `what`, replacing an earlier `why` for it. */
+RANKSCOPE_API int32_t rankscope_omit(RankscopeRecorder* recorder, const char* what,
+                                     const char* why);
 
 /* Returns once everything recorded so far is in a segment. Not needed to survive a crash. */
 RANKSCOPE_API int32_t rankscope_flush(RankscopeRecorder* recorder);
@@ -292,6 +318,9 @@ typedef struct RankscopeScope {
   uint64_t reduction_length;
   const RankscopeAttribute* attributes;
   size_t attribute_count;
+  int32_t operation_class;    /* RANKSCOPE_CLASS_* */
+  int32_t inputs_inferred;    /* Not 0: `inputs` is what it may have read. */
+  uint64_t unrecorded_inputs; /* How many tensors it reads that a filter left without an id. */
 } RankscopeScope;
 
 typedef struct RankscopeCollective {
@@ -536,6 +565,19 @@ RANKSCOPE_API void rankscope_count_lost(RankscopeRecorder* recorder, uint64_t co
 
 /* All records lost so far, for any cause. */
 RANKSCOPE_API uint64_t rankscope_lost_records(RankscopeRecorder* recorder);
+
+/* ---- Rankscope's rules, for writers in other languages. These need no recorder. ---- */
+
+/* 1 or 0, as the filters of RankscopeOptions would choose. An empty list or pattern chooses all. -1
+ * if it is malformed, and rankscope_last_error says why. */
+RANKSCOPE_API int32_t rankscope_list_holds(const char* list, int64_t number);
+RANKSCOPE_API int32_t rankscope_sites_match(const char* patterns, const char* site);
+
+/* `text` with three stars for each credential: those with a known shape, and those that the
+ * process's environment, its command line or the further `arguments` hold. Valid until this
+ * thread's next such call, and empty if memory ran out. */
+RANKSCOPE_API const char* rankscope_without_secrets(const char* text, const char* const* arguments,
+                                                    size_t argument_count);
 
 #ifdef __cplusplus
 }

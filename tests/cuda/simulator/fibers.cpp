@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/core/rounding.h"
+#include "formats/base/floats.h"
 #include "tests/cuda/simulator/simulator.h"
 
 namespace rankscope::simulator {
@@ -144,7 +144,7 @@ void multiply_add(bool bf16, float (&c)[4], const std::array<uint32_t, 6>& opera
   Halves own{};
   for (size_t i = 0; i < own.size(); ++i) {
     const auto bits = static_cast<uint16_t>(operands[i / 2] >> (i % 2 * 16));
-    own[i] = bf16 ? kernels::from_bf16(bits) : kernels::from_f16(bits);
+    own[i] = bf16 ? rankscope::from_bf16(bits) : rankscope::from_f16(bits);
   }
   const Slot* all = exchange(own.data(), sizeof own);
   const auto element = [&](int from, int index) {

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats/base/floats.h"
 #include "kernels/core/dtype.h"
-#include "kernels/core/rounding.h"
 #include "kernels/fingerprint/element.h"
 
 namespace rankscope::simulator {
@@ -25,7 +25,7 @@ inline void write_number(DType dtype, void* all, int64_t index, double value) {
     static_cast<float*>(all)[index] = single;
   } else {
     static_cast<uint16_t*>(all)[index] =
-        dtype == DType::bf16 ? kernels::to_bf16(single) : kernels::to_f16(single);
+        dtype == DType::bf16 ? rankscope::to_bf16(single) : rankscope::to_f16(single);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "viewer/diff/measure/comparison.h"
 #include "viewer/diff/step_diff.h"
 #include "viewer/model/keys.h"
@@ -18,7 +19,9 @@ bool says(const Run& run, std::string_view key, const char* text) {
 
 // Nothing told the writer what the ranks do, so it placed activations as if each had its own
 // samples.
-bool is_assumed(const Run& run) { return says(run, "placements", "assumed"); }
+bool is_assumed(const Run& run) {
+  return says(run, trace::layout_keys::placements, trace::layout_keys::assumed);
+}
 
 bool has_axis(const trace::Placement& placement, trace::AxisRole role) {
   return std::ranges::count(placement.axes(), role, &trace::Axis::role) > 0;
@@ -236,8 +239,9 @@ Aligned Aligner::align(const StepView& a, const StepView& b) {
   aligned.a = std::make_unique<StepView>(a.run, std::move(x));
   aligned.b = std::make_unique<StepView>(b.run, std::move(y));
 
-  const bool open = !same_layout_ && (says(a.run, "gradient_scale", "open") ||
-                                      says(b.run, "gradient_scale", "open"));
+  const bool open =
+      !same_layout_ && (says(a.run, trace::layout_keys::gradient_scale, trace::layout_keys::open) ||
+                        says(b.run, trace::layout_keys::gradient_scale, trace::layout_keys::open));
   const double factor = cancelled_factor(*aligned.a, *aligned.b, open);
   if (factor == 1) return aligned;
   if (!open && !cancelled_factor_ && std::abs(factor - 1) > 0.1) cancelled_factor_ = factor;

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "formats/trace/conventions.h"
 #include "viewer/model/sketch.h"
 
 namespace rankscope::analysis {
@@ -98,10 +99,10 @@ std::vector<Sequence> documents(const Assembly& assembly, const Rows& content) {
   const auto values = [&](std::string_view name) {
     return rows_of(find_data(assembly, name), true);
   };
-  const Rows masks = values("attention_mask");
-  const Rows positions = values("positions");
-  const Rows labels = values("labels");
-  const Rows counted = rows_of(find_data(assembly, "loss_mask"));
+  const Rows masks = values(trace::tensor_names::attention_mask);
+  const Rows positions = values(trace::tensor_names::positions);
+  const Rows labels = values(trace::tensor_names::labels);
+  const Rows counted = rows_of(find_data(assembly, trace::tensor_names::loss_mask));
   std::vector<Sequence> sequences;
   for (const Sequence& whole : whole_samples(content)) {
     const auto mask = part_of(masks, whole);
@@ -326,7 +327,8 @@ std::pair<const WholeTensor*, const WholeTensor*> first_shared(const Assembly& a
 }
 
 std::optional<SampleMatch> match_samples(const Assembly& a, const Assembly& b) {
-  std::pair content{find_data(a, "tokens"), find_data(b, "tokens")};
+  std::pair content{find_data(a, trace::tensor_names::tokens),
+                    find_data(b, trace::tensor_names::tokens)};
   for (const auto role : {trace::TENSOR_ROLE_ACTIVATION, trace::TENSOR_ROLE_DATA}) {
     if (content.first == nullptr || content.second == nullptr) content = first_shared(a, b, role);
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/values.h"
 #include "viewer/diff/step_diff.h"
 #include "viewer/model/keys.h"
@@ -126,7 +127,8 @@ void place_copies_and_terms(Step& step, const Step& reference) {
     if (tensor.is_local() || !has_tokens(tensor.sample().placement()) || whole == nullptr) continue;
     const bool cut =
         std::ranges::any_of(std::array{Phase::none, Phase::optimizer}, [&](Phase phase) {
-          const WholeTensor* weight = own.find({phase, tensor.key.site, "weight"});
+          const WholeTensor* weight =
+              own.find({phase, tensor.key.site, trace::tensor_names::weight});
           return weight != nullptr && weight->is_local();
         });
     shares[key] = share_of(tensor, *whole, cut);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -94,7 +95,8 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   // A damaged trace may hold only an early revision of its header.
   std::erase_if(config, [&](const Difference& one) {
     // These say which steps were run, and steps are matched by number.
-    return one.key == "train_iters" || one.key == "first_step" || (!one.a && !run_a.is_whole()) ||
+    return one.key == trace::config_keys::train_iters ||
+           one.key == trace::config_keys::first_step || (!one.a && !run_a.is_whole()) ||
            (!one.b && !run_b.is_whole());
   });
   if (!config.empty()) {

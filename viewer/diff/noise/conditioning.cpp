@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/values.h"
 #include "viewer/diff/noise/makers.h"
 #include "viewer/model/events.h"
@@ -68,15 +69,16 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
   const std::string& site = maker != nullptr ? maker->site() : gradient.key.site;
   const uint32_t call = maker != nullptr ? maker->call() : gradient.key.call;
   // Hooks also list the gradients around a module, in case a residual connection adds them.
-  const TensorKey own{Phase::backward, site, "grad_output", call};
+  const TensorKey own{Phase::backward, site, trace::tensor_names::grad_output, call};
   const WholeTensor* incoming =
       maker != nullptr && gradient.inputs.contains(own)
           ? assembly.find(own)
           : largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION_GRADIENT, assembly);
-  const auto forward = assembly.tensors().lower_bound({Phase::forward, site, "output", call});
+  const auto forward =
+      assembly.tensors().lower_bound({Phase::forward, site, trace::tensor_names::output, call});
   if (incoming == nullptr || forward == assembly.tensors().end() ||
       forward->first.phase != Phase::forward || forward->first.site != site ||
-      forward->first.name != "output") {
+      forward->first.name != trace::tensor_names::output) {
     return 0;
   }
   const WholeTensor& y = forward->second;
@@ -89,7 +91,8 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
   double forward_gain = root_mean_square(y) / input * std::min(1.0, width(y) / width(*x));
   // What passes through attention's scores is multiplied by the values, and then by the keys or
   // queries.
-  if (gradient.key.name == "grad_query" || gradient.key.name == "grad_key") {
+  if (gradient.key.name == trace::tensor_names::grad_query ||
+      gradient.key.name == trace::tensor_names::grad_key) {
     if (holds_softmax(gradient)) forward_gain = std::min(forward_gain, input * input);
   }
   return root_mean_square(*incoming) * forward_gain;
@@ -99,7 +102,8 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
 // does. PyTorch's CPU kernels for norms and embeddings also add it up in the tensor's own dtype.
 double summing_over_tokens(const Comparison& comparison, const Assembly& assembly) {
   const WholeTensor& gradient = *comparison.a;
-  const WholeTensor* incoming = assembly.find({Phase::backward, gradient.key.site, "grad_output"});
+  const WholeTensor* incoming =
+      assembly.find({Phase::backward, gradient.key.site, trace::tensor_names::grad_output});
   const Event& piece = gradient.shards.front().first();
   const Record* operation = gradient.shards.front().operation;
   if (incoming == nullptr || operation == nullptr || !has_inferred_inputs(*operation)) return 1;

@@ -1,7 +1,6 @@
 #include "viewer/diff/noise/overrides.h"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <charconv>
 #include <iterator>
@@ -9,6 +8,7 @@
 #include <sstream>
 
 #include "formats/base/input_error.h"
+#include "formats/base/selection.h"
 #include "formats/base/terminal.h"
 #include "formats/base/text_file.h"
 
@@ -53,8 +53,8 @@ std::optional<double> Overrides::limit_for(const std::string& site,
                                            const std::string& tensor) const {
   std::optional<double> limit;
   for (const Rule& rule : rules_) {
-    if (fnmatch(rule.site.c_str(), site.c_str(), 0) != 0 ||
-        fnmatch(rule.tensor.c_str(), tensor.c_str(), 0) != 0) {
+    if (!matches_pattern(rule.site.c_str(), site.c_str()) ||
+        !matches_pattern(rule.tensor.c_str(), tensor.c_str())) {
       continue;
     }
     rule.used = true;

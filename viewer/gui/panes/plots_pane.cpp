@@ -7,6 +7,7 @@
 #include <cmath>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/gui/data/tables/metrics.h"
 #include "viewer/gui/data/tabulate.h"
 #include "viewer/gui/widgets/table_view.h"
@@ -38,13 +39,14 @@ struct Plots {
 bool is_bytes(std::string_view name) { return name.ends_with("_bytes"); }
 
 std::string title_of(const std::string& name) {
-  static const std::map<std::string, std::string> titles{{"loss", "Loss"},
-                                                         {"grad_norm", "Gradient norm"},
-                                                         {"live_bytes", "Live memory"},
-                                                         {"peak_bytes", "Peak memory"},
-                                                         {"lr", "Learning rate"},
-                                                         {"seconds", "Seconds"},
-                                                         {"tokens", "Tokens"}};
+  static const std::map<std::string, std::string> titles{
+      {trace::metric_names::loss, "Loss"},
+      {trace::metric_names::grad_norm, "Gradient norm"},
+      {trace::metric_names::live_bytes, "Live memory"},
+      {trace::metric_names::peak_bytes, "Peak memory"},
+      {trace::metric_names::lr, "Learning rate"},
+      {trace::metric_names::seconds, "Seconds"},
+      {trace::metric_names::tokens, "Tokens"}};
   const auto at = titles.find(name);
   return at == titles.end() ? name : at->second;
 }

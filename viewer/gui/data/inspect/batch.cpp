@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/batch_lanes.h"
 #include "viewer/gui/data/inspect/grid.h"
@@ -18,7 +19,9 @@ using analysis::Event;
 using analysis::Token;
 using trace::Record;
 
-bool is_tokens(const Record& record) { return plain_name(record.tensor().name()) == "tokens"; }
+bool is_tokens(const Record& record) {
+  return plain_name(record.tensor().name()) == trace::tensor_names::tokens;
+}
 
 // Only integers keep their values at the fingerprint level. Then the labels stand in for the mask,
 // if they count as many tokens as it does.
@@ -43,7 +46,7 @@ void mark_counted(std::vector<Slot>& slots, const std::vector<Event>& masks) {
 
 // In the rank's own order. Without a placement, each row is a sample.
 std::vector<Slot> slots_of(const BatchShare& share) {
-  const Event tokens = share.all("tokens").front();
+  const Event tokens = share.all(trace::tensor_names::tokens).front();
   const trace::Placement& placement = tokens.tensor().placement();
   const analysis::WholeValues ids = analysis::piece_values(tokens, {most_slots});
   std::vector<int64_t> keys;
@@ -57,10 +60,11 @@ std::vector<Slot> slots_of(const BatchShare& share) {
     }
   }
   if (keys.size() > most_slots) return {};
-  const std::vector<double> labels = share.values("labels", keys.size());
-  const std::vector<double> positions = share.values("positions", keys.size());
-  const std::vector<double> attended = share.values("attention_mask", keys.size());
-  const std::vector<Event> masks = share.all("loss_mask");
+  const std::vector<double> labels = share.values(trace::tensor_names::labels, keys.size());
+  const std::vector<double> positions = share.values(trace::tensor_names::positions, keys.size());
+  const std::vector<double> attended =
+      share.values(trace::tensor_names::attention_mask, keys.size());
+  const std::vector<Event> masks = share.all(trace::tensor_names::loss_mask);
   const std::vector<double> mask = masks.empty()
                                        ? std::vector<double>()
                                        : analysis::piece_values(masks.back(), {most_slots}).values;
@@ -151,9 +155,11 @@ std::string Slot::describe() const {
 }
 
 bool describes_batch(std::string_view name) {
-  constexpr std::string_view names[] = {"tokens",     "labels",           "positions",
-                                        "loss_mask",  "attention_mask",   "documents",
-                                        "cu_seqlens", "cu_seqlens_padded"};
+  constexpr std::string_view names[] = {
+      trace::tensor_names::tokens,         trace::tensor_names::labels,
+      trace::tensor_names::positions,      trace::tensor_names::loss_mask,
+      trace::tensor_names::attention_mask, trace::tensor_names::documents,
+      trace::tensor_names::cu_seqlens,     trace::tensor_names::cu_seqlens_padded};
   return std::ranges::find(names, plain_name(name)) != std::end(names);
 }
 
@@ -199,7 +205,9 @@ BatchStrip load_batch(const Source& source, int64_t step, std::optional<int64_t>
   analysis::Ranks ranks;
   for (const analysis::RankStep& rank_step : group.rank_steps) {
     const BatchShare share{&rank_step, strip.microbatch};
-    if (share.all("tokens").empty() || (!keyed && &rank_step != tokens->rank_step)) continue;
+    if (share.all(trace::tensor_names::tokens).empty() ||
+        (!keyed && &rank_step != tokens->rank_step))
+      continue;
     shares.push_back(share);
     local.push_back(slots_of(share));
     analysis::add_rank(ranks, rank_step.rank());

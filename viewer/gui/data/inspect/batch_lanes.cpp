@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/grid.h"
 
@@ -86,7 +87,7 @@ std::optional<Lane> mask_lane(const std::vector<Slot>& slots,
   std::map<int64_t, std::string> spoilt;
   std::map<int64_t, std::string> totals;
   for (const BatchShare& share : shares) {
-    for (const Event& mask : share.all("loss_mask")) {
+    for (const Event& mask : share.all(trace::tensor_names::loss_mask)) {
       const trace::Fingerprint& print = mask.fingerprint();
       totals.try_emplace(
           mask.rank(),
@@ -167,7 +168,7 @@ void add_lanes(BatchStrip& strip, const std::vector<BatchShare>& shares,
   strip.lanes.push_back(sequence_lane(slots, starts));
   std::map<std::vector<int64_t>, analysis::Ranks> declared;
   for (const BatchShare& share : shares) {
-    if (const auto offsets = share.offsets("cu_seqlens")) {
+    if (const auto offsets = share.offsets(trace::tensor_names::cu_seqlens)) {
       analysis::add_rank(declared[*offsets], share.rank_step->rank());
     }
   }

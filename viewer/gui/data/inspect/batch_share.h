@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/trace/conventions.h"
 #include "viewer/explain/batch.h"
 #include "viewer/model/whole_values.h"
 
@@ -13,8 +14,8 @@ inline constexpr uint64_t most_slots = uint64_t{1} << 21;
 
 // Under the trainer's name, where a model's keyword is another.
 inline std::string_view plain_name(std::string_view name) {
-  if (name == "input_ids") return "tokens";
-  return name == "position_ids" ? "positions" : name;
+  if (name == "input_ids") return trace::tensor_names::tokens;
+  return name == "position_ids" ? trace::tensor_names::positions : name;
 }
 
 // What one rank recorded of one microbatch.

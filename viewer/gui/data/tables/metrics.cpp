@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/trace.pb.h"
 
 namespace rankscope::tables {
@@ -36,7 +37,9 @@ std::vector<Metric> metrics_of(const Source& source) {
       metric.rank_of_most.push_back(extremes.rank);
     }
   }
-  constexpr std::array<std::string_view, 4> first{"loss", "grad_norm", "live_bytes", "peak_bytes"};
+  constexpr std::array<std::string_view, 4> first{
+      trace::metric_names::loss, trace::metric_names::grad_norm, trace::metric_names::live_bytes,
+      trace::metric_names::peak_bytes};
   std::ranges::stable_sort(metrics, {}, [&](const Metric& metric) {
     return std::ranges::find(first, metric.name) - first.begin();
   });

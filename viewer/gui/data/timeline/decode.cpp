@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "formats/trace/chunk.h"
+#include "formats/trace/conventions.h"
 #include "formats/trace/record_head.h"
 #include "viewer/model/run.h"
 
@@ -221,7 +222,8 @@ class SliceDecoder {
       const Fields<field::tensor::fingerprint> tensor(head.body);
       const std::string_view name = tensor.text(field::tensor::name);
       const uint64_t role = tensor.number(field::tensor::role);
-      if (role == trace::TENSOR_ROLE_LOCAL && name.starts_with("captured.")) return;
+      if (role == trace::TENSOR_ROLE_LOCAL && name.starts_with(trace::tensor_names::captured))
+        return;
       Span& span = add(head, stream, ItemKind::tensor, name);
       span.size = peak_of(tensor.bytes(field::tensor::fingerprint));
       span.measured = role < trace::TENSOR_ROLE_DATA;

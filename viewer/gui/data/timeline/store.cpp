@@ -255,7 +255,7 @@ void Store::serve(size_t page, const Request& request) {
   const auto read = [&](size_t i) {
     if (surveyed && !closing_) read_slice(page, ranks[i], *surveyed);
   };
-  parallel_for(ranks.size(), read, ranks.size() > 8);
+  parallel_for(ranks.size(), read);
 }
 
 // A large page would take the cores from whoever waits for another, or is about to ask.

@@ -259,7 +259,7 @@ std::shared_ptr<const Survey> survey_page(const Outline& outline, Labels& labels
     const auto unless_cancelled = [&](size_t rank) {
       if (outline.ranks[rank].process && !options.cancelled()) work(rank);
     };
-    parallel_for(ranks, unless_cancelled, outline.pages[page].records > 20'000);
+    parallel_for(ranks, unless_cancelled);
     return !options.cancelled();
   };
   auto survey = std::make_shared<Survey>();

@@ -9,7 +9,7 @@
 
 #include "formats/base/input_error.h"
 
-namespace rankscope::recorder {
+namespace rankscope {
 
 inline constexpr uint64_t least_share_bytes = uint64_t{4} << 20;
 
@@ -46,4 +46,4 @@ inline uint64_t parse_max_bytes(std::string_view text, uint64_t ranks) {
   return bytes;
 }
 
-}  // namespace rankscope::recorder
+}  // namespace rankscope

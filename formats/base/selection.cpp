@@ -1,18 +1,19 @@
-#include "recorder/storage/filters.h"
+#include "formats/base/selection.h"
+
+#include <fnmatch.h>
 
 #include <charconv>
+#include <cstring>
 #include <limits>
 
-#include "recorder/storage/abi.h"
-
-namespace rankscope::recorder {
+namespace rankscope {
 namespace {
 
 [[noreturn]] void refuse(std::string_view name, std::string_view text, std::string_view item,
                          std::string_view why) {
   std::string message = "bad " + std::string(name) + " filter \"" + std::string(text) + "\": ";
   message += item.empty() ? "an item is empty" : '"' + std::string(item) + "\" " + std::string(why);
-  throw Failure(RANKSCOPE_ERROR_ARGUMENT, message);
+  throw BadSelection(message);
 }
 
 bool take_number(std::string_view& text, int64_t& number) {
@@ -29,31 +30,9 @@ bool take_symbol(std::string_view& text, char symbol) {
   return true;
 }
 
-// After a mismatch, only the latest star needs to take one more character.
-bool glob_matches(std::string_view pattern, std::string_view text) {
-  size_t at = 0;
-  size_t star = std::string_view::npos;
-  size_t star_text = 0;
-  for (size_t position = 0; position < text.size();) {
-    if (at < pattern.size() && pattern[at] == '*') {
-      star = at++;
-      star_text = position;
-    } else if (at < pattern.size() && pattern[at] == text[position]) {
-      ++at;
-      ++position;
-    } else if (star != std::string_view::npos) {
-      at = star + 1;
-      position = ++star_text;
-    } else {
-      return false;
-    }
-  }
-  return pattern.find_first_not_of('*', at) == std::string_view::npos;
-}
-
 }  // namespace
 
-NumberFilter::NumberFilter(std::string_view name, std::string_view text) {
+NumberList::NumberList(std::string_view name, std::string_view text) {
   for_each_item(text, [&](std::string_view item) {
     std::string_view rest = item;
     Run run{.first = 0, .last = std::numeric_limits<int64_t>::max(), .every = 1};
@@ -70,11 +49,17 @@ NumberFilter::NumberFilter(std::string_view name, std::string_view text) {
   });
 }
 
+bool matches_pattern(const char* pattern, const char* name) {
+  return std::strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0;
+}
+
 SitePatterns::SitePatterns(std::string_view name, std::string_view text) {
   for_each_item(text, [&](std::string_view item) {
-    // Someone who writes these expects a richer syntax, and would silently match nothing.
-    if (item.empty() || item.find_first_of("?[]{}|\\^$ \t") != std::string_view::npos) {
-      refuse(name, text, item, "is not a site: commas separate sites, and * is the only wildcard");
+    // A regular expression, or brackets that a comma has cut, would silently match nothing.
+    if (item.empty() || item.find_first_of("{}|\\$ \t") != std::string_view::npos ||
+        item.starts_with('^') || std::ranges::count(item, '[') != std::ranges::count(item, ']')) {
+      refuse(name, text, item,
+             "is not a site: commas separate sites, and the wildcards are *, ? and [0-3]");
     }
     patterns_.emplace_back(item);
   });
@@ -82,8 +67,8 @@ SitePatterns::SitePatterns(std::string_view name, std::string_view text) {
 
 bool SitePatterns::matches(const char* site) const {
   return std::ranges::any_of(patterns_, [site](const std::string& pattern) {
-    return glob_matches(pattern, site == nullptr ? "" : site);
+    return matches_pattern(pattern.c_str(), site == nullptr ? "" : site);
   });
 }
 
-}  // namespace rankscope::recorder
+}  // namespace rankscope

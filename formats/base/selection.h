@@ -1,4 +1,4 @@
-// The filters of RankscopeOptions. docs/recorder.md gives their syntax.
+// How users choose steps, ranks and sites, in every command, file and API.
 #pragma once
 
 #include <algorithm>
@@ -7,13 +7,20 @@
 #include <string_view>
 #include <vector>
 
-namespace rankscope::recorder {
+#include "formats/base/input_error.h"
+
+namespace rankscope {
+
+class BadSelection : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 // Steps or ranks, such as "0-2,100-" or "0-/50". An empty list holds all.
-class NumberFilter {
+class NumberList {
  public:
-  // Throws Failure. `name` is the option's, for the message.
-  NumberFilter(std::string_view name, std::string_view text);
+  // Throws BadSelection. `name` is the option's, for the message.
+  NumberList(std::string_view name, std::string_view text);
 
   [[nodiscard]] bool contains(int64_t number) const {
     return runs_.empty() || std::ranges::any_of(runs_, [number](const Run& run) {
@@ -31,10 +38,14 @@ class NumberFilter {
   std::vector<Run> runs_;
 };
 
-// Site names, in which `*` stands for any text: "layers.*.attn.*,loss".
+// Whether a shell pattern (`*`, `?`, `[0-3]`) matches the whole name of a site or tensor. A name
+// also matches itself, so that one copied from a report needs no escaping.
+bool matches_pattern(const char* pattern, const char* name);
+
+// Such patterns, separated by commas: "layers.*.attn.*,loss".
 class SitePatterns {
  public:
-  // Throws Failure.
+  // Throws BadSelection.
   SitePatterns(std::string_view name, std::string_view text);
 
   [[nodiscard]] bool empty() const { return patterns_.empty(); }
@@ -58,4 +69,4 @@ void for_each_item(std::string_view list, const Visit& visit) {
   }
 }
 
-}  // namespace rankscope::recorder
+}  // namespace rankscope

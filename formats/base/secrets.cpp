@@ -1,0 +1,248 @@
+#include "formats/base/secrets.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <set>
+#include <vector>
+
+// This goes into librankscope, which can use neither RE2 nor Abseil, and std::regex overflows the
+// stack on a long line.
+namespace rankscope {
+namespace {
+
+using Text = std::string_view;
+constexpr size_t npos = Text::npos;
+constexpr Text mark = "***";
+constexpr Text blanks = " \t\r\n\f\v";
+// Anything shorter could be part of an innocent word.
+constexpr size_t long_secret = 8;
+
+// Each must end a word: `tokenizer` and `max_tokens` name no secret. Names are compared in lower
+// case, with `_` for `-`.
+constexpr auto secret_names = std::to_array<Text>(
+    {"token",      "secret", "secrets",       "pass",       "passwd",      "password", "passwords",
+     "passphrase", "_pwd",   "_pat",          "credential", "credentials", "creds",    "cookie",
+     "cookies",    "auth",   "authorization", "bearer",     "signature",   "cert"});
+constexpr auto key_owners = std::to_array<Text>({"api", "access", "account", "private", "secret"});
+constexpr auto token_prefixes =
+    std::to_array<Text>({"hf_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_",
+                         "glpat-", "xoxa-", "xoxb-", "xoxp-", "AKIA", "eyJ"});
+constexpr size_t least_token_tail = 16;
+
+bool is_lower(char c) { return c >= 'a' && c <= 'z'; }
+bool is_upper(char c) { return c >= 'A' && c <= 'Z'; }
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+bool is_alphanumeric(char c) { return is_lower(c) || is_upper(c) || is_digit(c) || (c & 0x80); }
+bool is_in_name(char c) { return is_alphanumeric(c) || c == '_' || c == '.' || c == '-'; }
+
+std::string folded(Text text) {
+  std::string lower(text);
+  for (char& c : lower) c = is_upper(c) ? static_cast<char>(c - 'A' + 'a') : c == '-' ? '_' : c;
+  return lower;
+}
+
+Text before(Text text, Text stops) {
+  return text.substr(0, text.find_first_of(std::string(stops) += blanks));
+}
+
+Text leading_name(Text text) {
+  return text.substr(0, std::ranges::find_if_not(text, is_in_name) - text.begin());
+}
+
+bool skip(Text& text, Text one_of) {
+  const bool found = !text.empty() && one_of.find(text.front()) != npos;
+  text.remove_prefix(found ? 1 : 0);
+  return found;
+}
+
+bool has_word_ending(Text name, Text ending) {
+  for (size_t at = name.find(ending); at != npos; at = name.find(ending, at + 1)) {
+    const size_t end = at + ending.size();
+    if (end == name.size() || !is_lower(name[end])) return true;
+  }
+  return false;
+}
+
+bool names_secret(Text given_name, Text value) {
+  const std::string name = folded(given_name);
+  const auto has = [&](Text ending) { return has_word_ending(name, ending); };
+  const auto has_key_of = [&](Text owner) {
+    return std::ranges::any_of(
+        std::to_array<Text>({"key", "keys", "tokens", "_key", "_keys", "_tokens"}),
+        [&](Text thing) { return has(std::string(owner) += thing); });
+  };
+  // Other keys may as well name a field of the data, as in `--input-key text`.
+  const bool is_field = !value.empty() && value.size() <= 20 &&
+                        std::ranges::all_of(value, [](char c) { return is_lower(c) || c == '_'; });
+  return std::ranges::any_of(secret_names, has) || std::ranges::any_of(key_owners, has_key_of) ||
+         ((has("key") || has("keys")) && !is_field);
+}
+
+// The value of a secret's name that only switches or sizes something.
+bool is_setting(Text value) {
+  const std::string lower = folded(value);
+  return value.size() <= 3 ||
+         (value.size() < long_secret && std::ranges::all_of(value, is_digit)) || lower == "true" ||
+         lower == "false" || lower == "none";
+}
+
+// What logs in to a URL whose "://" ends just before `rest`: "user:password", or nothing.
+Text login_of(Text rest) {
+  const Text authority = before(rest, "/");
+  const size_t end = authority.rfind('@');
+  return authority.substr(0, end == npos ? 0 : end);
+}
+
+// The secret that starts at `at`, where its shape or the text just before it gives it away.
+Text shaped_secret(Text text, size_t at) {
+  const Text head = text.substr(0, at);
+  const Text rest = text.substr(at);
+  if (head.ends_with("://")) {
+    if (const Text login = login_of(rest); !login.empty()) return login;
+  }
+  if (head.ends_with("Bearer ")) return before(rest, "'\"");
+  // Signed URLs call their secrets by many names.
+  if (head.ends_with('?')) {
+    const Text query = before(rest, "'\"?");
+    const size_t equals = query.find('=');
+    if (equals != 0 && equals != npos && equals + 1 < query.size() &&
+        std::ranges::all_of(query.substr(0, equals),
+                            [](char c) { return is_in_name(c) || c == '%'; }))
+      return before(rest, "'\"");
+  }
+  if (!head.empty() && (is_alphanumeric(head.back()) || head.back() == '_')) return {};
+  for (const Text prefix : token_prefixes) {
+    if (!rest.starts_with(prefix)) continue;
+    const Text token = leading_name(rest);
+    if (token.size() >= prefix.size() + least_token_tail) return token;
+  }
+  return {};
+}
+
+std::string without_shaped_secrets(Text text) {
+  std::string clean;
+  for (size_t at = 0; at < text.size();) {
+    const Text secret = shaped_secret(text, at);
+    clean += secret.empty() ? text.substr(at, 1) : mark;
+    at += std::max<size_t>(secret.size(), 1);
+  }
+  return clean;
+}
+
+// The value after a name in `--env=HF_TOKEN=x`, a connection string or JSON; empty if none follows.
+Text assigned_value(Text rest) {
+  skip(rest, "\"'");
+  skip(rest, blanks);
+  if (!skip(rest, "=:")) return {};
+  skip(rest, blanks);
+  for (const Text scheme : {"Bearer ", "Basic "})
+    rest.remove_prefix(rest.starts_with(scheme) ? scheme.size() : 0);
+  const Text quote = rest.substr(0, 1);
+  return skip(rest, "\"'") ? rest.substr(0, rest.find(quote)) : before(rest, ";,&\"'}");
+}
+
+// Longest first, since one may hold another.
+struct LongerFirst {
+  bool operator()(Text a, Text b) const { return std::pair(b.size(), a) < std::pair(a.size(), b); }
+};
+using Secrets = std::set<std::string, LongerFirst>;
+
+// As Python's repr() shows it between its quotes.
+std::string escaped(Text value) {
+  const bool both_quotes = value.find('\'') != npos && value.find('"') != npos;
+  std::string shown;
+  for (const char c : value) {
+    const size_t kind = Text("\\\n\r\t'").substr(0, both_quotes ? 5 : 4).find(c);
+    shown += kind == npos ? std::string{c} : std::string{'\\', "\\nrt'"[kind]};
+  }
+  return shown;
+}
+
+void add_if_named(Text name, Text value, Secrets& secrets) {
+  if (is_setting(value) || !names_secret(name, value)) return;
+  secrets.insert({std::string(value), escaped(value)});
+  // One of a list may be quoted alone, and so may what follows `Basic`.
+  for (size_t at = 0; at < value.size();) {
+    const Text part = before(value.substr(at), ",;");
+    if (part.size() >= long_secret) secrets.emplace(part);
+    at += part.size() + 1;
+  }
+}
+
+void collect(Text name, Text value, Secrets& secrets) {
+  add_if_named(name, value, secrets);
+  for (size_t at = 0; at < value.size();) {
+    const Text inner = leading_name(value.substr(at));
+    const Text rest = value.substr(at + inner.size());
+    if (!inner.empty()) add_if_named(inner, assigned_value(rest), secrets);
+    if (rest.starts_with("://")) {
+      const Text login = login_of(rest.substr(3));
+      if (login.find(':') != npos) add_if_named("pass", login.substr(login.find(':') + 1), secrets);
+    }
+    at += inner.size() + 1;
+  }
+}
+
+void collect_assignment(Text word, Secrets& secrets) {
+  const size_t equals = word.find('=');
+  if (equals != npos) collect(word.substr(0, equals), word.substr(equals + 1), secrets);
+}
+
+// A value may also be the argument after its flag.
+void collect_arguments(std::span<const std::string> words, Secrets& secrets) {
+  for (size_t i = 0; i < words.size(); ++i) {
+    collect({}, words[i], secrets);
+    collect_assignment(words[i], secrets);
+    if (words[i].starts_with('-') && words[i].find('=') == npos && i + 1 < words.size() &&
+        !words[i + 1].starts_with("--"))
+      collect(words[i], words[i + 1], secrets);
+  }
+}
+
+std::vector<std::string> words_of(const char* path) {
+  std::vector<std::string> words;
+  std::ifstream file(path);
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  return words;
+}
+
+std::string without(Text text, Text secret) {
+  std::string clean;
+  size_t copied = 0;
+  for (size_t at = text.find(secret); at != npos;
+       at = text.find(secret, std::max(at + 1, copied))) {
+    const size_t end = at + secret.size();
+    const bool in_word = (at > 0 && is_alphanumeric(text[at - 1])) ||
+                         (end < text.size() && is_alphanumeric(text[end]));
+    if (in_word && secret.size() < long_secret) continue;
+    (clean += text.substr(copied, at - copied)) += mark;
+    copied = end;
+  }
+  return clean += text.substr(copied);
+}
+
+}  // namespace
+
+bool holds_secret(Text name, Text value) {
+  Secrets secrets;
+  collect(name, value, secrets);
+  return !secrets.empty() || without_shaped_secrets(value) != value;
+}
+
+std::string without_secrets(std::string text, std::span<const std::string> arguments) {
+  Secrets secrets;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
+    collect_assignment(*entry, secrets);
+  // These also have what the job has removed since its start.
+  for (const std::string& entry : words_of("/proc/self/environ"))
+    collect_assignment(entry, secrets);
+  collect_arguments(words_of("/proc/self/cmdline"), secrets);
+  collect_arguments(arguments, secrets);
+  for (const std::string& secret : secrets) text = without(text, secret);
+  return without_shaped_secrets(text);
+}
+
+}  // namespace rankscope

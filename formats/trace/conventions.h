@@ -1,0 +1,84 @@
+// The names that mean something to the reader. Each is declared here and nowhere else in C++.
+#pragma once
+
+namespace rankscope::trace {
+
+// `Tensor.name`.
+namespace tensor_names {
+// At an operation's boundary. Where there are several, a suffix tells them apart.
+inline constexpr char input[] = "input";
+inline constexpr char output[] = "output";
+inline constexpr char grad_input[] = "grad_input";
+inline constexpr char grad_output[] = "grad_output";
+inline constexpr char grad_query[] = "grad_query";
+inline constexpr char grad_key[] = "grad_key";
+inline constexpr char grad_value[] = "grad_value";
+inline constexpr char weight[] = "weight";
+inline constexpr char grad_norm[] = "grad_norm";
+// The batch, with a value for each token.
+inline constexpr char tokens[] = "tokens";
+inline constexpr char labels[] = "labels";
+inline constexpr char positions[] = "positions";
+inline constexpr char loss_mask[] = "loss_mask";
+inline constexpr char attention_mask[] = "attention_mask";
+inline constexpr char token_losses[] = "token_losses";
+// Offsets of the packed sequences, without and with their padding.
+inline constexpr char cu_seqlens[] = "cu_seqlens";
+inline constexpr char cu_seqlens_padded[] = "cu_seqlens_padded";
+// Rows of sample, first position, length, sequence of the dataset, and offset in it.
+inline constexpr char documents[] = "documents";
+// A router's experts for each token, and by how much the last one beat the next.
+inline constexpr char choices[] = "choices";
+inline constexpr char margin[] = "margin";
+// Prefixes: a copy of an operation's input for replay, and a tensor of an evaluation pass.
+inline constexpr char captured[] = "captured.";
+inline constexpr char evaluation[] = "eval.";
+}  // namespace tensor_names
+
+// `Metric.name`.
+namespace metric_names {
+inline constexpr char loss[] = "loss";
+inline constexpr char grad_norm[] = "grad_norm";
+inline constexpr char lr[] = "lr";
+inline constexpr char tokens[] = "tokens";
+inline constexpr char seconds[] = "seconds";
+inline constexpr char counted_tokens[] = "counted_tokens";
+inline constexpr char live_bytes[] = "live_bytes";
+inline constexpr char peak_bytes[] = "peak_bytes";
+inline constexpr char loss_scale[] = "loss_scale";
+// 1 if a loss scaler left out the step's update.
+inline constexpr char skipped[] = "skipped";
+}  // namespace metric_names
+
+// Keys of `ScopeBegin.attributes`.
+namespace scope_keys {
+inline constexpr char counted_tokens[] = "counted_tokens";
+// Of a PyTorch operator: the line that called it, and 1 if a scalar argument was NaN.
+inline constexpr char source[] = "source";
+inline constexpr char given_nan[] = "given_nan";
+}  // namespace scope_keys
+
+// Keys of `Header.config`.
+namespace config_keys {
+inline constexpr char first_step[] = "first_step";
+inline constexpr char train_iters[] = "train_iters";
+}  // namespace config_keys
+
+// Keys of `Header.layout`, each with the value by which a writer leaves something to the reader.
+namespace layout_keys {
+inline constexpr char sample_order[] = "sample_order";
+inline constexpr char local[] = "local";
+inline constexpr char placements[] = "placements";
+inline constexpr char assumed[] = "assumed";
+inline constexpr char gradient_scale[] = "gradient_scale";
+inline constexpr char open[] = "open";
+}  // namespace layout_keys
+
+// The group whose members send tokens to this rank's experts.
+inline constexpr char expert_sources_group[] = "expert_sources";
+// The site of what a job does outside its modules.
+inline constexpr char script_site[] = "script";
+// `FailedCheck.rule` for a token id or label outside the vocabulary.
+inline constexpr char index_range_rule[] = "index-range";
+
+}  // namespace rankscope::trace
