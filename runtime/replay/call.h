@@ -55,15 +55,15 @@ inline Matrix side_by_side(const std::vector<const Matrix*>& parts) {
 }
 
 // Each rerun calls the kernel before the reference, because only the kernel checks shapes.
-struct Rerun {
+struct OperationCall {
   kernels::Device& device;
   const RecordedOperation& op;
   Carried& carried;
 
   [[nodiscard]] bool backward() const { return op.phase == "backward"; }
   // The same call on each rank that it spans; or itself.
-  [[nodiscard]] std::vector<Rerun> members() const {
-    std::vector<Rerun> calls;
+  [[nodiscard]] std::vector<OperationCall> members() const {
+    std::vector<OperationCall> calls;
     for (const RecordedOperation& member : op.members) calls.push_back({device, member, carried});
     if (calls.empty()) calls.push_back(*this);
     return calls;
@@ -104,23 +104,23 @@ struct Rerun {
 enum class Heads : uint8_t { query, key, value };
 
 // An input that may be part of the joint projection's output.
-Operand heads(const Rerun& call, size_t index, Heads which);
+Operand heads(const OperationCall& call, size_t index, Heads which);
 
 // Adds the reference's term to a weight's gradient, and returns the kernel's sum to add its own to.
-const Tensor& add_term(const Rerun& call, const std::string& site, const std::string& name,
+const Tensor& add_term(const OperationCall& call, const std::string& site, const std::string& name,
                        const Matrix& term, int64_t rows);
 
 std::optional<std::string> missing_terms(const RecordedOperation& op, const Carried& carried);
 std::optional<std::string> missing_updates(const RecordedOperation& op, const Carried& carried);
 
 // Each operation takes its inputs in the order that runtime/model lists them.
-Reruns rerun_rope(const Rerun& call);
-Reruns rerun_attention(const Rerun& call);
-Reruns rerun_accumulation(const Rerun& call);
-Reruns rerun_adamw(const Rerun& call);
-Reruns rerun_router(const Rerun& call);
-Reruns rerun_permutation(const Rerun& call);
-Reruns rerun_combination(const Rerun& call);
-Reruns rerun_experts(const Rerun& call);
+Reruns rerun_rope(const OperationCall& call);
+Reruns rerun_attention(const OperationCall& call);
+Reruns rerun_accumulation(const OperationCall& call);
+Reruns rerun_adamw(const OperationCall& call);
+Reruns rerun_router(const OperationCall& call);
+Reruns rerun_permutation(const OperationCall& call);
+Reruns rerun_combination(const OperationCall& call);
+Reruns rerun_experts(const OperationCall& call);
 
 }  // namespace rankscope::replay

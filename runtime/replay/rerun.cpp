@@ -20,7 +20,7 @@ namespace {
 
 namespace reference = kernels::reference;
 
-void require_ids(const Rerun& call, const Matrix& ids, bool labels) {
+void require_ids(const OperationCall& call, const Matrix& ids, bool labels) {
   const int64_t size = call.op.integer("vocab_size");
   for (const double id : ids.values) {
     if ((id >= 0 && id < static_cast<double>(size)) || (labels && id == -100)) continue;
@@ -29,7 +29,7 @@ void require_ids(const Rerun& call, const Matrix& ids, bool labels) {
   }
 }
 
-Reruns rerun_add(const Rerun& call) {
+Reruns rerun_add(const OperationCall& call) {
   const Operand a = call.input(0);
   const Operand b = call.input(1);
   const Tensor sum = call.like(a.tensor);
@@ -38,7 +38,7 @@ Reruns rerun_add(const Rerun& call) {
            reference::add(a.matrix, b.matrix)}};
 }
 
-Reruns rerun_norm(const Rerun& call) {
+Reruns rerun_norm(const OperationCall& call) {
   const Operand x = heads(call, 0, call.op.site.ends_with("k_norm") ? Heads::key : Heads::query);
   const Operand weight = call.input(1);
   const auto epsilon = static_cast<float>(call.op.real("norm_epsilon"));
@@ -59,7 +59,7 @@ Reruns rerun_norm(const Rerun& call) {
   return {{trace::tensor_names::grad_input, y, exact.x}};
 }
 
-Reruns rerun_linear(const Rerun& call) {
+Reruns rerun_linear(const OperationCall& call) {
   const Operand x = call.input(0);
   const Operand weight = call.input(1);
   const Operand bias = call.count() > 2 ? call.input(2) : Operand();
@@ -69,7 +69,7 @@ Reruns rerun_linear(const Rerun& call) {
       {trace::tensor_names::output, y, reference::linear(x.matrix, weight.matrix, bias.matrix)}};
 }
 
-Reruns rerun_linear_backward(const Rerun& call) {
+Reruns rerun_linear_backward(const OperationCall& call) {
   const Operand x = call.input(call.count() - 2);
   const Operand weight = call.input(call.count() - 1);
   std::vector<const Matrix*> parts;
@@ -86,7 +86,7 @@ Reruns rerun_linear_backward(const Rerun& call) {
   return {{trace::tensor_names::grad_input, grad_x, exact.x}};
 }
 
-Reruns rerun_swiglu(const Rerun& call) {
+Reruns rerun_swiglu(const OperationCall& call) {
   const Operand x = call.input(0);
   if (!call.backward()) {
     const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, x.matrix.columns / 2);
@@ -100,7 +100,7 @@ Reruns rerun_swiglu(const Rerun& call) {
       {trace::tensor_names::grad_input, grad_x, reference::swiglu_backward(x.matrix, grad.matrix)}};
 }
 
-Reruns rerun_embedding(const Rerun& call) {
+Reruns rerun_embedding(const OperationCall& call) {
   require_ids(call, *call.recorded(0).values, false);
   const Operand ids = call.input(0);
   const RecordedTensor& owner = call.recorded(call.count() - 1);
@@ -125,10 +125,10 @@ Reruns rerun_embedding(const Rerun& call) {
   return {};
 }
 
-Reruns rerun_loss(const Rerun& call) {
+Reruns rerun_loss(const OperationCall& call) {
   require_ids(call, *call.recorded(1).values, true);
   std::vector<const Matrix*> shards;
-  for (const Rerun& member : call.members()) shards.push_back(&*member.recorded(0).values);
+  for (const OperationCall& member : call.members()) shards.push_back(&*member.recorded(0).values);
   const Operand logits = call.operand(call.recorded(0).dtype, side_by_side(shards));
   const Operand labels = call.input(1);
   const Operand mask = call.witnessed(2, trace::tensor_names::loss_mask);
@@ -165,7 +165,7 @@ Reruns rerun_loss(const Rerun& call) {
            columns_of(exact, first_real, std::min(width, exact.columns - first_real)), factor}};
 }
 
-using Handler = Reruns (*)(const Rerun&);
+using Handler = Reruns (*)(const OperationCall&);
 
 // A name stands for its backward operation too.
 Handler find_handler(std::string_view name) {

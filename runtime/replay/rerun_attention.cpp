@@ -43,7 +43,7 @@ std::vector<reference::Token> zigzag_tokens(const kernels::RopeLayout& layout, i
 }
 
 // Where a rank's rows lie in the microbatch before its CP split.
-std::vector<int32_t> whole_rows(const Rerun& call, const std::vector<int32_t>& offsets) {
+std::vector<int32_t> whole_rows(const OperationCall& call, const std::vector<int32_t>& offsets) {
   const kernels::RopeLayout layout{offsets, static_cast<int>(call.op.integer("cp")),
                                    static_cast<int>(call.op.integer("cp_rank"))};
   const int64_t count = call.recorded(0).values->rows;
@@ -59,11 +59,11 @@ std::vector<int32_t> whole_rows(const Rerun& call, const std::vector<int32_t>& o
 
 // An input of all CP ranks, in the order of the tokens.
 template <typename Read>
-Operand joined(const Rerun& call, const std::vector<int32_t>& offsets, const Read& read) {
+Operand joined(const OperationCall& call, const std::vector<int32_t>& offsets, const Read& read) {
   Operand own = read(call);
   if (call.op.members.empty()) return own;
   Matrix whole(own.matrix.rows * std::ssize(call.op.members), own.matrix.columns);
-  for (const Rerun& member : call.members()) {
+  for (const OperationCall& member : call.members()) {
     const Matrix part = read(member).matrix;
     if (part.rows != own.matrix.rows || part.columns != whole.columns)
       throw kernels::KernelError("the CP ranks' inputs differ in shape");
@@ -73,9 +73,10 @@ Operand joined(const Rerun& call, const std::vector<int32_t>& offsets, const Rea
   return call.operand(own.tensor.dtype(), std::move(whole));
 }
 
-Reruns attend(const Rerun& call, const std::vector<int32_t>& offsets) {
+Reruns attend(const OperationCall& call, const std::vector<int32_t>& offsets) {
   const auto whole_heads = [&](size_t index, Heads which) {
-    return joined(call, offsets, [&](const Rerun& each) { return heads(each, index, which); });
+    return joined(call, offsets,
+                  [&](const OperationCall& each) { return heads(each, index, which); });
   };
   const Operand q = whole_heads(0, Heads::query);
   const Operand k = whole_heads(1, Heads::key);
@@ -102,7 +103,8 @@ Reruns attend(const Rerun& call, const std::vector<int32_t>& offsets) {
     return {{trace::tensor_names::output, out,
              reference::attention(problem, q.matrix, k.matrix, v.matrix).out}};
   }
-  const Operand grad = joined(call, offsets, [](const Rerun& each) { return each.input(4); });
+  const Operand grad =
+      joined(call, offsets, [](const OperationCall& each) { return each.input(4); });
   const kernels::AttentionGradients ours{call.like(q.tensor), call.like(k.tensor),
                                          call.like(v.tensor)};
   kernels::attention_backward(q.tensor, k.tensor, v.tensor, out, lse, grad.tensor, options, ours,
@@ -123,7 +125,7 @@ Reruns attend(const Rerun& call, const std::vector<int32_t>& offsets) {
 }  // namespace
 
 // The trace has the three side by side, as the projection wrote them. A capture has them apart.
-Operand heads(const Rerun& call, size_t index, Heads which) {
+Operand heads(const OperationCall& call, size_t index, Heads which) {
   const RecordedTensor& input = call.recorded(index);
   if (input.name != trace::tensor_names::output || !input.site.ends_with(".qkv"))
     return call.input(index);
@@ -137,7 +139,7 @@ Operand heads(const Rerun& call, size_t index, Heads which) {
                       columns_of(*input.values, first, which == Heads::query ? queries : keys));
 }
 
-Reruns rerun_rope(const Rerun& call) {
+Reruns rerun_rope(const OperationCall& call) {
   const std::vector<int32_t> offsets =
       integers(call.witnessed(2, trace::tensor_names::cu_seqlens_padded).matrix);
   if (offsets.size() < 2) throw kernels::KernelError("cu_seqlens describes no sequence");
@@ -157,7 +159,7 @@ Reruns rerun_rope(const Rerun& call) {
   return {turn("query", heads(call, 0, Heads::query)), turn("key", heads(call, 1, Heads::key))};
 }
 
-Reruns rerun_attention(const Rerun& call) {
+Reruns rerun_attention(const OperationCall& call) {
   const auto offsets =
       integers(call.witnessed(call.count() - 1, trace::tensor_names::cu_seqlens_padded).matrix);
   Reruns reruns = attend(call, offsets);

@@ -15,7 +15,7 @@ namespace reference = kernels::reference;
 
 constexpr int token_copy_shift = 52;
 
-reference::Choices choices_of(const Rerun& call, const Tensor& choices) {
+reference::Choices choices_of(const OperationCall& call, const Tensor& choices) {
   const std::vector<int32_t> flat = kernels::to_ints(choices);
   reference::Choices result(choices.rows());
   for (int64_t i = 0; i < choices.size(); ++i) {
@@ -39,7 +39,7 @@ struct Order {
   std::vector<Visit> visits;  // without it
 };
 
-Order order_of(const Rerun& call, const Tensor& choices) {
+Order order_of(const OperationCall& call, const Tensor& choices) {
   Order order{call.like(choices)};
   const reference::Choices chosen = choices_of(call, choices);
   for (int32_t token = 0; token < std::ssize(chosen); ++token) {
@@ -63,10 +63,10 @@ struct Balance {
   Matrix gradient;
 };
 
-Balance balance_of(const Rerun& call, const Matrix& logits, reference::Choices chosen) {
+Balance balance_of(const OperationCall& call, const Matrix& logits, reference::Choices chosen) {
   const auto factor = static_cast<float>(call.op.real("aux_loss_factor"));
   if (factor == 0) return {{}, Matrix(logits.rows, logits.columns)};
-  for (const Rerun& member : call.members()) {
+  for (const OperationCall& member : call.members()) {
     if (member.op.rank == call.op.rank) continue;
     std::ranges::move(choices_of(call, member.input(2).tensor), std::back_inserter(chosen));
   }
@@ -83,7 +83,7 @@ Balance balance_of(const Rerun& call, const Matrix& logits, reference::Choices c
 
 }  // namespace
 
-Reruns rerun_router(const Rerun& call) {
+Reruns rerun_router(const OperationCall& call) {
   const Operand x = call.input(0);
   const Operand weight = call.input(1);
   const int64_t tokens = x.matrix.rows;
@@ -129,7 +129,7 @@ Reruns rerun_router(const Rerun& call) {
            reference::router_weights(exact_logits, choices_of(call, routing.choices), normalise)}};
 }
 
-Reruns rerun_permutation(const Rerun& call) {
+Reruns rerun_permutation(const OperationCall& call) {
   const Operand x = call.input(0);
   const Order order = order_of(call, call.input(1).tensor);
   std::vector<int32_t> tokens(order.visits.size());
@@ -147,7 +147,7 @@ Reruns rerun_permutation(const Rerun& call) {
            reference::gather_rows_backward(x.matrix, tokens, y.rows())}};
 }
 
-Reruns rerun_combination(const Rerun& call) {
+Reruns rerun_combination(const OperationCall& call) {
   const Operand rows = call.input(0);
   const Operand weights = call.input(1);
   const Tensor choices = call.input(2).tensor;
@@ -184,7 +184,7 @@ Reruns rerun_combination(const Rerun& call) {
 }
 
 // One expert at a time. A row's key names its expert.
-Reruns rerun_experts(const Rerun& call) {
+Reruns rerun_experts(const OperationCall& call) {
   const bool backward = call.backward();
   const RecordedTensor& x = call.recorded(0);
   const size_t first_weight = backward ? 3 : 2;

@@ -38,7 +38,7 @@ Matrix share_of(const RecordedTensor& weight, const RecordedTensor& gradient) {
 
 }  // namespace
 
-const Tensor& add_term(const Rerun& call, const std::string& site, const std::string& name,
+const Tensor& add_term(const OperationCall& call, const std::string& site, const std::string& name,
                        const Matrix& term, int64_t rows) {
   auto& gradients = call.carried.gradients;
   gradients.erase(gradients.begin(), gradients.lower_bound({call.op.step, "", ""}));
@@ -68,13 +68,13 @@ std::optional<std::string> missing_updates(const RecordedOperation& op, const Ca
   return "its moments come from the gradients of all earlier steps; record and replay those too";
 }
 
-Reruns rerun_accumulation(const Rerun& call) {
+Reruns rerun_accumulation(const OperationCall& call) {
   const Carried::Gradient& sum = *find_gradient(call.op, call.carried);
   return {{call.op.inside.begin()->first, sum.kernel, sum.reference, sum.largest_term,
            sum.computed_in}};
 }
 
-Reruns rerun_adamw(const Rerun& call) {
+Reruns rerun_adamw(const OperationCall& call) {
   const RecordedOperation& op = call.op;
   const Operand grad = call.input(0);
   const Operand weight = call.operand(DType::f32, share_of(op.inputs->back(), call.recorded(0)));
