@@ -1,5 +1,6 @@
 #include "bench/viewer/made_up_job.h"
 
+#include <atomic>
 #include <cmath>
 #include <map>
 #include <optional>

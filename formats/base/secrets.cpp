@@ -22,15 +22,17 @@ constexpr size_t long_secret = 8;
 
 // Each must end a word: `tokenizer` and `max_tokens` name no secret. Names are compared in lower
 // case, with `_` for `-`.
-constexpr auto secret_names = std::to_array<Text>(
-    {"token",      "secret", "secrets",       "pass",       "passwd",      "password", "passwords",
-     "passphrase", "_pwd",   "_pat",          "credential", "credentials", "creds",    "cookie",
-     "cookies",    "auth",   "authorization", "bearer",     "signature",   "cert"});
+constexpr auto secret_names =
+    std::to_array<Text>({"token", "secret", "secrets", "pass", "passwd", "password", "passwords",
+                         "passphrase", "_pwd", "credential", "credentials", "creds", "cookie",
+                         "cookies", "auth", "authorization", "bearer", "signature", "cert"});
 constexpr auto key_owners = std::to_array<Text>({"api", "access", "account", "private", "secret"});
 constexpr auto token_prefixes =
     std::to_array<Text>({"hf_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_",
                          "glpat-", "xoxa-", "xoxb-", "xoxp-", "AKIA", "eyJ"});
 constexpr size_t least_token_tail = 16;
+// No setting has a word this long, and most keys do.
+constexpr ptrdiff_t opaque_word = 20;
 
 bool is_lower(char c) { return c >= 'a' && c <= 'z'; }
 bool is_upper(char c) { return c >= 'A' && c <= 'Z'; }
@@ -45,7 +47,8 @@ std::string folded(Text text) {
 }
 
 Text before(Text text, Text stops) {
-  return text.substr(0, text.find_first_of(std::string(stops) += blanks));
+  const auto stops_at = [&](char c) { return stops.find(c) != npos || blanks.find(c) != npos; };
+  return text.substr(0, std::ranges::find_if(text, stops_at) - text.begin());
 }
 
 Text leading_name(Text text) {
@@ -77,8 +80,8 @@ bool names_secret(Text given_name, Text value) {
   // Other keys may as well name a field of the data, as in `--input-key text`.
   const bool is_field = !value.empty() && value.size() <= 20 &&
                         std::ranges::all_of(value, [](char c) { return is_lower(c) || c == '_'; });
-  return std::ranges::any_of(secret_names, has) || std::ranges::any_of(key_owners, has_key_of) ||
-         ((has("key") || has("keys")) && !is_field);
+  return has("_pat") || std::ranges::any_of(secret_names, has) ||
+         std::ranges::any_of(key_owners, has_key_of) || ((has("key") || has("keys")) && !is_field);
 }
 
 // The value of a secret's name that only switches or sizes something.
@@ -226,10 +229,17 @@ std::string without(Text text, Text secret) {
 
 }  // namespace
 
-bool holds_secret(Text name, Text value) {
-  Secrets secrets;
-  collect(name, value, secrets);
-  return !secrets.empty() || without_shaped_secrets(value) != value;
+bool may_hold_secret(Text name, Text value) {
+  const std::string lower = folded(value);
+  const std::string both = folded(name) + '=' + lower;
+  const auto mentions = [&](Text word) { return both.find(word.substr(word[0] == '_')) != npos; };
+  const auto has_prefix = [&](Text prefix) { return lower.find(folded(prefix)) != npos; };
+  const auto opaque = std::ranges::search_n(value, opaque_word, true, {},
+                                            [](char c) { return is_alphanumeric(c) || c == '+'; });
+  return mentions("key") || mentions("private") || mentions("@") || mentions("://") ||
+         has_word_ending(both, "_pat") || !opaque.empty() ||
+         std::ranges::any_of(secret_names, mentions) ||
+         std::ranges::any_of(token_prefixes, has_prefix);
 }
 
 std::string without_secrets(std::string text, std::span<const std::string> arguments) {

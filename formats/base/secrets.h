@@ -7,8 +7,9 @@
 
 namespace rankscope {
 
-// Whether a variable's or a flag's value is or holds a credential, by its name or its shape.
-bool holds_secret(std::string_view name, std::string_view value);
+// For a variable that can be left out whole at little cost, so any hint of a credential counts:
+// a telling word even inside another, a token's prefix, an address, or a long opaque word.
+bool may_hold_secret(std::string_view name, std::string_view value);
 
 // `text` with `***` for each credential: those with a known shape, and those that the process's
 // environment, its command line or `arguments` hold.

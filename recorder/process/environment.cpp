@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <filesystem>
 #include <new>
 #include <string_view>
@@ -46,23 +45,11 @@ constexpr auto allowed_prefixes = std::to_array<std::string_view>(
      "TORCH_NCCL_", "TORCH_CUDNN_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_"});
 
 constexpr size_t max_value_bytes = 256;
-// No setting has a word this long, and most keys do.
-constexpr size_t key_length = 20;
 
 constexpr auto known_libraries = std::to_array<std::string_view>(
     {"libc", "libstdc++", "libcuda", "libcudart", "libcublas", "libcublasLt", "libcudnn",
      "libcupti", "libnccl", "libtorch", "libtransformer_engine", "libmpi", "libucp", "libfabric",
      "libopenblas", "libmkl_rt", "libgomp", "libomp", "libiomp5"});
-
-// Other text may be an opaque key, or an address that holds one.
-bool is_plain_setting(std::string_view value) {
-  size_t run = 0;
-  for (const unsigned char c : value) {
-    run = std::isalnum(c) != 0 || c == '+' ? run + 1 : 0;
-    if (run >= key_length || c == '@') return false;
-  }
-  return value.size() <= max_value_bytes && value.find("://") == std::string_view::npos;
-}
 
 bool is_allowed(std::string_view name) {
   return std::ranges::count(allowed_names, name) != 0 ||
@@ -92,7 +79,7 @@ std::map<std::string, std::string> allowed_environment() {
     if (split == std::string_view::npos) continue;
     const std::string_view name = text.substr(0, split);
     const std::string_view value = text.substr(split + 1);
-    if (is_allowed(name) && is_plain_setting(value) && !holds_secret(name, value))
+    if (is_allowed(name) && value.size() <= max_value_bytes && !may_hold_secret(name, value))
       found.emplace(name, value);
   }
   return found;

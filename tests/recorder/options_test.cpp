@@ -65,7 +65,8 @@ TEST_F(Options, BadOnesAreRefusedByNameAndLeaveNoFile) {
     EXPECT_THAT(refusal(&Struct::steps, steps), AllOf(says("bad steps filter"), HasSubstr(steps)));
   }
   EXPECT_THAT(refusal(&Struct::ranks, "all"), says("bad ranks filter"));
-  EXPECT_THAT(refusal(&Struct::sites, "layers.[0-3].*"), says("* is the only wildcard"));
+  EXPECT_THAT(refusal(&Struct::sites, "layers.[0,3].*"), says("commas separate sites"));
+  EXPECT_THAT(refusal(&Struct::sites, "^layers\\.0"), says("the wildcards are"));
   EXPECT_THAT(refusal(&Struct::row_projection_sites, "a,"), says("an item is empty"));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 }

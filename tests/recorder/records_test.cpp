@@ -50,14 +50,24 @@ TEST_F(Records, Scope) {
   const std::array<RankscopeId, 3> inputs = {11, 0, 300};
   const std::array attributes = {attribute("zero", 0), attribute("negative", -9),
                                  attribute("real", 0.5), attribute("empty", "")};
-  const RankscopeScope scope{sizeof scope, RANKSCOPE_SCOPE_OPERATION, "matmul", inputs.data(), 3,
-                             4096,         attributes.data(),         4};
+  const RankscopeScope scope{sizeof scope,
+                             RANKSCOPE_SCOPE_OPERATION,
+                             "matmul",
+                             inputs.data(),
+                             3,
+                             4096,
+                             attributes.data(),
+                             4,
+                             RANKSCOPE_CLASS_GATE,
+                             1,
+                             2};
   const RankscopeId id = rankscope_begin_scope(recorder.get(), &where, &scope);
   rankscope_end(recorder.get(), &where, id, RANKSCOPE_OUTCOME_TIMED_OUT, "late");
   expect_records(recorder, {R"(id: 1 scope: 7 step: 1099511627776 microbatch: 3 site: "s" call: 4
       phase: PHASE_BACKWARD recompute_pass: 5 virtual_stage: 6
       scope_begin { kind: SCOPE_KIND_OPERATION name: "matmul" inputs: [11, 300]
         reduction_length: 4096
+        operation_class: OPERATION_CLASS_GATE inputs_inferred: true unrecorded_inputs: 2
         attributes: [{ key: "zero" integer: 0 }, { key: "negative" integer: -9 },
                      { key: "real" real: 0.5 }, { key: "empty" text: "" }] })",
                             R"(id: 1 step: 1099511627776 anomalies: 4
@@ -197,6 +207,7 @@ TEST_F(Records, HeaderHoldsTheLatestDescription) {
   options.steps = "0-2";
   options.sites = "loss";
   options.ranks = "5";
+  options.recorded_by = RANKSCOPE_RECORDED_BY_HOOKS;
   Recorder recorder = open();
   for (int32_t section = 0; section <= RANKSCOPE_SECTION_HARDWARE; ++section) {
     EXPECT_EQ(recorder.describe(section, {attribute("section", section)}), RANKSCOPE_OK);
@@ -204,6 +215,8 @@ TEST_F(Records, HeaderHoldsTheLatestDescription) {
   recorder.describe(RANKSCOPE_SECTION_CONFIG, {attribute("lr", 0.5), attribute("section", "new")});
   recorder.declare_group("tp", std::array{1, 5});
   recorder.declare_group("tp", std::array{5, 0});
+  rankscope_omit(recorder.get(), "kernels", "no GPU");
+  rankscope_omit(recorder.get(), "kernels", "no CUPTI");
 
   // It is on disk without a flush.
   trace::Header header = read().processes.at(0).header;
@@ -220,7 +233,8 @@ TEST_F(Records, HeaderHoldsTheLatestDescription) {
   header.clear_start_unix_ns();
   header.clear_libraries();
   header.clear_environment();
-  expect_message(header, R"(revision: 9 run_id: "run" rank: 5 world_size: 8 attempt: 2
+  expect_message(header, R"(revision: 11 run_id: "run" rank: 5 world_size: 8 attempt: 2
+      format_minor: 1 recorded_by: RECORDED_BY_HOOKS omissions { what: "kernels" why: "no CUPTI" }
       level: LEVEL_FINGERPRINT filters { steps: "0-2" sites: "loss" ranks: "5" }
       sketch { version: 1 seed: 0x52414e4b53434f50 width: 256 sample_bands: 8 position_bands: 16
                column_bands: 64 }
@@ -234,6 +248,7 @@ TEST_F(Records, BadDescriptionsAreRefused) {
   const Recorder recorder = open();
   EXPECT_EQ(recorder.describe(9, {attribute("a", 1)}), RANKSCOPE_ERROR_ARGUMENT);
   EXPECT_EQ(recorder.describe(0, {attribute("a", 1), attribute("", 2)}), RANKSCOPE_ERROR_ARGUMENT);
+  EXPECT_EQ(rankscope_omit(recorder.get(), nullptr, "why"), RANKSCOPE_ERROR_ARGUMENT);
   EXPECT_EQ(recorder.declare_group("a,b", std::array{0}), RANKSCOPE_ERROR_ARGUMENT);
   EXPECT_EQ(recorder.declare_group("tp", std::array{0, 1}), RANKSCOPE_ERROR_ARGUMENT);
   EXPECT_THAT(rankscope_last_error(), HasSubstr("rank 1, outside a world of 1"));

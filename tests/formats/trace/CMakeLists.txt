@@ -1,3 +1,3 @@
 rankscope_add_test(trace_test
-  SOURCES reader_test.cpp values_test.cpp wire_test.cpp
+  SOURCES reader_test.cpp upgrade_test.cpp values_test.cpp wire_test.cpp
   LIBRARIES rankscope_trace_reader)

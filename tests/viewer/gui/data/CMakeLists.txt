@@ -1,5 +1,5 @@
 rankscope_add_test(inspect_test SOURCES inspect_test.cpp LIBRARIES rankscope_inspect rankscope)
-rankscope_add_test(timeline_test SOURCES timeline_test.cpp LIBRARIES rankscope_timeline rankscope_model)
+rankscope_add_test(timeline_test SOURCES timeline_test.cpp LIBRARIES rankscope_timeline rankscope_explain)
 if(RANKSCOPE_BUILD_VIEWER)
   rankscope_add_test(viewer_state_test SOURCES state_test.cpp LIBRARIES rankscope_gui_state)
 endif()

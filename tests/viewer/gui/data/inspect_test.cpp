@@ -210,7 +210,7 @@ TEST_F(Inspect, ASampledHistoryKeepsTheFirstNanAndTheStepsBeforeTheCursor) {
 TEST_F(Inspect, ASelectionMeansItsTensorOrTheLastBeforeIt) {
   RankscopeId later = 0;
   const Source source = record(1, [&](FakeRank& rank, int32_t) {
-    const test::ShardRow ones{.values = std::vector<float>(64, 1)};
+    const test::Piece ones{.values = std::vector<float>(64, 1)};
     const RankscopeId first = rank.operation("model.layers.0.mlp.up_proj", {}, ones);
     later = rank.all_reduce("elsewhere", first, 64).inside().scope;
     rank.operation("model.norm", {first}, ones);
