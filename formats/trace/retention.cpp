@@ -109,7 +109,7 @@ void Extent::add(const Extent& other) {
 
 void Retention::start_segment(std::filesystem::path path) {
   if (!head_is_full_ && !segments_.empty()) {
-    // The first steps end where something is already missing.
+    // The run's first steps are kept only up to a gap that an earlier deletion left.
     const bool after_gap =
         discarded_.first_step >= 0 && segments_.front().extent.last_step > discarded_.first_step;
     head_is_full_ = after_gap || kept_bytes_ + segments_.front().bytes > limit_ / 4;
@@ -124,7 +124,7 @@ void Retention::add_chunk(ByteSpan summary, uint64_t bytes) {
   segment.bytes += bytes;
   used_ += bytes;
   segment.extent.add(chunk);
-  // Of chunks that start in one step, a reader may take any for the first.
+  // A reader may take any anomalous chunk of the earliest step for the first, so all are kept.
   if (auto& alarm = segment.alarm_steps; chunk.first_anomalous_step < 0) {
     return;
   } else if (!alarm || chunk.first_step < alarm->first) {

@@ -1,5 +1,6 @@
 #include "recorder/launch/environment.h"
 
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 
 #include <array>
@@ -59,7 +60,7 @@ Environment environment_for(const Request& request) {
   std::string path =
       find_installed("_startup/sitecustomize.py", {"share/rankscope/python/rankscope", "."})
           .parent_path();
-  if (path.find(':') != std::string::npos)
+  if (absl::StrContains(path, ':'))
     throw InputError(fmt::format("PYTHONPATH cannot hold {}, because of its colon", path));
   if (const std::string others = variable("PYTHONPATH"); !others.empty()) path += ':' + others;
   const fs::path library = find_installed("librankscope.so.1", {"lib", "lib64"});

@@ -82,7 +82,7 @@ bool heart_beats(const fs::path& ring) {
   return false;
 }
 
-// Such as the training, when an evaluation starts beside it.
+// An earlier attempt may still run, as training does when an evaluation starts beside it.
 bool is_running(const Earlier& process) {
   const fs::path name = process.identity.file_prefix() + "stream" +
                         std::to_string(trace::process_stream) + std::string(trace::ring_extension);
@@ -126,7 +126,7 @@ uint64_t shrink_earlier_attempts(const Settings& settings) {
       remove_files(process);
     }
   }
-  // What a small one does not need goes to the others.
+  // Smallest attempt first, so that the room it leaves unused goes to the larger ones.
   std::ranges::sort(kept, {}, &Earlier::bytes);
   for (size_t i = 0; i < kept.size(); ++i) {
     const uint64_t portion = room / (kept.size() - i);

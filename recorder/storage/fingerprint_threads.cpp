@@ -11,7 +11,7 @@
 namespace rankscope::recorder {
 namespace {
 
-// Setting a part up then costs under a twentieth of reading it.
+// At this size, setting a part up costs under a twentieth of reading it.
 constexpr uint64_t least_part_elements = 1 << 17;
 
 struct Work {

@@ -102,7 +102,8 @@ void Ring::remove_file() const { unlink(path_.c_str()); }
 
 void Ring::count_lost(uint32_t cause, uint64_t count) {
   uint64_t total = lost_[cause].fetch_add(count) + count;
-  // Of threads that race here, the last to store sees any later total and stores again.
+  // A racing thread may overwrite a larger total, so each stores again until the total is
+  // unchanged.
   for (uint64_t stored = 0; stored != total; total = lost_[cause].load()) {
     stored = total;
     std::atomic_ref(header_->lost[cause]).store(trace::guard(stored));

@@ -110,7 +110,7 @@ Settings::Settings(const RankscopeOptions& options)
 void Settings::fit_into_share(uint64_t earlier_bytes) {
   max_bytes -= std::min(earlier_bytes, max_bytes / 4 * 3);
   segment_bytes = std::min(segment_bytes, max_bytes / 32);
-  // More would push out the very step that the values belong to.
+  // Larger captures could make the size limit delete the step that they belong to.
   capture_bytes = std::min(capture_bytes, max_bytes / 8);
 }
 
@@ -128,14 +128,14 @@ void Settings::claim_folder() const {
                   folder.string() + " already holds the trace of another run");
   };
   const std::vector<fs::path> segments = trace::list_trace_files(folder).segments;
-  // Every process checks this, so one header speaks for all.
+  // Every process makes this check, so all headers in the folder agree and one is enough.
   for (const fs::path& segment : segments) {
     const auto found = read_run_id(segment);
     if (!found) continue;
     if (*found != run_id) refuse();
     break;
   }
-  // Without an id, only a rank that is already there gives an earlier run away.
+  // Without a run id, the only sign of an earlier run is that this rank's files exist already.
   const auto is_ours = [&](const fs::path& segment) {
     return segment.filename().string().starts_with(identity.rank_prefix());
   };

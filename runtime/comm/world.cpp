@@ -70,7 +70,7 @@ class World::Notices {
     }
   }
 
-  [[nodiscard]] int spokesman() const { return best_.second; }
+  [[nodiscard]] int reporting_rank() const { return best_.second; }
 
  private:
   void add(int blame, int rank) {
@@ -159,8 +159,9 @@ void World::fail(Blame blame, const std::string& message) const {
     while (notices_->poll() < size_ && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(2ms);
     }
-    if (notices_->spokesman() != rank_) {
-      // The spokesman ends this process, unless it has died itself. Polling sends our notices on.
+    if (notices_->reporting_rank() != rank_) {
+      // The reporting rank ends this process, unless it has died itself. Polling sends our notices
+      // on.
       while (std::chrono::steady_clock::now() < deadline + 2 * time_to_settle) {
         notices_->poll();
         std::this_thread::sleep_for(10ms);

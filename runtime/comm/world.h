@@ -11,7 +11,7 @@
 
 namespace rankscope::runtime {
 
-// Why a rank gave up. Of all ranks' reasons, the lowest is the one worth telling.
+// Why a rank gave up. The job prints the reason that comes first in this list.
 enum class Blame : uint8_t { own_failure, waited, peer_failed };
 
 class World {

@@ -26,7 +26,7 @@ bool acts_on_outputs(const Injection& injection) {
   return injection.fault <= Fault::unwritten && !in_the_mask;
 }
 
-// Only the shard that holds the sequences' first tokens finds any.
+// Starts a sequence at each position 0, which only the shard with the first tokens has.
 Boundaries boundaries_from_positions(const Microbatch& batch) {
   // Attention cuts each sequence into this many chunks, and refuses what it cannot cut.
   const int32_t chunks = 2 * batch.split.cp;

@@ -38,7 +38,7 @@ std::string describe(const RecordedOperation& op) {
                      microbatch, op.phase);
 }
 
-// The earliest of the most telling kind; if all agree, the one that came closest to its limit.
+// Orders by what is at fault, then by time. If nothing is, by error over tolerance.
 bool more_telling(const Replayed& a, const Replayed& b) {
   const auto key = [](const Replayed& each) {
     double closeness = 0;

@@ -20,7 +20,8 @@ uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// Of varying size, so that two equal errors do not cancel, and with a mean square of 1.
+// A row's weight: a random sign times a size in [0.74, 1.24), so E[w^2] is about 1. The size varies
+// so that two equal errors with opposite signs do not cancel.
 double weight_of(uint64_t hash) {
   const double size = 0.74 + static_cast<double>(hash >> 48) / (1 << 17);
   return (hash >> 47 & 1) != 0 ? -size : size;

@@ -30,7 +30,7 @@ void edit_tensors(Step& step, const Edit& edit) {
 bool rekey(trace::Tensor& tensor, std::span<const int64_t> keys, uint64_t positions,
            const trace::SketchParameters& sketch);
 
-// Its sketch has seen one number a row.
+// Its sketch was rebuilt from the row projections, which hold one number a row.
 bool is_rekeyed(const trace::Tensor& tensor);
 
 // Follows tokens from the routers' choices to the rows of experts, on any rank. The copy in such a

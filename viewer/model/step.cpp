@@ -71,7 +71,7 @@ RankStep::RankStep(const trace::Process& process, int64_t step, std::vector<Reco
     record.mutable_tensor_result()->clear_fingerprint();
     tensor.set_value_bytes(record.tensor_result().value_bytes());
     tensor.set_pending(false);
-    // Whether it was a mask could be told only from the values.
+    // A late result with -Inf and no anomaly is a mask, which the writer could not know earlier.
     if (tensor.fingerprint().negative_inf_count() > 0 &&
         (record.anomalies() & trace::ANOMALY_NON_FINITE) == 0)
       tensor.set_infinity_allowed(true);

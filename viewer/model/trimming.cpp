@@ -144,7 +144,8 @@ void weigh_trimmed_past(const Run& run, Finding& finding) {
   if (!trimmed.overlaps({0, step})) return;
   const Trouble trouble = hidden_trouble(run, trimmed);
   const bool after_trouble = trouble.anomalies != 0 && trouble.step.value_or(0) < step;
-  // Bad values and differing replicas last, so only a sound step before them shows their birth.
+  // NaN and replica mismatches persist, so a step is their origin only if the one before it was
+  // seen to be sound.
   const bool inherited =
       trimmed.contains(step - 1) &&
       (finding.kind == Kind::replica_mismatch ||

@@ -29,12 +29,12 @@ constexpr size_t most_in_flight = 1 << 18;
 
 // Work that is not recorded has id 0. It is still followed, so that no other takes its blame.
 struct InFlight {
-  // Launches into a graph that is being captured stay `unheard_of`.
-  enum class State : uint8_t { unheard_of, unfinished, started };
+  // Launches into a graph that is being captured stay `unreported`.
+  enum class State : uint8_t { unreported, unfinished, started };
 
   const char* name = nullptr;
   Work work = Work::none;
-  State state = State::unheard_of;
+  State state = State::unreported;
   RankscopeId id = 0;
   RankscopeWhere where{};
 };
@@ -103,7 +103,7 @@ class Tracer {
   }
 
  private:
-  // Without the last, each node of a graph would claim to be the end of its launch.
+  // Without GRAPH_TRACE, each node of a graph would be reported as the end of the graph's launch.
   static constexpr CUpti_ActivityKind activities[] = {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
                                                       CUPTI_ACTIVITY_KIND_MEMCPY,
                                                       CUPTI_ACTIVITY_KIND_GRAPH_TRACE};
@@ -166,7 +166,7 @@ class Tracer {
     if (!launches_block()) {
       if (first) blame_earlier_kernel(describe_error(error) + ", noticed by " + call.functionName);
     } else if ((work == Work::kernel || work == Work::graph) && !entered_after_fault) {
-      // Then a launch returns only when its own kernel has ended.
+      // The fault arose during this launch, so launches block and its own kernel is the cause.
       const InFlight culprit = record(work, decode_launch(domain, id, call), call, 0);
       const std::scoped_lock lock(mutex_);
       blame(culprit, describe_error(error));
