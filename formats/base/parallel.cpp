@@ -1,23 +1,45 @@
 #include "formats/base/parallel.h"
 
 #include <oneapi/tbb/global_control.h>
+#include <oneapi/tbb/info.h>
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
 
 namespace rankscope {
 namespace {
 
 // More would only contend for the disk and the allocator, and crowd a shared login node.
-constexpr int most_threads = 32;
-constexpr int reading_threads = 16;
+constexpr size_t most_threads = 32;
+constexpr size_t reading_threads = 16;
+
+// oneTBB aborts if it cannot start a worker, as happens near a login node's limit on processes.
+size_t affordable_threads() {
+  const auto cores = static_cast<size_t>(tbb::info::default_concurrency());
+  const size_t wanted = std::clamp(cores, reading_threads, most_threads);
+  std::mutex gate;
+  std::vector<std::jthread> trial;
+  const std::scoped_lock closed(gate);
+  try {
+    while (trial.size() + 1 < wanted)
+      trial.emplace_back([&] { const std::scoped_lock pass(gate); });
+  } catch (const std::system_error&) {
+    return 1 + trial.size() / 2;
+  }
+  return wanted;
+}
 
 void limit_threads() {
-  static const tbb::global_control limit(tbb::global_control::max_allowed_parallelism,
-                                         most_threads);
+  // Never destroyed, since lifting the limit at exit would start workers.
+  [[maybe_unused]] static const auto* const limit =
+      new tbb::global_control(tbb::global_control::max_allowed_parallelism, affordable_threads());
 }
 
 }  // namespace
@@ -47,7 +69,10 @@ void parallel_for(size_t count, const std::function<void(size_t)>& work) {
 
 void parallel_for_reads(size_t count, const std::function<void(size_t)>& work) {
   limit_threads();
-  tbb::task_arena(reading_threads).execute([&] { parallel_for(count, work); });
+  const size_t allowed =
+      tbb::global_control::active_value(tbb::global_control::max_allowed_parallelism);
+  const size_t threads = std::clamp<size_t>(count, 1, std::min(allowed, reading_threads));
+  tbb::task_arena(static_cast<int>(threads)).execute([&] { parallel_for(count, work); });
 }
 
 void in_background(const std::function<void()>& work) {

@@ -251,3 +251,14 @@ def test_the_files_that_check_reads(tmp_path):
     assert "the limit is 16 MiB" in refusal("check", "--data-args-path", huge)
     deep = put(tmp_path / "deep.json", f'{{"a": {nested(10**6)}}}')
     assert "limit of 1,024 levels" in refusal("check", "--model", deep, "--tp", 2)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become a user without processes")
+@pytest.mark.parametrize("processes", [1, 2, 3, 8])
+def test_a_limit_on_processes_only_costs_threads(trace_of, processes):
+    # The user keeps root's right to read the build and the trace.
+    rights = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    limited = ["setpriv", "--reuid=54321", *rights, "prlimit", f"--nproc={processes}"]
+    command = [*limited, "rankscope", "explain", trace_of("--tp 2")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
