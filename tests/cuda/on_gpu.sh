@@ -56,10 +56,10 @@ export -f equivalent is_named
 check 30 "self-test" rankscope selftest --no-timing
 # Without a GPU, all the rest would only fail in longer words.
 if ! selftest=$(command -v rankscope-selftest) || ((status == 2)); then exit 2; fi
-# The races of cuBLAS's kernels are not ours to judge, and take most of the time.
-sanitizer=(compute-sanitizer --error-exitcode 1 --kernel-name kns=rankscope)
+sanitizer=(compute-sanitizer --error-exitcode 1)
 job=$root/tests/cuda/bad_launch.py
-check 60 "memcheck" "${sanitizer[@]}" "$selftest" --no-timing
+check 60 "memcheck" "${sanitizer[@]}" --kernel-name kns=rankscope "$selftest" --no-timing
+# With --kernel-name, racecheck fails with an internal error.
 check 90 "racecheck" "${sanitizer[@]}" --tool racecheck "$selftest" --no-timing
 check 20 "CPU against GPU, fp32" bash -c 'equivalent ""'
 check 20 "CPU against GPU, bf16" bash -c 'equivalent "" --bf16'
