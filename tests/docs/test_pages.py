@@ -9,7 +9,9 @@ import pytest
 from tests.docs.commands import FLAG, all_commands, built_commands, flags_of, help_of
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
@@ -39,8 +41,24 @@ def test_links_and_anchors_resolve():
 
 
 def test_the_readme_lists_every_page():
-    listed = {ROOT / link.partition("#")[0] for link in links(PAGES[0])}
-    assert set(PAGES[1:]) - listed == set()
+    listed = {ROOT / link.partition("#")[0] for link in links(README)}
+    assert set(PAGES) - listed - {README} == set()
+
+
+def test_the_manual_stays_short():
+    """Words are counted as `wc -w docs/*.md` counts them."""
+    assert len(MANUAL) <= 15
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 24_000
+
+
+def test_pages_that_the_sources_name_exist():
+    missing = []
+    for folder in ("formats", "kernels", "recorder", "runtime", "viewer", "cmake", "bench"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.is_file() and path.suffix != ".pyc":
+                names = re.findall(r"\bdocs/[\w-]+\.md", path.read_text(errors="replace"))
+                missing += [f"{path}: {name}" for name in names if not (ROOT / name).exists()]
+    assert missing == []
 
 
 def test_the_page_of_commands_lists_them_all():
