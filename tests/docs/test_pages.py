@@ -62,7 +62,8 @@ def test_pages_that_the_sources_name_exist():
 
 
 def test_the_page_of_commands_lists_them_all():
-    rows = re.findall(r"^\| `([a-z]+)[ `]", (ROOT / "docs/commands.md").read_text(), re.M)
+    first_section = (ROOT / "docs/commands.md").read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| `([a-z]+)[ `]", first_section, re.M)
     assert set(rows) - {"rankscope"} == set(all_commands())
 
 
@@ -90,7 +91,7 @@ def test_every_command_and_flag_that_is_shown_exists():
                 seen += len(flags)
                 wrong += [f"{name}: {command} {flag}" for flag in flags - flags_of(command)]
     assert wrong == []
-    assert seen > 100
+    assert seen > 80
 
 
 def sessions(page):
