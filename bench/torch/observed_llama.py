@@ -85,9 +85,9 @@ OBSERVERS: dict[str, Callable[[Any, Path], Observer]] = {
 def time_the_recorder() -> list[float]:
     """Collects the length of each call into the recorder, if this process is recorded."""
     lengths: list[float] = []
-    if (module := sys.modules.get("rankscope._hooks.session")) is None:
+    if (module := sys.modules.get("rankscope.hooks.context")) is None:
         return lengths
-    run = module.Session.run
+    run = module.Context.run
 
     def timed(*args: Any) -> Any:
         start = time.perf_counter()
@@ -95,7 +95,7 @@ def time_the_recorder() -> list[float]:
         lengths.append(time.perf_counter() - start)
         return result
 
-    module.Session.run = timed
+    module.Context.run = timed
     return lengths
 
 

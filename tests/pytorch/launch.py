@@ -41,10 +41,10 @@ def _rank(program, args, rank, ranks, folder, environment):
     # A TCP store would listen on every interface.
     meeting = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": ranks}
     dist.init_process_group = functools.partial(dist.init_process_group, **meeting)
-    from rankscope import _process
+    from rankscope import _attach, _process, _settings
 
     if "RANKSCOPE_TRACE" in environment:
-        _process.attach_from_environment()
+        _attach.attach(_settings.settings_from_environment())
     try:
         if callable(program):
             (folder / f"{rank}.result").write_bytes(pickle.dumps(program(*args)))
@@ -52,7 +52,8 @@ def _rank(program, args, rank, ranks, folder, environment):
             sys.argv = [str(program), *map(str, args)]
             runpy.run_path(str(program), run_name="__main__")
     except BaseException as error:
-        sys.modules["rankscope._hooks.lifetime"].report_exception(error)
+        if _process.session is not None:
+            _process.session.record_death(error)
         raise
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.accuracy.harness import report
+from bench.accuracy.harness import records, report
 
 
 def first_finding(trace):
@@ -13,3 +13,13 @@ def line_of(file, marker):
     """FILE:NUMBER of the first line that ends in `marker`."""
     lines = Path(file).read_text().splitlines()
     return f"{file}:{next(n for n, line in enumerate(lines, 1) if line.endswith(marker))}"
+
+
+def classes_by_site(trace):
+    """The classes of the operations at each site."""
+    found = {}
+    for record in records(trace, "scope_begin"):
+        if (scope := record["scope_begin"])["kind"] == "SCOPE_KIND_OPERATION":
+            name = scope["operation_class"].removeprefix("OPERATION_CLASS_")
+            found.setdefault(record["site"], set()).add(name)
+    return found

@@ -1,9 +1,5 @@
 """What the hooks record, the API, and the recorder's own failures."""
 
-import ctypes
-import re
-from pathlib import Path
-
 import pytest
 import rankscope
 import torch
@@ -16,23 +12,6 @@ from tests.pytorch import healthy_jobs, tiny
 from tests.pytorch.launch import run
 from tests.pytorch.reading import first_finding
 from tests.pytorch.tiny import plain
-
-
-def test_the_structs_match_the_header():
-    layout = (Path(__file__).parents[1] / "recorder/abi_layout.c").read_text()
-    checked = 0
-    for name, body in re.findall(r"#define STRUCT Rankscope(\w+)(.*?)#undef", layout, re.DOTALL):
-        fields = re.findall(r"AT\((\w+), (\d+), (\d+)\)", body)
-        if struct := getattr(_abi, name, None):
-            own = [
-                (n, getattr(struct, n).offset, getattr(struct, n).size) for n, _ in struct._fields_
-            ]
-            # The header's structs may have grown at their ends.
-            assert own == [(n, int(offset), int(size)) for n, offset, size in fields][: len(own)]
-            checked += 1
-    assert checked == len(
-        [s for s in ctypes.Structure.__subclasses__() if s.__module__ == _abi.__name__]
-    )
 
 
 def test_programs_that_one_script_runs_in_turn_are_attempts(tmp_path):
@@ -171,7 +150,7 @@ def test_the_api_records_without_the_command(tmp_path):
 
 
 def with_a_broken_recorder():
-    from rankscope._hooks.weights import Weights
+    from rankscope.hooks.weights import Weights
 
     Weights.record_updated = lambda *_: 1 / 0
     return plain()
@@ -181,12 +160,14 @@ def test_an_error_in_the_recorder_stops_the_recording_and_not_the_job(tmp_path):
     job = run(with_a_broken_recorder, trace=tmp_path, check=False)
     assert (job.codes, job.results) == ([0], run(plain).results)
     assert job.output.count("stops recording, and the job goes on. ZeroDivisionError") == 1
-    assert report("explain", tmp_path)["verdict"] == "inconclusive"
+    result = report("explain", tmp_path)
+    assert result["verdict"] == "inconclusive"
+    assert "everything after a point in step 0 (ZeroDivisionError" in str(result["findings"])
 
 
 def on_a_device_that_lags():
     """No number reaches the host before the job's end."""
-    from rankscope._hooks import readbacks
+    from rankscope.hooks import readbacks
 
     copies = []
 
@@ -216,7 +197,7 @@ def with_a_torch_that_sees_a_gpu():
     open_recorder = library.rankscope_open
 
     def open_for_the_cpu(options, handle):
-        flags.append(options.flags & (_abi.READ_DEVICES | _abi.TRACE_KERNELS))
+        flags.append(options.flags & (_abi.OPEN_READ_DEVICES | _abi.OPEN_TRACE_KERNELS))
         options.flags &= ~flags[0]
         return open_recorder(options, handle)
 

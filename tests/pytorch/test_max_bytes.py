@@ -29,7 +29,7 @@ def job(nan_step=None, recovers=False):
             # Kept exactly, so that steps full of NaN are large too, and none can be spared.
             rankscope.tensor("ballast", torch.randint(256, (300_000,), dtype=torch.uint8))
         # So small a share has small rings, which a busy machine could let overflow.
-        writer = rankscope._process.session.context.writer
+        writer = rankscope._process.session.writer
         writer._library.rankscope_flush(writer._handle)
 
     sound = {name: value.clone() for name, value in model.state_dict().items()}

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from rankscope._secrets import without_secrets
+from rankscope._abi import without_secrets
 
 from bench.accuracy.harness import rankscope
 from tests.pytorch.reading import first_finding

@@ -13,6 +13,6 @@ for name in (
     "torch.distributed.optim",
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
-    "rankscope._hooks.install",
+    "rankscope.hooks.install",
 ):
     importlib.import_module(name)

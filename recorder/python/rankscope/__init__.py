@@ -4,8 +4,6 @@
 `step` do nothing, so they can stay in the code.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 import types

@@ -1,23 +1,36 @@
-"""rankscope.h for ctypes. A test compares the sizes and offsets with the header's."""
-
-from __future__ import annotations
+"""rankscope.h for ctypes. Tests compare the enumerations, sizes and offsets with the header's."""
 
 import ctypes
+import functools
 import os
 import shutil
+import sys
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-LEVELS = {"": 0, "events": 1, "fingerprint": 2, "full": 3}
-CATCH_SIGNALS, CLOSE_AT_EXIT, READ_DEVICES, TRACE_KERNELS, USE_OPENMP = 1, 2, 4, 8, 16
-CPU, CUDA = 0, 1
-REGION, STEP, MICROBATCH, OPERATION = range(4)
-DONE, ENQUEUED, FAILED, TIMED_OUT = range(4)
-EXCEPTION, OUT_OF_MEMORY, PEER_FAILURE = 1, 2, 3
-ROW_PROJECTIONS, INFINITY_ALLOWED, PLACEMENT_UNKNOWN, MAYBE_MASKED, SAME_AS_LAST = 1, 4, 8, 16, 32
+# `layout.py` has the enumerations that frameworks use too.
+Level = IntEnum("Level", "DEFAULT EVENTS FINGERPRINT FULL", start=0)
+ValueType = IntEnum("ValueType", "INTEGER REAL TEXT", start=0)
+ScopeKind = IntEnum("ScopeKind", "REGION STEP MICROBATCH OPERATION", start=0)
+RecordedBy = IntEnum("RecordedBy", "UNSTATED PROGRAM HOOKS", start=0)
+Outcome = IntEnum("Outcome", "DONE ENQUEUED FAILED TIMED_OUT", start=0)
+DeviceKind = IntEnum("DeviceKind", "CPU CUDA", start=0)
+ReduceOp = IntEnum("ReduceOp", "NONE SUM MAX MIN AVERAGE PRODUCT OTHER", start=0)
+DeathKind = IntEnum("DeathKind", "SIGNAL EXCEPTION OUT_OF_MEMORY PEER_FAILURE", start=0)
+CollectiveKind = IntEnum(
+    "CollectiveKind",
+    "OTHER ALL_REDUCE ALL_GATHER REDUCE_SCATTER ALL_TO_ALL BROADCAST REDUCE GATHER SCATTER "
+    "BARRIER SEND RECEIVE",
+    start=0,
+)
+# Flags are plain integers, since IntFlag's operators are slow.
+OPEN_CATCH_SIGNALS, OPEN_CLOSE_AT_EXIT, OPEN_READ_DEVICES = 1, 2, 4
+OPEN_TRACE_KERNELS, OPEN_USE_OPENMP = 8, 16
+TENSOR_ROW_PROJECTIONS, TENSOR_INFINITY_ALLOWED, TENSOR_PLACEMENT_UNKNOWN = 1, 4, 8
+TENSOR_MAYBE_MASKED, TENSOR_SAME_AS_LAST = 16, 32
 SAW_ALLOWED_INFINITY = 4
 MAX_AXES = 8
 
@@ -26,21 +39,6 @@ DTYPES = (
     *("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int16", "uint16", "int32"),
     *("uint32", "int64", "bool", "float8_e4m3fn", "float8_e5m2"),
 )
-
-
-class Kind(IntEnum):
-    OTHER = 0
-    ALL_REDUCE = 1
-    ALL_GATHER = 2
-    REDUCE_SCATTER = 3
-    ALL_TO_ALL = 4
-    BROADCAST = 5
-    REDUCE = 6
-    GATHER = 7
-    SCATTER = 8
-    BARRIER = 9
-    SEND = 10
-    RECEIVE = 11
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -56,6 +54,7 @@ class Options(ctypes.Structure):
         (c_uint64, "ring_bytes segment_bytes capture_bytes"),
         (c_int32, "when_full traceback_descriptor"),
         (c_uint64, "max_bytes"),
+        (c_int32, "recorded_by reserved"),
     )
 
 
@@ -89,6 +88,8 @@ class Scope(ctypes.Structure):
         (c_uint64, "reduction_length"),
         (POINTER(Attribute), "attributes"),
         (c_size_t, "attribute_count"),
+        (c_int32, "operation_class inputs_inferred"),
+        (c_uint64, "unrecorded_inputs"),
     )
 
 
@@ -183,6 +184,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "open": (c_int32, [POINTER(Options), POINTER(pointer)]),
     "describe": (c_int32, [pointer, c_int32, POINTER(Attribute), c_size_t]),
     "declare_group": (c_int32, [pointer, c_char_p, POINTER(c_int32), c_size_t]),
+    "omit": (c_int32, [pointer, c_char_p, c_char_p]),
     "flush": (c_int32, [pointer]),
     "close": (c_int32, [pointer, c_int32, c_uint32]),
     "begin_scope": (c_uint64, [*_AT, POINTER(Scope)]),
@@ -196,6 +198,9 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "metric": (None, [*_AT, c_char_p, c_double]),
     "death": (None, [*_AT, POINTER(Death)]),
     "count_lost": (None, [pointer, c_uint64]),
+    "list_holds": (c_int32, [c_char_p, c_int64]),
+    "sites_match": (c_int32, [c_char_p, c_char_p]),
+    "without_secrets": (c_char_p, [c_char_p, POINTER(c_char_p), c_size_t]),
 }
 
 
@@ -210,6 +215,7 @@ def _find_library() -> str:
     return next((str(path) for path in paths if path.exists()), name)
 
 
+@functools.cache
 def load() -> ctypes.PyDLL:
     """Its calls keep the interpreter lock, so threads can share structs and none races a close."""
     library = ctypes.PyDLL(_find_library())
@@ -217,3 +223,35 @@ def load() -> ctypes.PyDLL:
         function = getattr(library, f"rankscope_{name}")
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="replace").replace(b"\0", b"?")
+
+
+def last_error() -> str:
+    return str(load().rankscope_last_error().decode(errors="replace"))
+
+
+def _chosen(answer: int) -> bool:
+    if answer < 0:
+        raise ValueError(last_error())
+    return answer == 1
+
+
+def list_holds(numbers: str, number: int) -> bool:
+    """For a list such as `0-2,100-/50`. An empty one holds all, and a bad one raises ValueError."""
+    return _chosen(load().rankscope_list_holds(encode(numbers), number))
+
+
+@functools.lru_cache(1 << 16)
+def sites_match(patterns: str, site: str) -> bool:
+    """Likewise for patterns such as `layers.*.attn.*,loss`."""
+    return _chosen(load().rankscope_sites_match(encode(patterns), encode(site)))
+
+
+def without_secrets(text: str) -> str:
+    words = [encode(str(word)) for word in getattr(sys, "argv", ())]
+    arguments = (c_char_p * len(words))(*words)
+    clean = load().rankscope_without_secrets(encode(text), arguments, len(words))
+    return str(clean.decode(errors="replace"))

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _process
+from ._attach import attach
 from ._settings import Settings
 
 if TYPE_CHECKING:
-    from ._hooks.session import Session
+    from .hooks.session import Session
     from .layout import Placement
 
 
@@ -31,9 +32,10 @@ class _Span:
 
 
 def _session() -> Session | None:
-    lifetime = sys.modules.get("rankscope._hooks.lifetime")
-    if lifetime is None or sys.modules["torch"].compiler.is_compiling():
+    if not _process.patched or sys.modules["torch"].compiler.is_compiling():
         return None
+    from .hooks import lifetime
+
     lifetime.start()
     return _process.session
 
@@ -62,24 +64,25 @@ def record(
         raise ValueError(f"the level is events, fingerprint or full, not {level!r}")
     if not isinstance(max_bytes, int) or max_bytes < 0:
         raise ValueError(f"max_bytes is a number of bytes, or 0 for no limit, not {max_bytes!r}")
-    _process.attach(
-        Settings(
-            str(Path(folder).absolute()),
-            level=level,
-            steps=steps,
-            sites=sites,
-            ranks=ranks,
-            operator_steps=operator_steps,
-            operator_sites=operator_sites,
-            rules=os.fspath(rules),
-            no_kernels="" if kernels else "1",
-            max_bytes=str(max_bytes),
-        )
+    settings = Settings(
+        str(Path(folder).absolute()),
+        level=level,
+        steps=steps,
+        sites=sites,
+        ranks=ranks,
+        operator_steps=operator_steps,
+        operator_sites=operator_sites,
+        rules=os.fspath(rules),
+        no_kernels="" if kernels else "1",
+        max_bytes=str(max_bytes),
     )
+    attach(settings, is_worker=True)
 
     def stop(error: BaseException | None) -> None:
         if _process.session is not None:
-            sys.modules["rankscope._hooks.lifetime"].stop(error)
+            from .hooks import lifetime
+
+            lifetime.stop(error)
         _process.settings = None
 
     return _Span(stop)

@@ -1,6 +1,4 @@
-"""Acts on a module once the job imports it, without importing it for the job."""
-
-from __future__ import annotations
+"""Finds the job's modules and packages, without importing any for it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -57,3 +55,18 @@ def when_imported(name: str, action: Action) -> None:
     _watcher.waiting.setdefault(name, []).append(action)
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+def find_imported(path: str) -> Any:
+    """What a dotted path names, or None unless the job has imported its module."""
+    module, _, name = path.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
+
+
+def installed_version(package: str) -> str | None:
+    import importlib.metadata  # Too slow for the start of every Python.
+
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,7 +1,5 @@
 """What to record, and as which rank and attempt."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path
@@ -74,14 +72,3 @@ def claim_attempt(settings: Settings, identity: Identity) -> int:
                 (claims / f"attempt{attempt}.rank{identity.rank}").touch(exist_ok=False)
                 return attempt
         attempt += 1
-
-
-def list_holds(numbers: str, number: int) -> bool:
-    """For a filter such as `0-2,100-/50`. An empty one holds all."""
-    for item in numbers.split(",") if numbers.strip() else ["0-"]:
-        span, _, every = item.strip().partition("/")
-        first, dash, last = span.partition("-")
-        end = int(last) if last else number if dash else int(first)
-        if int(first) <= number <= end and (number - int(first)) % int(every or 1) == 0:
-            return True
-    return False

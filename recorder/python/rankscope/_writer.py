@@ -1,16 +1,14 @@
 """One open recorder of librankscope."""
 
-from __future__ import annotations
-
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from . import _abi as abi
-from ._abi import Where
+from ._abi import Outcome, ScopeKind, ValueType, Where, encode
 from ._settings import Identity, Settings
-from .layout import Placement, Value
+from .layout import Facts, OperationClass, Placement, Refusals, Value
 
 _Struct = TypeVar("_Struct", bound=ctypes.Structure)
 _WHERE_SIZE = ctypes.sizeof(Where)
@@ -25,23 +23,17 @@ def array(kind: Any, items: Sequence[Any]) -> Any:
     return (kind * len(items))(*items)
 
 
-def encode(text: str) -> bytes:
-    return text.encode(errors="replace").replace(b"\0", b"?")
+def where(phase: int, step: int, site: bytes = b"", scope: int = 0, microbatch: int = -1) -> Where:
+    return Where(_WHERE_SIZE, phase, step, microbatch, 0, 0, 0, site, scope)
 
 
-def where(
-    phase: int, step: int, site: bytes = b"", scope: int = 0, microbatch: int = -1, call: int = 0
-) -> Where:
-    return Where(_WHERE_SIZE, phase, step, microbatch, call, 0, 0, site, scope)
-
-
-def attributes_of(values: Mapping[str, Value]) -> Any:
+def attributes_of(values: Facts) -> Any:
     def convert(key: str, value: Value) -> abi.Attribute:
         if isinstance(value, int):
-            return make(abi.Attribute, key=encode(key), type=0, integer=value)
+            return make(abi.Attribute, key=encode(key), type=ValueType.INTEGER, integer=value)
         if isinstance(value, float):
-            return make(abi.Attribute, key=encode(key), type=1, real=value)
-        return make(abi.Attribute, key=encode(key), type=2, text=encode(value))
+            return make(abi.Attribute, key=encode(key), type=ValueType.REAL, real=value)
+        return make(abi.Attribute, key=encode(key), type=ValueType.TEXT, text=encode(value))
 
     return array(abi.Attribute, [convert(*entry) for entry in values.items()])
 
@@ -75,25 +67,55 @@ def describe_tensor(
     )
 
 
+def describe_backend(
+    allowed: Sequence[str], chosen: str, refusals: Refusals, problem: Facts
+) -> abi.Decision:
+    candidates = [
+        make(
+            abi.Candidate,
+            name=encode(name),
+            refusals=array(ctypes.c_char_p, [encode(reason) for reason in reasons]),
+            refusal_count=len(reasons),
+        )
+        for name, reasons in refusals.items()
+    ]
+    return make(
+        abi.Decision,
+        subject=b"attention",
+        requested=encode(allowed[0] if len(allowed) == 1 else ""),
+        chosen=encode(chosen),
+        candidates=array(abi.Candidate, candidates),
+        candidate_count=len(candidates),
+        attributes=attributes_of(problem),
+        attribute_count=len(problem),
+    )
+
+
 class Writer:
     """Raises OSError if it cannot open. Once closed, its methods do nothing."""
 
     def __init__(
-        self, settings: Settings, identity: Identity, attempt: int, traceback: int, cuda: bool
+        self,
+        settings: Settings,
+        identity: Identity,
+        attempt: int,
+        traceback: int = 0,
+        cuda: bool = False,
     ):
-        if settings.level not in abi.LEVELS:
+        if settings.level not in ("", "events", "fingerprint", "full"):
             raise ValueError(f"the level is events, fingerprint or full, not {settings.level!r}")
         if settings.max_bytes and not settings.max_bytes.isdecimal():
             raise ValueError(f"the size limit is a number of bytes, not {settings.max_bytes!r}")
         self._library = abi.load()
         self._handle = ctypes.c_void_p()
         self._inputs = (ctypes.c_uint64 * _MOST_INPUTS)()
-        self._scope = make(abi.Scope, inputs=self._inputs)
+        self._operation = make(abi.Scope, kind=ScopeKind.OPERATION, inputs=self._inputs)
+        self._other_scope = make(abi.Scope)
         self.saw = ctypes.c_uint32()
         texts = ("run_id", "steps", "sites", "ranks", "row_projection_sites")
-        flags = abi.CATCH_SIGNALS | abi.CLOSE_AT_EXIT | abi.USE_OPENMP
+        flags = abi.OPEN_CATCH_SIGNALS | abi.OPEN_CLOSE_AT_EXIT | abi.OPEN_USE_OPENMP
         if cuda:
-            flags |= abi.READ_DEVICES | (0 if settings.no_kernels else abi.TRACE_KERNELS)
+            flags |= abi.OPEN_READ_DEVICES | (0 if settings.no_kernels else abi.OPEN_TRACE_KERNELS)
         options = make(
             abi.Options,
             flags=flags,
@@ -101,38 +123,48 @@ class Writer:
             rank=identity.rank,
             world_size=identity.world_size,
             attempt=attempt,
-            level=abi.LEVELS[settings.level],
+            level=abi.Level[settings.level.upper() or "DEFAULT"],
             traceback_descriptor=traceback,
             max_bytes=int(settings.max_bytes or 0),
+            recorded_by=abi.RecordedBy.HOOKS,
             **{name: encode(getattr(settings, name)) for name in texts},
         )
         if self._library.rankscope_open(options, self._handle) != 0:
-            raise OSError(self._library.rankscope_last_error().decode(errors="replace"))
+            raise OSError(abi.last_error())
 
-    def close(self, exit_code: int, flags: int = 0) -> None:
+    def close(self, exit_code: int) -> None:
         handle, self._handle = self._handle, ctypes.c_void_p()
-        self._library.rankscope_close(handle, exit_code, flags)
+        self._library.rankscope_close(handle, exit_code, 0)
 
-    def describe(self, section: int, values: Mapping[str, Value]) -> None:
+    def describe(self, section: int, values: Facts) -> None:
         self._library.rankscope_describe(self._handle, section, attributes_of(values), len(values))
 
     def declare_group(self, name: str, ranks: Sequence[int]) -> None:
         members = array(ctypes.c_int32, ranks)
         self._library.rankscope_declare_group(self._handle, encode(name), members, len(ranks))
 
-    def begin(
+    def omit(self, what: str, why: str) -> None:
+        self._library.rankscope_omit(self._handle, encode(what), encode(why))
+
+    def begin(self, at: Where, name: bytes, kind: ScopeKind = ScopeKind.REGION) -> int:
+        scope = self._other_scope
+        scope.kind, scope.name = kind, name
+        return int(self._library.rankscope_begin_scope(self._handle, at, scope))
+
+    def begin_operation(
         self,
         at: Where,
-        kind: int,
         name: bytes,
-        inputs: Sequence[int] = (),
-        attributes: Any = None,
+        operation_class: OperationClass,
+        inputs: Sequence[int] | None,
         reduction_length: int = 0,
+        attributes: Any = None,
     ) -> int:
-        scope = self._scope
-        count = min(len(inputs), _MOST_INPUTS)
-        self._inputs[:count] = list(inputs[:count])
-        scope.kind, scope.name, scope.input_count = kind, name, count
+        """`inputs` are the tensors that it may have read, or None if that was not worked out."""
+        scope, ids = self._operation, (inputs or ())[:_MOST_INPUTS]
+        self._inputs[: len(ids)] = list(ids)
+        scope.name, scope.operation_class = name, operation_class
+        scope.input_count, scope.inputs_inferred = len(ids), inputs is not None
         scope.attributes, scope.attribute_count = attributes, len(attributes or ())
         scope.reduction_length = reduction_length
         return int(self._library.rankscope_begin_scope(self._handle, at, scope))
@@ -140,7 +172,7 @@ class Writer:
     def begin_collective(self, at: Where, collective: abi.Collective) -> int:
         return int(self._library.rankscope_begin_collective(self._handle, at, collective))
 
-    def end(self, at: Where, scope: int, outcome: int = abi.DONE, message: str = "") -> None:
+    def end(self, at: Where, scope: int, outcome: int = Outcome.DONE, message: str = "") -> None:
         text = encode(message) if message else None
         self._library.rankscope_end(self._handle, at, scope, outcome, text)
 
@@ -157,7 +189,7 @@ class Writer:
     def decision(self, at: Where, decision: abi.Decision) -> None:
         self._library.rankscope_decision(self._handle, at, decision)
 
-    def failed_check(self, at: Where, rule: str, tensor: str, facts: Mapping[str, Value]) -> None:
+    def failed_check(self, at: Where, rule: str, tensor: str, facts: Facts) -> None:
         check = make(
             abi.FailedCheck,
             rule=encode(rule),

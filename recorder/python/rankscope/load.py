@@ -1,7 +1,5 @@
 """A trace's records and tensors for notebooks. The `rankscope` program does all the reading."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,5 +1,6 @@
 import pytest
-from rankscope.placements import axes, grid, rules
+from rankscope.frameworks import rules
+from rankscope.placements import axes, grid
 
 TEXT = "# Ranks é\n\nranks tp=2 cp=*  # the rest\nsequence zigzag\n"
 TEXT += "column *.qkv 2:1:1\nrow *.o partial\n"
@@ -36,6 +37,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("ranks dp=2\nsequence zigzag", "needs cp among the ranks"),
         ("ranks dp=2\nrow x", "need tp among the ranks"),
         ("ranks tp=2\ncolumn x 1:0", ":2: expected `column"),
+        ("ranks tp=2\nrow ^x$", ":2: bad sites filter .* is not a site"),
         ("ranks pp=2", "pp needs a line `layers"),
         pytest.param("#" * (rules.MOST_BYTES + 1), "over 1 MiB", id="huge"),
     ],

@@ -20,7 +20,10 @@ def _attach() -> None:
     if "rankscope" not in sys.modules:
         sys.modules["rankscope"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["rankscope"])
-    importlib.import_module("rankscope._process").attach_from_environment()
+    from rankscope._attach import attach
+    from rankscope._settings import settings_from_environment
+
+    attach(settings_from_environment())
 
 
 def _run_the_hidden_one() -> None:

@@ -1,23 +1,20 @@
-"""Places the tensors that flow between modules. Both kinds of layout build on this."""
-
-from __future__ import annotations
+"""Places the tensors that flow between modules. Every layout builds on this."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rankscope.layout import Axis, AxisRole, Call, Host, Phase, Piece, Placement, Role, Section
-from rankscope.placements.axes import (
-    MOST_AXES,
-    length_of,
-    local_piece,
-    split_blocks,
-    unknown_piece,
-)
-from rankscope.placements.batch import Batch, Form, SampleCounter
-from rankscope.placements.dtensor import DTensors, is_dtensor, local_of
-from rankscope.placements.grid import Grid
-from rankscope.placements.routers import as_choices
+from torch import Tensor, nn
+
+from .._abi import MAX_AXES
+from .._conventions import TensorNames
+from .._interface import Host
+from .._torch_private import own_parameters
+from ..layout import Axis, AxisRole, ModuleCall, Placed, Placement, Role, Section
+from .axes import length_of, local_piece, split_blocks, unknown_piece
+from .batch import Batch, SampleCounter, TokenShape
+from .dtensor import DTensors, is_dtensor, local_of
+from .grid import Grid
 
 
 class Split(NamedTuple):
@@ -36,7 +33,7 @@ class Split(NamedTuple):
 
 
 def is_output(name: str) -> bool:
-    return name.startswith("output")
+    return name.startswith(TensorNames.OUTPUT)
 
 
 def holds_lengths(name: str) -> bool:
@@ -44,7 +41,7 @@ def holds_lengths(name: str) -> bool:
     return "seqlen" in name or "seq_len" in name
 
 
-def _is_inside(call: Call | None, outer: Call | None) -> bool:
+def _is_inside(call: ModuleCall | None, outer: ModuleCall | None) -> bool:
     while call is not outer and call is not None:
         call = call.parent
     return call is outer
@@ -68,10 +65,10 @@ class Activations:
         # From a column layer up to the next row layer: the axis for each local width.
         self._region: dict[int, Axis] = {}
         # The innermost call that holds all of it. A recomputation may leave that call half-way.
-        self._region_call: Call | None = None
+        self._region_call: ModuleCall | None = None
 
     def begin(
-        self, model: Any, size: int, positions: Axis | None, replicas: tuple[int, int]
+        self, model: nn.Module, size: int, positions: Axis | None, replicas: tuple[int, int]
     ) -> None:
         self._region = {}
         samples = self._counter.take(model, size, *replicas)
@@ -82,7 +79,7 @@ class Activations:
             self._described = True
             self.host.describe(Section.LAYOUT, {"micro_batch_size": size})
 
-    def forget(self, module: Any) -> None:
+    def forget(self, module: nn.Module) -> None:
         """Modules are known by id, so that none is kept alive, and a new one may reuse an id."""
         self.splits.pop(id(module), None)
         self.saw_shards.discard(id(module))
@@ -105,18 +102,18 @@ class Activations:
     def scatter(self) -> tuple[int, int]:
         return self.grid.size("tp"), self.grid.index("tp")
 
-    def piece(self, tensor: Any, form: Form, columns: Axis | None = None) -> Piece:
+    def piece(self, tensor: Tensor, form: TokenShape, columns: Axis | None = None) -> Placed:
         """`columns` replaces the first column axis. What `tp` does not cut, it replicates."""
         axes = list(form.axes)
-        if len(axes) > MOST_AXES:
+        if len(axes) > MAX_AXES:
             return local_piece(tensor)
         if columns is not None:
             axes[axes.index(Axis())] = columns
         replicated = self.grid.names("tp") if columns is None and not form.scattered else ""
         placement = Placement(tuple(axes), replicated, row_projections=True)
-        return Piece(form.view(tensor), placement)
+        return Placed(form.view(tensor), placement)
 
-    def heads(self, tensor: Any, form: Form) -> Piece:
+    def heads(self, tensor: Tensor, form: TokenShape) -> Placed:
         """A tensor whose first column axis holds this rank's consecutive heads or features."""
         if self.grid.size("tp") == 1:
             return self.piece(tensor, form)
@@ -125,7 +122,7 @@ class Activations:
         size = form.view(tensor).shape[form.axes.index(Axis())]
         return self.piece(tensor, form, split_blocks([size], *self.scatter))
 
-    def place(self, call: Call, name: str, tensor: Any, form: Form | None) -> Piece:
+    def place(self, call: ModuleCall, name: str, tensor: Tensor, form: TokenShape | None) -> Placed:
         """Follows tensor parallelism from each column layer to the next row layer."""
         if self._region and not _is_inside(call, self._region_call):
             self._region = {}
@@ -137,15 +134,10 @@ class Activations:
         if form is None:
             return local_piece(local_of(tensor))
         if is_dtensor(tensor):
-            if (
-                form.folded
-                or form.shared is not None
-                or self.dtensors.outside(tensor)
-                != [name for name in ("cp", "dp") if self.grid.size(name) > 1]
-            ):
+            data = [name for name in ("cp", "dp") if self.grid.size(name) > 1]
+            if form.folded or form.shared is not None or self.dtensors.outside(tensor) != data:
                 return unknown_piece(local_of(tensor))
-            piece = self.dtensors.place(tensor, form.axes)
-            return piece._replace(placement=piece.placement._replace(row_projections=True))
+            return self.dtensors.place(tensor, form.axes).with_placement(row_projections=True)
         tensor = local_of(tensor)
         if form.scattered:
             self.saw_shards.add(id(call.module))
@@ -165,12 +157,17 @@ class Activations:
         return self.piece(tensor, form, axis) if len(columns) == 1 else self.heads(tensor, form)
 
     def _place_at_split(
-        self, call: Call, split: Split, output: bool, tensor: Any, form: Form, columns: list[int]
-    ) -> Piece:
+        self,
+        call: ModuleCall,
+        split: Split,
+        output: bool,
+        tensor: Any,
+        form: TokenShape,
+        columns: list[int],
+    ) -> Placed:
         if split.partial and output:
             piece = self.piece(tensor, form)
-            placement = piece.placement._replace(replicated_over="", partial_over=split.group)
-            return piece._replace(placement=placement)
+            return piece.with_placement(replicated_over="", partial_over=split.group)
         if split.kind != ("column" if output else "row") or math.prod(columns) != split.width:
             return self.piece(tensor, form)
         if output:
@@ -182,8 +179,8 @@ class Activations:
             return self.piece(tensor, form, split.axis)
         return self.heads(tensor, form) if len(split.axis.ranges) == 1 else unknown_piece(tensor)
 
-    def gradient(self, forward: Placement, gradient: Any) -> Piece:
-        """A gradient lies as its tensor does, except that each term of a sum gets all of it."""
+    def gradient(self, forward: Placement, gradient: Tensor) -> Placed:
+        """A gradient is placed as its tensor is, but that of a partial sum is replicated."""
         self._region = {}
         local = local_of(gradient)
         if forward.unknown:
@@ -196,14 +193,14 @@ class Activations:
         else:
             view = _unfolded(local, axes)
             groups = forward.replicated_over or forward.partial_over
-            piece = None if view is None else Piece(view, Placement(axes, groups))
+            piece = None if view is None else Placed(view, Placement(axes, groups))
         # A tensor that all samples share has one gradient for the whole microbatch.
         if piece is None or piece.placement.unknown:
             return local_piece(local)
         scale = piece.placement.scale * self.gradient_scale
-        return piece._replace(placement=piece.placement._replace(scale=scale, row_projections=True))
+        return piece.with_placement(scale=scale, row_projections=True)
 
-    def _place_dtensor_gradient(self, forward: tuple[Axis, ...], gradient: Any) -> Piece | None:
+    def _place_dtensor_gradient(self, forward: tuple[Axis, ...], gradient: Tensor) -> Placed | None:
         """It may be cut otherwise than its tensor, so start again from the uncut axes."""
         if len(forward) != gradient.ndim:
             return None
@@ -219,14 +216,14 @@ class Activations:
                 return None
         return self.dtensors.place(gradient, whole)
 
-    def record_routing(self, site: str, form: Form, choices: Any, margin: Any) -> Piece:
+    def record_routing(self, site: str, form: TokenShape, choices: Any, margin: Any) -> Placed:
         """Records the margins, and returns the choices. `form` is that of the router's scores."""
         piece = self.piece(margin.float().unsqueeze(-1), form)
-        self.host.record(piece._replace(role=Role.ACTIVATION), "margin", site, Phase.FORWARD)
-        return as_choices(self.piece(choices, form))
+        self.host.record_forward(piece._replace(role=Role.ACTIVATION), TensorNames.MARGIN, site)
+        return self.piece(choices, form)._replace(role=Role.CHOICE, name=TensorNames.CHOICES)
 
 
-def _unfolded(tensor: Any, axes: tuple[Axis, ...]) -> Any:
+def _unfolded(tensor: Tensor, axes: tuple[Axis, ...]) -> Any:
     """The view of a tensor that has these axes, or None."""
     if len(axes) == tensor.ndim + 1:
         first = length_of(axes[0].ranges)
@@ -239,12 +236,12 @@ def _unfolded(tensor: Any, axes: tuple[Axis, ...]) -> Any:
     return None if any(a.ranges and length_of(a.ranges) != size for a, size in sizes) else tensor
 
 
-def _is_table(module: Any) -> bool:
+def _is_table(module: nn.Module) -> bool:
     name = type(module).__name__.lower()
     return "rotary" in name or "rope" in name
 
 
-def _has_matrix(module: Any) -> bool:
+def _has_matrix(module: nn.Module) -> bool:
     """An uncut linear layer among cut ones may read either kind of tensor."""
-    weight = getattr(module, "_parameters", {}).get("weight")
+    weight = None if module is None else own_parameters(module).get("weight")
     return weight is not None and weight.ndim > 1

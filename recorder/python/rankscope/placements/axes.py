@@ -1,15 +1,13 @@
 """The ways in which layouts cut an axis, and the placements of tensors that hold no tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
-from rankscope.layout import Axis, AxisRole, Piece, Placement, Role
+from torch import Tensor
+
+from .._abi import MAX_AXES
+from ..layout import Axis, AxisRole, Placed, Placement, Role
 
 Ranges = tuple[tuple[int, int], ...]
-
-MOST_AXES = 8
 
 
 def length_of(ranges: Ranges) -> int:
@@ -63,27 +61,27 @@ def weight_axes(dimensions: int, cuts: dict[int, Axis] | None = None) -> tuple[A
     return tuple(axes)
 
 
-def unknown_piece(tensor: Any) -> Piece:
+def unknown_piece(tensor: Tensor) -> Placed:
     """A piece whose place in the whole is not known, which weakens a diff across layouts."""
-    if tensor.ndim > MOST_AXES:
-        tensor = tensor.flatten(MOST_AXES - 1)
-    return Piece(tensor, Placement(weight_axes(tensor.ndim), unknown=True))
+    if tensor.ndim > MAX_AXES:
+        tensor = tensor.flatten(MAX_AXES - 1)
+    return Placed(tensor, Placement(weight_axes(tensor.ndim), unknown=True))
 
 
-def local_piece(tensor: Any) -> Piece:
+def local_piece(tensor: Tensor) -> Placed:
     """A tensor that depends on the layout by nature, such as a microbatch's mean loss."""
     piece = unknown_piece(tensor)
-    return Piece(piece.tensor, Placement(piece.placement.axes), Role.LOCAL)
+    return Placed(piece.tensor, Placement(piece.placement.axes), Role.LOCAL)
 
 
-def flat_share(piece: Piece, first: int, last: int) -> list[Piece]:
+def flat_share(piece: Placed, first: int, last: int) -> list[Placed]:
     """The elements from `first` up to `last` in memory order, as at most three rectangles."""
     tensor, placement = piece.tensor, piece.placement
     if tensor.ndim not in (1, 2):
         whole = first == 0 and last == tensor.numel()
         return [piece if whole else unknown_piece(tensor.reshape(-1)[first:last])]
 
-    def cut(*spans: tuple[int, int]) -> Piece:
+    def cut(*spans: tuple[int, int]) -> Placed:
         view, axes = tensor, []
         for dimension, (axis, (start, count)) in enumerate(zip(placement.axes, spans, strict=True)):
             size = tensor.shape[dimension]

@@ -1,25 +1,26 @@
 """Numbers a microbatch's samples, and finds the token axes of the tensors made from it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankscope.layout import Axis, AxisRole
-from rankscope.placements.axes import Ranges, chunk, length_of
+import torch
+
+from .._conventions import TensorNames
+from ..layout import Axis, AxisRole
+from .axes import Ranges, chunk, length_of
 
 # What `explain` and `diff` call a model's arguments.
 _DATA_NAMES = {
-    **dict.fromkeys(("input_ids", "tokens", "token_ids", "idx", "ids"), "tokens"),
-    **dict.fromkeys(("labels", "targets", "target"), "labels"),
-    **dict.fromkeys(("position_ids", "positions", "pos_ids", "input_pos"), "positions"),
-    "attention_mask": "attention_mask",
-    "loss_mask": "loss_mask",
+    **dict.fromkeys(("input_ids", "tokens", "token_ids", "idx", "ids"), TensorNames.TOKENS),
+    **dict.fromkeys(("labels", "targets", "target"), TensorNames.LABELS),
+    **dict.fromkeys(("position_ids", "positions", "pos_ids", "input_pos"), TensorNames.POSITIONS),
+    "attention_mask": TensorNames.ATTENTION_MASK,
+    "loss_mask": TensorNames.LOSS_MASK,
 }
 
 
-class Form(NamedTuple):
+class TokenShape(NamedTuple):
     """A shape with its token axes found. The other axes are whole columns."""
 
     axes: tuple[Axis, ...]
@@ -30,7 +31,7 @@ class Form(NamedTuple):
     # The sample axis, if the tensor is the same for all samples and holds only one.
     shared: int | None = None
 
-    def view(self, tensor: Any) -> Any:
+    def view(self, tensor: torch.Tensor) -> Any:
         if self.folded:
             tensor = tensor.unflatten(0, self.folded)
         if self.shared is None:
@@ -49,7 +50,7 @@ class Batch(NamedTuple):
 
     def form(
         self, shape: Sequence[int], sequence_first: bool, scatter: tuple[int, int] = (1, 0)
-    ) -> Form | None:
+    ) -> TokenShape | None:
         """Finds samples and positions by their sizes. `scatter` is the TP size and index."""
         if self.positions is None or not shape:
             return None
@@ -66,13 +67,12 @@ class Batch(NamedTuple):
                     if (shape[sample], shape[position]) == (samples, length):
                         axes = [Axis()] * len(shape)
                         axes[sample], axes[position] = self.samples, positions
-                        return Form(
-                            tuple(axes), scattered, None, None if samples == self.size else sample
-                        )
+                        shared = None if samples == self.size else sample
+                        return TokenShape(tuple(axes), scattered, None, shared)
                 if shape[0] == samples * length and len(shape) <= 3:
                     step = -1 if sequence_first else 1
                     first, second = (samples, length)[::step]
-                    return Form(
+                    return TokenShape(
                         (*(self.samples, positions)[::step], *[Axis()] * (len(shape) - 1)),
                         scattered,
                         (first, second),
@@ -80,10 +80,10 @@ class Batch(NamedTuple):
                     )
         return None
 
-    def form_by_sample(self, shape: Sequence[int]) -> Form | None:
+    def form_by_sample(self, shape: Sequence[int]) -> TokenShape | None:
         if not shape or shape[0] != self.size:
             return None
-        return Form((self.samples, *[Axis()] * (len(shape) - 1)))
+        return TokenShape((self.samples, *[Axis()] * (len(shape) - 1)))
 
 
 class SampleCounter:
@@ -96,7 +96,7 @@ class SampleCounter:
     def __init__(self) -> None:
         self._seen: dict[int, int] = {}
 
-    def take(self, model: Any, size: int, replicas: int, replica: int) -> Axis:
+    def take(self, model: torch.nn.Module, size: int, replicas: int, replica: int) -> Axis:
         first = self._seen.get(id(model), 0)
         self._seen[id(model)] = first + size
         ranges: Ranges = ((first, size),)
@@ -108,11 +108,7 @@ class SampleCounter:
         self._seen.clear()
 
 
-def is_tensor(value: Any) -> bool:
-    return hasattr(value, "is_floating_point")
-
-
-def positional_names(model: Any) -> list[str]:
+def positional_names(model: torch.nn.Module) -> list[str]:
     try:
         parameters = inspect.signature(model.forward).parameters.values()
     except (TypeError, ValueError):
@@ -127,7 +123,7 @@ def name_arguments(
     found: dict[str, Any] = {}
 
     def add(name: str, value: Any, depth: int = 0) -> None:
-        if is_tensor(value):
+        if isinstance(value, torch.Tensor):
             found.setdefault(_DATA_NAMES.get(name, name), value)
         elif isinstance(value, Mapping) and depth < 2:
             for key, item in value.items():
@@ -141,14 +137,14 @@ def name_arguments(
     for name, value in kwargs.items():
         add(name, value)
     first = next(iter(found), None)
-    if first is not None and "tokens" not in found and first not in _DATA_NAMES.values():
+    if first is not None and TensorNames.TOKENS not in found and first not in _DATA_NAMES.values():
         tensor = found[first]
         if tensor.ndim == 2 and not tensor.is_floating_point():
-            found = {"tokens": found.pop(first), **found}
+            found = {TensorNames.TOKENS: found.pop(first), **found}
     return found
 
 
-def data_name(arguments: Mapping[str, Any], tensor: Any, given: str) -> str | None:
+def data_name(arguments: Mapping[str, Any], tensor: torch.Tensor, given: str) -> str | None:
     """One tensor can be passed as both tokens and labels. It is then the tokens."""
     for name in dict.fromkeys(_DATA_NAMES.values()):
         if arguments.get(name) is tensor:

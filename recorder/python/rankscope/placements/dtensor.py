@@ -1,23 +1,24 @@
 """Reads the placements that a DTensor carries, with no communication."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-from rankscope.layout import Axis, Piece, Placement
-from rankscope.placements.axes import chunk, length_of, unknown_piece
-from rankscope.placements.grid import Grid
+from torch import Tensor
+
+from .._torch_private import LOCAL_TENSOR
+from ..layout import Axis, Placed, Placement
+from .axes import chunk, length_of, unknown_piece
+from .grid import Grid
 
 
-def is_dtensor(tensor: Any) -> bool:
-    return hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements")
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, LOCAL_TENSOR) and hasattr(tensor, "placements")
 
 
-def local_of(tensor: Any) -> Any:
+def local_of(tensor: Tensor) -> Any:
     """The plain tensor inside a DTensor, or inside the result of an asynchronous collective."""
     if is_dtensor(tensor):
-        tensor = tensor._local_tensor
+        tensor = getattr(tensor, LOCAL_TENSOR)
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
@@ -49,17 +50,19 @@ class DTensors:
             self._meshes[mesh] = names, outside
         return self._meshes[mesh]
 
-    def outside(self, tensor: Any) -> list[str]:
+    def outside(self, tensor: Tensor) -> list[str]:
         return self._groups_of(tensor.device_mesh)[1]
 
-    def place(self, tensor: Any, whole: Sequence[Axis]) -> Piece:
+    def place(self, tensor: Tensor, whole: Sequence[Axis]) -> Placed:
         """Cuts `whole`, the axes of the DTensor's global shape, down to this rank's piece."""
         local, mesh = local_of(tensor), tensor.device_mesh
         names, here = self._groups_of(mesh)[0], mesh.get_coordinate()
         axes = list(whole)
         replicated, partial, scale = [], [], 1.0
         # A strided shard is cut from what the later mesh dimensions leave, as in FSDP over TP.
-        order = sorted(range(mesh.ndim), key=lambda i: _is_strided(tensor.placements[i]))
+        order = sorted(
+            range(mesh.ndim), key=lambda i: hasattr(tensor.placements[i], "split_factor")
+        )
         for i in order:
             how = tensor.placements[i]
             if not names[i]:
@@ -79,8 +82,4 @@ class DTensors:
         sizes = zip(axes, local.shape, strict=True)
         if any(axis.ranges and length_of(axis.ranges) != size for axis, size in sizes):
             return unknown_piece(local)
-        return Piece(local, Placement(tuple(axes), ",".join(replicated), ",".join(partial), scale))
-
-
-def _is_strided(placement: Any) -> bool:
-    return hasattr(placement, "split_factor")
+        return Placed(local, Placement(tuple(axes), ",".join(replicated), ",".join(partial), scale))

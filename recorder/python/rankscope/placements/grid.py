@@ -1,10 +1,10 @@
 """This rank's groups, one for each parallel dimension."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
-from rankscope.layout import Host, Section, Value
+from .._conventions import LayoutKeys
+from .._interface import Host
+from ..layout import Section, Value
 
 DIMENSIONS = ("tp", "cp", "dp", "pp", "ep")
 
@@ -40,7 +40,8 @@ class Grid:
         for name, ranks in self.groups.items():
             self._host.declare_group(name, ranks)
         sizes = {name: self.size(name) for name in DIMENSIONS}
-        self._host.describe(Section.LAYOUT, {**sizes, "sample_order": "local", **settings})
+        settings = {**sizes, LayoutKeys.SAMPLE_ORDER: LayoutKeys.LOCAL, **settings}
+        self._host.describe(Section.LAYOUT, settings)
         self._host.describe(Section.COORDINATES, {name: self.index(name) for name in DIMENSIONS})
 
 

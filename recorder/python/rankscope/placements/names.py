@@ -1,47 +1,39 @@
 """Site names that are the same in every layout."""
 
-from __future__ import annotations
+from collections.abc import Callable, Collection, Iterator
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from torch import nn
 
-# The attribute under which each kind of wrapper holds the module that it wraps.
-_HIDDEN = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-_WRAPPERS = {
-    "DistributedDataParallel",
-    "DataParallel",
-    "_BaseDataParallel",
-    "Float16Module",
-    "MegatronFSDP",
-    "DeepSpeedEngine",
-}
+from .._torch_private import children_of
 
 # Takes a container's site, the container, and a child's key and module; gives the child's key.
-Rename = Callable[[str, Any, str, Any], str]
+Rename = Callable[[str, nn.Module, str, nn.Module], str]
+# A module, its site and its parent.
+Member = tuple[nn.Module, str, nn.Module | None]
 
 
-def class_names(module: Any) -> set[str]:
+def class_names(module: nn.Module | None) -> set[str]:
     return {cls.__name__ for cls in type(module).__mro__}
 
 
-def walk(root: Any, rename: Rename) -> Iterator[tuple[Any, str, Any]]:
-    """Every module once, with its site and its parent, parents first. A wrapper adds no name."""
+def walk(root: nn.Module, rename: Rename, wrappers: Collection[str]) -> list[Member]:
+    """Every module once, parents first. A wrapper adds no name."""
     seen = set()
 
-    def visit(module: Any, site: str, parent: Any) -> Iterator[tuple[Any, str, Any]]:
+    def visit(module: nn.Module | None, site: str, parent: nn.Module | None) -> Iterator[Member]:
         if module is None or id(module) in seen:
             return
         seen.add(id(module))
         yield module, site, parent
-        wraps = not class_names(module).isdisjoint(_WRAPPERS)
-        for key, child in module._modules.items():
-            if key in _HIDDEN or (wraps and key == "module"):
+        classes = class_names(module)
+        for key, child in children_of(module).items():
+            if any(f"{kind}.{key}" in wrappers for kind in classes):
                 yield from visit(child, site, module)
             else:
                 name = rename(site, module, key, child)
                 yield from visit(child, f"{site}.{name}" if site else name, module)
 
-    return visit(root, "", None)
+    return list(visit(root, "", None))
 
 
 def is_within(site: str, ancestor: str) -> bool:

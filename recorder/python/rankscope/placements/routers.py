@@ -1,22 +1,16 @@
 """A router's choices and margins, by which `diff` tells a harmless flip from a misrouted token."""
 
-from __future__ import annotations
-
-from typing import Any
-
-from rankscope.layout import Piece, Role
+import torch
 
 
-def chosen_experts(routing_map: Any, top_k: int) -> Any:
+def chosen_experts(routing_map: torch.Tensor, top_k: int) -> torch.Tensor:
     """Each token's experts in ascending order. The number of experts stands for a dropped one."""
-    import torch
-
     experts = routing_map.shape[-1]
     numbers = torch.arange(experts, dtype=torch.int32, device=routing_map.device)
     return torch.where(routing_map, numbers, experts).topk(top_k, largest=False).values
 
 
-def gap(scores: Any, count: int) -> Any:
+def gap(scores: torch.Tensor, count: int) -> torch.Tensor:
     """How far the last of the `count` best scores is ahead of the next."""
     if count >= scores.shape[-1]:
         return scores.new_zeros(scores.shape[:-1])
@@ -24,7 +18,9 @@ def gap(scores: Any, count: int) -> Any:
     return (best[..., -2] - best[..., -1]).nan_to_num(posinf=0.0)
 
 
-def margin_within_groups(scores: Any, top_k: int, groups: int, chosen_groups: int) -> Any:
+def margin_within_groups(
+    scores: torch.Tensor, top_k: int, groups: int, chosen_groups: int
+) -> torch.Tensor:
     """The closer of the two decisions of a router that first picks groups of experts."""
     grouped = scores.unflatten(-1, (groups, -1))
     totals = grouped.topk(max(top_k // chosen_groups, 1)).values.sum(-1)
@@ -33,12 +29,8 @@ def margin_within_groups(scores: Any, top_k: int, groups: int, chosen_groups: in
     return gap(totals, chosen_groups).minimum(gap(left, top_k))
 
 
-def margin_of(scores: Any, choices: Any) -> Any:
+def margin_of(scores: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
     """0 where another rule than the best scores made the choices, by an unknown margin."""
     worst_chosen = scores.gather(-1, choices).amin(-1)
     best_refused = scores.scatter(-1, choices, float("-inf")).amax(-1)
     return (worst_chosen - best_refused).clamp(min=0).nan_to_num(posinf=0.0)
-
-
-def as_choices(piece: Piece) -> Piece:
-    return piece._replace(role=Role.CHOICE, name="choices")

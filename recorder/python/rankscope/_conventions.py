@@ -1,0 +1,43 @@
+"""The names that mean something to the reader, as formats/trace/conventions.h declares them."""
+
+
+class TensorNames:
+    INPUT = "input"
+    OUTPUT = "output"
+    GRAD_NORM = "grad_norm"
+    TOKENS = "tokens"
+    LABELS = "labels"
+    POSITIONS = "positions"
+    LOSS_MASK = "loss_mask"
+    ATTENTION_MASK = "attention_mask"
+    TOKEN_LOSSES = "token_losses"
+    CU_SEQLENS = "cu_seqlens"
+    CU_SEQLENS_PADDED = "cu_seqlens_padded"
+    CHOICES = "choices"
+    MARGIN = "margin"
+    EVALUATION = "eval."
+
+
+class MetricNames:
+    LOSS = "loss"
+    GRAD_NORM = "grad_norm"
+    COUNTED_TOKENS = "counted_tokens"
+    LIVE_BYTES = "live_bytes"
+    PEAK_BYTES = "peak_bytes"
+    SKIPPED = "skipped"
+
+
+class ScopeKeys:
+    SOURCE = "source"
+    GIVEN_NAN = "given_nan"
+
+
+class LayoutKeys:
+    SAMPLE_ORDER, LOCAL = "sample_order", "local"
+    PLACEMENTS, ASSUMED = "placements", "assumed"
+    GRADIENT_SCALE, OPEN = "gradient_scale", "open"
+
+
+EXPERT_SOURCES_GROUP = "expert_sources"
+SCRIPT_SITE = b"script"
+INDEX_RANGE_RULE = "index-range"

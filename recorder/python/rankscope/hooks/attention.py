@@ -1,0 +1,97 @@
+"""The back end that scaled_dot_product_attention chooses, and why it refuses the others."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._abi import Decision
+from .._writer import describe_backend
+from ..layout import Value
+from .context import Context
+from .values import is_readable, plain
+
+# By the number that PyTorch gives them.
+_SDPA_NAMES = {0: "math", 1: "flash", 2: "efficient", 3: "cudnn", 4: "overrideable"}
+_SWITCHES = {"flash": "flash", "cudnn": "cudnn", "efficient": "mem_efficient", "math": "math"}
+
+
+def _cpu_flash_refusals(query: Any, key: Any, value: Any, mask: Any, dropout: float) -> list[str]:
+    """PyTorch says why only for CUDA."""
+    tensors = (query, key, value)
+    reasons = {
+        f"dropout is {dropout:g}, and the CPU kernel has none": dropout > 0,
+        "query, key and value must have 4 dimensions": any(t.ndim != 4 for t in tensors),
+        "their head sizes differ": len({t.shape[-1] for t in tensors}) > 1,
+        "their batch sizes differ": len({t.shape[0] for t in tensors}) > 1,
+        "their last dimension is not contiguous": any(t.stride(-1) != 1 for t in tensors),
+        "the mask requires a gradient": mask is not None and mask.requires_grad,
+        "the mask must have 2 or 4 dimensions": mask is not None and mask.ndim not in (2, 4),
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def _cuda_refusals(name: str, arguments: Sequence[Any]) -> list[str]:
+    cuda = torch.backends.cuda
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        getattr(cuda, f"can_use_{name}_attention")(cuda.SDPAParams(*arguments), debug=True)
+    return [str(warning.message).partition(" (Triggered")[0] for warning in said]
+
+
+class Attention:
+    def __init__(self, context: Context):
+        self._context = context
+        self._known: dict[Any, Decision] = {}
+
+    def on_sdpa(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = [*args, *(None, 0.0, False)[len(args) - 3 :]]
+        tensors = [plain(tensor) for tensor in given[:4]]
+        if self._context.step_scope == 0 or not all(t is None or is_readable(t) for t in tensors):
+            return
+        if not self._context.supports(private.SDPA_CHOICE):
+            return
+        arguments = [*tensors, *given[4:], bool(kwargs.get("enable_gqa"))]
+        names = [name for name in _SWITCHES if tensors[0].is_cuda or name in ("flash", "math")]
+        allowed = [
+            n for n in names if getattr(torch.backends.cuda, f"{_SWITCHES[n]}_sdp_enabled")()
+        ]
+        shapes = [t is None or (t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors]
+        key = (*shapes, *arguments[4:], *allowed, tensors[0].device, self._context.grad_enabled)
+        if key not in self._known:
+            if len(self._known) > 1024:
+                self._known.clear()
+            self._known[key] = self._ask_sdpa(arguments, names, allowed)
+        self._context.writer.decision(self._context.here(), self._known[key])
+
+    def _ask_sdpa(self, arguments: list[Any], names: list[str], allowed: list[str]) -> Decision:
+        query, key, value, mask, dropout, causal, grouped = arguments
+        refusals: dict[str, list[str]] = {}
+        with torch.set_grad_enabled(self._context.grad_enabled):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    choice = private.choose_sdpa(*arguments[:6], enable_gqa=grouped)
+                chosen = _SDPA_NAMES.get(choice, "")
+            except RuntimeError:
+                chosen = ""
+            for name in names:
+                refusals[name] = [] if name in allowed else ["it is switched off"]
+                if name not in (chosen, "math") and query.is_cuda:
+                    refusals[name] = _cuda_refusals(name, arguments) or refusals[name]
+                elif name not in (chosen, "math"):
+                    refusals[name] += _cpu_flash_refusals(query, key, value, mask, dropout)
+                    refusals[name] = refusals[name] or ["PyTorch refuses these shapes or dtypes"]
+        problem: dict[str, Value] = {
+            "dtype": str(query.dtype).removeprefix("torch."),
+            "query": "x".join(map(str, query.shape)),
+            "key": "x".join(map(str, key.shape)),
+            "mask": "causal" if causal else "none" if mask is None else "explicit",
+            "dropout": float(dropout),
+        }
+        # One fused kernel in place of another is no fallback.
+        if chosen not in ("", "math"):
+            refusals = {chosen: [], **refusals}
+        return describe_backend(allowed, chosen, refusals, problem)

@@ -1,0 +1,142 @@
+"""The tensors that enter and leave a module. Each is fingerprinted once."""
+
+from typing import Any
+
+import torch
+
+from .. import _abi as abi
+from .._abi import Where
+from .._conventions import TensorNames
+from ..layout import Phase, Placed, Placement, Role
+from .backward import Backward, Watch
+from .checks import Checks
+from .context import Context
+from .frame import Frame
+from .values import is_readable, memory_key, plain, unplaced
+
+
+def _watch_in(notes: dict[Any, Any], tensor: torch.Tensor) -> Watch | None:
+    watch: Watch | None = notes.get(id(tensor))
+    return watch if watch is not None and watch.tensor() is tensor else None
+
+
+class Boundaries:
+    def __init__(self, context: Context, backward: Backward, checks: Checks):
+        self._context = context
+        self._backward = backward
+        self._checks = checks
+
+    def _place(self, frame: Frame, name: str, tensor: torch.Tensor) -> tuple[str, Placed | None]:
+        """The piece, and the name under which the layout was asked, if it was."""
+        if frame.unplaced or not is_readable(plain(tensor)):
+            return "", unplaced(tensor)
+        layout = self._context.layouts.of_module(frame.call.module)
+        return name, layout.activation(frame.call, name, tensor)
+
+    def _notes_on(self, frame: Frame, tensor: torch.Tensor) -> dict[Any, Any]:
+        microbatch = frame.at.microbatch
+        return self._context.memory.notes_on(
+            tensor, ~microbatch if frame.evaluating else microbatch
+        )
+
+    def take_input(
+        self, frame: Frame, asked: str, name: str, source_name: str, tensor: Any, is_data: bool
+    ) -> None:
+        context = self._context
+        if isinstance(tensor, torch.nn.Parameter):
+            return
+        if frame.leaf and tensor.ndim and not frame.reduction_length and not tensor.is_nested:
+            frame.reduction_length = tensor.shape[-1]
+        notes = self._notes_on(frame, tensor)
+        watch = _watch_in(notes, tensor)
+        if watch is not None:
+            watch.taken_by(frame)
+        conventional = self._checks.name_for(frame, source_name, is_data)
+        if "id" in notes and notes.get("conventional") == conventional:
+            frame.given.append(notes["id"])
+            frame.masked |= notes["masked"]
+            return
+        is_data = is_data and not tensor.requires_grad
+        at = Where.from_buffer_copy(frame.at)
+        if is_data:
+            at.phase, at.site = Phase.DATA, b"batch"
+        piece = None
+        if context.writer.wants_tensors(at):
+            if conventional is not None and conventional.startswith(TensorNames.CU_SEQLENS):
+                piece = unplaced(tensor)
+            else:
+                asked, piece = self._place(frame, asked, tensor)
+            if piece is None:
+                return
+            name = conventional or piece.name or name
+            flags = abi.TENSOR_MAYBE_MASKED if not is_data or frame.given else 0
+            if flags and not tensor.is_cpu and not tensor.requires_grad:
+                flags = abi.TENSOR_INFINITY_ALLOWED
+            role = Role.DATA if is_data else Role.ACTIVATION
+            frame.given.append(self._record(frame, at, name, piece, role, flags, notes))
+            frame.masked |= notes["masked"]
+            notes["conventional"] = conventional
+        if watch is None and self._expects_gradient(frame, tensor) and frame.parent is not None:
+            watch = notes[id(tensor)] = self._backward.watch(tensor, frame.parent, frame)
+            watch.taken_by(frame)
+            if piece is not None:
+                watch.names.append((frame, asked, name, piece.placement))
+
+    def _expects_gradient(self, frame: Frame, tensor: torch.Tensor) -> bool:
+        context = self._context
+        wanted = context.grad_enabled and context.step_scope != 0 and not frame.evaluating
+        return bool(wanted and tensor.requires_grad)
+
+    def _record(
+        self,
+        frame: Frame,
+        at: Where,
+        name: str,
+        piece: Placed,
+        role: Role,
+        flags: int,
+        notes: dict[Any, Any],
+    ) -> int:
+        context = self._context
+        name = TensorNames.EVALUATION + name if frame.evaluating else name
+        made = notes["id"] = context.record(at, name, piece, role, flags=flags)
+        notes["masked"] = bool(made and context.writer.saw.value & abi.SAW_ALLOWED_INFINITY)
+        return made
+
+    def give_output(
+        self,
+        frame: Frame,
+        name: str,
+        tensor: torch.Tensor,
+        placement: Placement | None = None,
+        alone: bool = False,
+    ) -> None:
+        context = self._context
+        notes = self._notes_on(frame, tensor)
+        asked, piece = "", None
+        if context.writer.wants_tensors(frame.at):
+            if placement is not None:
+                piece = Placed(plain(tensor), placement, Role.LOCAL if placement.unknown else None)
+            else:
+                asked, piece = self._place(frame, name, tensor)
+            if piece is None:
+                return
+            name = piece.name or name
+            # A leaf that makes -Inf out of finite values is at fault, unless that is its job.
+            masks = frame.masked or not frame.leaf or b"mask" in frame.name.lower()
+            masks = masks or (context.grad_enabled and not tensor.requires_grad)
+            flags = abi.TENSOR_MAYBE_MASKED * masks
+            key = notes.get("key")
+            notes["key"] = memory_key(piece)
+            if notes.get("id") == context.last_id != 0 and key == notes["key"]:
+                flags |= abi.TENSOR_SAME_AS_LAST
+            made = self._record(frame, frame.at, name, piece, Role.ACTIVATION, flags, notes)
+            if frame.parent is not None:
+                frame.parent.returned.append(made)
+        if self._expects_gradient(frame, tensor) and not isinstance(tensor, torch.nn.Parameter):
+            watch = _watch_in(notes, tensor)
+            if watch is None:
+                watch = notes[id(tensor)] = self._backward.watch(tensor, frame, frame)
+            watch.returned_by(frame, alone)
+            if piece is not None:
+                watch.names.append((frame, asked, name, piece.placement))

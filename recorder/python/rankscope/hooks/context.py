@@ -1,0 +1,224 @@
+"""What all hooks share: the current place, the recording of one tensor, and the guard."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .. import _abi as abi
+from .. import _torch_private as private
+from .._abi import Outcome, Where, encode
+from .._conventions import SCRIPT_SITE, TensorNames
+from .._settings import Identity, Settings
+from .._writer import Writer, describe_backend, describe_tensor, where
+from ..frameworks import all_frameworks
+from ..layout import Facts, Phase, Placed, Reduction, Refusals, Role, Section
+from .frame import Frame
+from .layouts import Layouts
+from .readbacks import Readbacks
+from .values import Memory, device_of, is_readable, message_of
+
+_Result = TypeVar("_Result")
+
+DTYPES = {getattr(torch, name, None): code for code, name in enumerate(abi.DTYPES, 1)}
+_MOST_DESCRIPTIONS = 8192
+# A call number holds the repetitions of one record above this bit.
+_REPEAT_SHIFT = 16
+
+
+class Context:
+    """Also the frameworks' `Host`."""
+
+    def __init__(self, writer: Writer, settings: Settings, identity: Identity):
+        self.active = True
+        self.writer = writer
+        self.settings = settings
+        self.frameworks = all_frameworks()
+        self.rank, self.world_size = identity
+        # What precedes the first forward pass counts as step 0, so that all ranks agree on it.
+        self.step = 0
+        self.step_scope = 0
+        self.microbatch = 0
+        self.loss_scale = 1.0
+        self.device_loss_scale: Any = None  # In its place, if only the device knows it.
+        self.grad_enabled = True  # As the job had it when it reached the hook.
+        self.stack: list[Frame] = []
+        # The operation in progress outside any module: loss, backward pass or optimizer.
+        self.top_level: Where | None = None
+        self.last_id = 0
+        self.thread = 0  # The one that calls the modules.
+        self.paused = False  # While a CUDA graph is captured, or a library makes a dry run.
+        self.readbacks = Readbacks()
+        self.memory = Memory()
+        self.layouts = Layouts(self)
+        self._descriptions: dict[Any, abi.Tensor] = {}
+        self._repeats: dict[Any, int] = {}
+        self._groups: dict[str, tuple[int, ...]] = {}
+        self._omissions: set[str] = set()
+
+    def run(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
+        """The guard: runs the recorder's code unseen by autograd, the compiler and the job's modes.
+
+        An error stops the recording, and never reaches the job.
+        """
+        if not self.active or self.paused:
+            return None
+        try:
+            compiler = private.compiler_callback()
+            self.grad_enabled = grad_enabled = torch.is_grad_enabled()
+            with private.without_torch_function():
+                if compiler is not None:
+                    private.set_eval_frame(None)
+                try:
+                    private.set_grad_enabled(False)
+                    if not private.dispatch_mode_count():
+                        return action(*args)
+                    with private.without_dispatch_modes():
+                        return action(*args)
+                finally:
+                    private.set_grad_enabled(grad_enabled)
+                    if compiler is not None:
+                        private.set_eval_frame(compiler)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+    def is_eager(self, or_compiled: bool = False) -> bool:
+        """The job computes on real tensors. Asked before `run`, which hides the tracers' modes."""
+        try:
+            watched = not or_compiled and private.compiler_callback() is not None
+            return self.active and not watched and not private.is_tracing()
+        except Exception as error:
+            self.fail(error)
+            return False
+
+    def fail(self, error: Exception) -> None:
+        """A lost record keeps the trace from being judged as complete."""
+        if not self.active:
+            return
+        self.active = False
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        why = f"{message_of(error)} ({last.filename}:{last.lineno})"
+        self.writer.count_lost()
+        self.writer.omit(f"everything after a point in step {self.step}", why)
+        said = f"rankscope: rank {self.rank} stops recording, and the job goes on. {why}"
+        print(said, file=sys.stderr)
+
+    def run_unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        paused, self.paused = self.paused, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.paused = paused
+
+    def at(self, phase: Phase, site: bytes = b"", microbatch: int = -1) -> Where:
+        return where(phase, self.step, site, self.step_scope, microbatch)
+
+    def here(self) -> Where:
+        """A copy of the current place."""
+        current = self.stack[-1].at if self.stack else self.top_level
+        if current is None:
+            return self.at(Phase.NONE, SCRIPT_SITE)
+        return Where.from_buffer_copy(current)
+
+    def end_top_level(self, outcome: int = Outcome.DONE, message: str = "") -> None:
+        at, self.top_level = self.top_level, None
+        if at is not None:
+            self.writer.end(at, at.scope, outcome, message)
+
+    def number_repeat(self, at: Where, name: str) -> None:
+        """Gives `at` another call number each time that it would name the same record."""
+        key = (at.site, name, at.phase, at.microbatch, at.virtual_stage, at.call, at.recompute_pass)
+        count = self._repeats[key] = self._repeats.get(key, -1) + 1
+        at.call += count << _REPEAT_SHIFT
+
+    def forget_step(self) -> None:
+        self._repeats.clear()
+        self.loss_scale, self.device_loss_scale = 1.0, None
+
+    def record(
+        self,
+        at: Where,
+        name: str,
+        piece: Placed,
+        role: Role,
+        *,
+        reduction: Reduction = Reduction.NONE,
+        flags: int = 0,
+        scale: float = 1.0,
+    ) -> int:
+        """The piece's own role wins. Returns 0 if nothing was recorded."""
+        tensor, placement = piece.tensor, piece.placement
+        if not is_readable(tensor) or tensor.dtype not in DTYPES or tensor.ndim > abi.MAX_AXES:
+            self.omit("tensors that are sparse, nested, complex, or on neither CPU nor CUDA")
+            return 0
+        key = (placement, tensor.shape, tensor.stride(), tensor.dtype)
+        described = self._descriptions.get(key)
+        if described is None:
+            if len(self._descriptions) == _MOST_DESCRIPTIONS:
+                self._descriptions.clear()
+            described = self._descriptions[key] = describe_tensor(*key[:3], DTYPES[tensor.dtype])
+        described.name = encode(name)
+        described.data = tensor.data_ptr()
+        described.role = role if piece.role is None else piece.role
+        described.reduction = reduction
+        described.scale = placement.scale * scale
+        described.device_kind, described.device_index, described.stream = device_of(tensor)
+        described.flags = (
+            flags
+            | abi.TENSOR_PLACEMENT_UNKNOWN * placement.unknown
+            | abi.TENSOR_ROW_PROJECTIONS * placement.row_projections
+            | abi.TENSOR_INFINITY_ALLOWED * placement.infinity_allowed
+        )
+        self.last_id = self.writer.tensor(at, described)
+        return self.last_id
+
+    def record_forward(self, piece: Placed, name: str, site: str) -> None:
+        at = self.here()
+        at.phase, at.site, at.microbatch = Phase.FORWARD, encode(site or "model"), self.microbatch
+        if self.stack and self.stack[-1].evaluating:
+            name = TensorNames.EVALUATION + name
+        self.number_repeat(at, name)
+        self.record(at, name, piece, Role.ACTIVATION)
+
+    def record_backend(
+        self, allowed: Sequence[str], chosen: str, refusals: Refusals, problem: Facts
+    ) -> None:
+        self.writer.decision(self.here(), describe_backend(allowed, chosen, refusals, problem))
+
+    def describe(self, section: Section, attributes: Facts) -> None:
+        self.writer.describe(section, attributes)
+
+    def declare_group(self, name: str, ranks: Sequence[int]) -> None:
+        if self._groups.get(name) != tuple(ranks):
+            self._groups[name] = tuple(ranks)
+            self.writer.declare_group(name, ranks)
+
+    def read_metric(self, name: str, scalar: torch.Tensor) -> None:
+        """It keeps its step, however late the device delivers it."""
+        at = self.at(Phase.NONE)
+        self.readbacks.read(scalar, functools.partial(self.writer.metric, at, name))
+
+    def omit(self, what: str, why: str = "") -> None:
+        """Says once, in the header and on standard error, what the trace lacks."""
+        if what not in self._omissions:
+            self._omissions.add(what)
+            self.writer.omit(what, why)
+            if self.rank == 0:
+                line = f"{what} ({why})" if why else what
+                print(f"rankscope: left out of the trace: {line}", file=sys.stderr)
+
+    def supports(self, feature: str) -> bool:
+        """This PyTorch has the private names for a feature. If not, the trace says so."""
+        if feature in private.missing:
+            self.omit(feature, private.missing[feature])
+        return feature not in private.missing
+
+
+private.never_compiled(Context.run)
+private.never_compiled(Context.run_unrecorded)
+private.never_compiled(Context.is_eager, nor_its_callees=True)
+private.never_compiled(Context.fail, nor_its_callees=True)

@@ -1,0 +1,1 @@
+"""The changes to PyTorch and the frameworks, one module for each job."""

@@ -1,0 +1,56 @@
+"""Applies the patches that the frameworks declare, each once the job has imported its module."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ... import _process
+from ..._imports import find_imported, when_imported
+from ..._interface import Patch
+from ...frameworks import all_frameworks
+from ..session import Session
+from .patcher import Patcher
+
+_patched_optimizers: set[type] = set()
+
+
+def patch(_: Patcher) -> None:
+    """Comes last, since these are not undone: one that fails costs only its own feature."""
+    for declared in all_frameworks().patches:
+        when_imported(declared.module, functools.partial(_apply, declared))
+
+
+def _apply(declared: Patch, module: ModuleType) -> None:
+    try:
+        with Patcher() as patcher:
+            for *owners, name in (path.split(".") for path in declared.names):
+                patcher.wrap(functools.reduce(getattr, owners, module), name, declared.hook)
+    except Exception as error:
+        _process.omissions[declared.omission] = str(error)
+        if _process.session is not None:
+            _process.session.omit(declared.omission, str(error))
+
+
+def patch_optimizers() -> None:
+    """Called for each new model, since a job may define subclasses long after the import."""
+    classes = [base for base in map(find_imported, all_frameworks().optimizers) if base]
+    with Patcher() as patcher:
+        for kind in classes:
+            classes += kind.__subclasses__()
+            if "step" in vars(kind) and kind not in _patched_optimizers:
+                patcher.wrap(kind, "step", _step)
+                _patched_optimizers.add(kind)
+
+
+def _step(session: Session, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if session.steps.in_framework_step:
+        return step(*args, **kwargs)
+    session.run(session.weights.record_reduced)
+    session.steps.in_framework_step = True
+    try:
+        result = step(*args, **kwargs)
+    finally:
+        session.steps.in_framework_step = False
+    session.run(session.steps.mark_updated)
+    return result

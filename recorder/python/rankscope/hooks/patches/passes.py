@@ -1,0 +1,72 @@
+"""Sees module calls and backward passes, and keeps out of CUDA graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ... import _process
+from .. import lifetime
+from ..session import Session
+from .patcher import Patcher
+
+
+def patch(patcher: Patcher) -> None:
+    call = torch.nn.Module.__call__
+
+    def _rankscope_call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call(self, *args, **kwargs)
+        if not _process.started:
+            lifetime.start()
+        session = _process.session
+        if session is None or not session.is_eager():
+            return call(self, *args, **kwargs)
+        frame = session.run(session.enter, self, args, kwargs)
+        if frame is None:
+            return call(self, *args, **kwargs)
+        if frame.depth == 1:
+            session.switch_operators(True)
+        try:
+            result = call(self, *args, **kwargs)
+        except BaseException as error:
+            session.run(session.forward.abandon, frame, error)
+            raise
+        session.run(session.forward.leave, frame, result)
+        return result
+
+    patcher.replace(torch.nn.Module, "__call__", _rankscope_call)
+    patcher.wrap(torch.autograd, "backward", _backward)
+    patcher.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
+    patcher.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_end)
+
+
+def _backward(
+    session: Session, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not session.run(session.forward.passes.begin_backward, tensors):
+        return backward(tensors, *args, **kwargs)
+    try:
+        backward(tensors, *args, **kwargs)
+    except BaseException as error:
+        session.run(session.backward.end, error)
+        raise
+    session.run(session.backward.end)
+    session.run(session.poll)
+
+
+def _capture_begin(
+    session: Session, begin: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A fingerprint launched during a capture would become part of the job's graph."""
+    session.run(session.omit, "the work inside CUDA graphs")
+    session.paused = True
+    return begin(*args, **kwargs)
+
+
+def _capture_end(session: Session, end: Callable[..., Any], graph: torch.cuda.CUDAGraph) -> Any:
+    try:
+        return end(graph)
+    finally:
+        session.paused = False

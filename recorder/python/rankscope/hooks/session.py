@@ -1,0 +1,124 @@
+"""One process's recording: the hooks, wired together."""
+
+import signal
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._abi import DeathKind
+from .._settings import Identity, Settings
+from .._writer import Writer
+from ..layout import Section
+from . import versions
+from .attention import Attention
+from .backward import Backward
+from .collectives import Collectives
+from .context import Context
+from .forward import Forward
+from .frame import Frame
+from .models import Models
+from .operators import Operators
+from .steps import Steps
+from .values import message_of
+from .weights import Weights
+
+_MOST_FRAMES = 64
+# How gloo, NCCL and the store report that another rank has gone.
+_PEER_FAILURES = ("closed by peer", "reset by peer", "remote process exited", "ncclremoteerror")
+
+
+def _kind_of(error: BaseException) -> DeathKind:
+    text = str(error).lower()
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return DeathKind.OUT_OF_MEMORY
+    peer = isinstance(error, RuntimeError) and any(mark in text for mark in _PEER_FAILURES)
+    return DeathKind.PEER_FAILURE if peer else DeathKind.EXCEPTION
+
+
+class Session(Context):
+    def __init__(
+        self, writer: Writer, settings: Settings, identity: Identity, on_model: Callable[[], None]
+    ):
+        super().__init__(writer, settings, identity)
+        self.dead = False
+        self._described_cuda = False
+        self.describe(Section.LIBRARIES, versions.libraries(self.frameworks.packages))
+        self.models = Models(self, on_model)
+        self.collectives = Collectives(self, self._before_transfer)
+        self.weights = Weights(self, self.models)
+        self.backward = Backward(self, self.collectives.poll)
+        self.steps = Steps(self, self.weights, self.backward)
+        self.forward = Forward(self, self.models, self.steps, self.backward)
+        self.attention = Attention(self)
+        wanted = settings.operator_steps or settings.operator_sites
+        self._operators = Operators(self) if wanted and self.supports(private.OPERATORS) else None
+        self.steps.on_end += [self.poll, self.describe_cuda]
+
+    def switch_operators(self, computing: bool) -> None:
+        """Outside `run`, which takes the modes off the stack."""
+        try:
+            if self._operators is not None:
+                self._operators.switch(computing and self.active)
+        except Exception as error:
+            self.fail(error)
+
+    def enter(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Frame | None:
+        self.poll()
+        return self.forward.enter(module, args, kwargs)
+
+    def poll(self) -> None:
+        self.collectives.poll()
+        self.readbacks.poll()
+
+    def describe_cuda(self) -> None:
+        if not self._described_cuda and torch.cuda.is_initialized():
+            self._described_cuda = True
+            self.describe(Section.LIBRARIES, versions.cuda_libraries())
+            self.describe(Section.HARDWARE, versions.cuda_device())
+
+    def _before_transfer(self) -> None:
+        """A later pipeline stage receives before it calls a module."""
+        if self.stack or self.backward.running:
+            return
+        self.end_top_level()
+        if self.grad_enabled and self.steps.updated:
+            self.steps.before_training()
+
+    def record_death(self, error: BaseException) -> None:
+        if isinstance(error, SystemExit):
+            # torch.multiprocessing.spawn catches a worker's exception, and then exits.
+            if not error.code or error.__context__ is None:
+                return
+            error = error.__context__
+        if self.dead:
+            return
+        self.dead = True
+        self.run(self.poll)
+        self.run(self.describe_cuda)
+        stack = [
+            (frame.f_code.co_name, frame.f_code.co_filename, line or 0)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_name not in private.MODULE_CALL_FRAMES
+            and not frame.f_globals.get("__name__", "").startswith("rankscope.")
+        ][::-1][:_MOST_FRAMES]
+        if isinstance(error, KeyboardInterrupt):
+            self.writer.death(
+                self.here(), DeathKind.SIGNAL, "KeyboardInterrupt", stack, signal.SIGINT
+            )
+        else:
+            self.writer.death(self.here(), _kind_of(error), message_of(error), stack)
+
+    def finish(self, complete: bool) -> None:
+        self.switch_operators(False)
+        self.run(self.describe_cuda)
+        if complete and not self.dead:
+            self.run(self.steps.end)
+        self.run(self.readbacks.finish)
+        self.collectives.stop()
+        self.active = False
+
+
+private.never_compiled(Session.switch_operators, nor_its_callees=True)

@@ -1,0 +1,126 @@
+"""An operation's class follows from what its module does, whatever it is called."""
+
+import collections
+import functools
+
+import pytest
+import torch
+from rankscope.hooks.classes import class_of_module
+from torch import nn
+from torch.nn import functional
+
+from tests.pytorch import tiny
+from tests.pytorch.launch import run
+from tests.pytorch.reading import classes_by_site
+
+MODEL = """
+def {helper}(scores):
+    return scores.softmax(-1)
+
+class {Attention}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.{qkv} = nn.Linear(8, 24)
+        self.{dropout} = nn.Dropout(0)
+
+    def forward(self, x):
+        query, key, value = self.{qkv}(x).chunk(3, -1)
+        return self.{dropout}({helper}(query @ key.mT)) @ value
+
+class {Gelu}(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+class {Router}(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid().topk(8).values
+
+class {Norm}(nn.LayerNorm):
+    pass
+
+class {Model}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.{attention} = {Attention}()
+        self.{gelu} = {Gelu}()
+        self.{relu} = nn.ReLU()
+        self.{router} = {Router}(8, 9)
+        self.{norm} = {Norm}(8)
+        self.{head} = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.{relu}(self.{gelu}(self.{attention}(x)))
+        return self.{head}(self.{norm}(self.{router}(x)))
+
+model = {Model}()
+"""
+# Each name of the twin suggests another class.
+TWIN = {"helper": "relu", "Attention": "Norm", "Gelu": "Dropout", "Router": "ReLU"}
+TWIN |= {"Norm": "SoftmaxAttention", "Model": "Loss", "qkv": "gelu", "dropout": "softmax"}
+TWIN |= {"attention": "norm", "gelu": "router", "relu": "attention", "router": "dropout"}
+TWIN |= {"norm": "relu", "head": "qkv"}
+
+
+def train_as(names):
+    space = {"torch": torch, "nn": nn, "__name__": "job"}
+    exec(MODEL.format(**names), space)
+    tiny.train(space["model"], lambda step: space["model"](torch.ones(2, 4, 8)).sum())
+
+
+def test_a_model_and_its_renamed_twin_record_equal_classes(tmp_path):
+    own = classes_by_site(run(train_as, {n: n for n in TWIN}, trace=tmp_path / "a").trace)
+    twin = classes_by_site(run(train_as, TWIN, trace=tmp_path / "b").trace)
+    assert own == {
+        **{site: {"OTHER"} for site in ("model", "norm", "head", "optimizer")},
+        **{site: {"SOFTMAX"} for site in ("router", "loss")},
+        "attention": {"ATTENTION"},
+        "attention.qkv": {"KEY_PROJECTION"},
+        "attention.dropout": {"DROPOUT"},
+        "gelu": {"SMOOTH_RELU"},
+        "relu": {"RELU"},
+    }
+    assert twin == {".".join(TWIN.get(n, n) for n in site.split(".")): own[site] for site in own}
+
+
+def test_operators_have_their_own_classes(tmp_path):
+    run(tiny.plain, trace=tmp_path, operator_steps="1")
+    classes = classes_by_site(tmp_path)
+    assert classes["blocks.0.attn"] == {"ATTENTION", "OTHER"}
+    assert classes["blocks.0.mlp.1"] == {"SMOOTH_RELU"}
+    assert classes["loss"] == {"SOFTMAX", "OTHER"}
+    assert "UNSTATED" not in set().union(*classes.values())
+
+
+class Given(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class AroundASoftmax(Given):
+    def forward(self, x):
+        return torch.matmul(self.function(x), x)
+
+
+KNOWN = {
+    "ATTENTION": [nn.MultiheadAttention(4, 2), AroundASoftmax(nn.Softmax(-1))],
+    "SOFTMAX": [nn.Softmax(-1), nn.LogSoftmax(-1), nn.CrossEntropyLoss(), nn.NLLLoss()],
+    "RELU": [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.PReLU(), Given(functional.relu)],
+    "SMOOTH_RELU": [nn.GELU(), nn.SiLU(), nn.Mish(), Given(functools.partial(functional.gelu))],
+    "GATE": [nn.MaxPool2d(2), nn.Hardtanh(), nn.Threshold(0, 0), nn.Softshrink()],
+    "DROPOUT": [nn.Dropout(), nn.Dropout2d()],
+    "OTHER": [
+        *(nn.Linear(2, 2), nn.Tanh(), nn.RMSNorm(2), nn.Embedding(2, 2), Given(nn.ReLU())),
+        nn.Sequential(collections.OrderedDict(attention=nn.MultiheadAttention(4, 2))),
+    ],
+}
+
+
+@pytest.mark.parametrize("expected", KNOWN)
+def test_the_classes_of_pytorchs_modules(expected):
+    assert {str(m): class_of_module(m).name for m in KNOWN[expected]} == dict.fromkeys(
+        map(str, KNOWN[expected]), expected
+    )
