@@ -47,7 +47,7 @@ BELOW = {
     "viewer/profile": ["viewer/model"],
     "viewer/logs": ["viewer/model/backends", "viewer/model/collectives"],
     "viewer/check": ["viewer/findings", "viewer/model/backends", "formats/dataset"],
-    "viewer/import": ["formats/trace"],
+    "viewer/import": ["viewer/model/collectives"],
     "viewer/export": ["viewer/explain", "viewer/profile", "formats/checkpoint"],
     "viewer/report": ["viewer/profile"],
     "viewer/cli": [

@@ -220,6 +220,18 @@ TEST_F(ForeignJob, ARunThatRecordedNothingIsNotClean) {
   EXPECT_EQ(diffed().verdict, Verdict::inconclusive);
 }
 
+TEST_F(ForeignJob, ARunWhoseHooksCouldNotBeInstalledSaysWhy) {
+  {
+    FakeRank job(folder / "b", 0, 1);
+    rankscope_omit(job.recorder().get(), "everything", "torch._C._x is missing");
+    job.recorder().close(0);
+  }
+  const Report report = explained();
+  EXPECT_EQ(report.verdict, Verdict::inconclusive);
+  EXPECT_EQ(report.findings.at(0).severity, Severity::warning);
+  EXPECT_THAT(report.findings.at(0).message, HasSubstr("everything (torch._C._x is missing)"));
+}
+
 TEST_F(ForeignJob, ASilentFallbackFromTheRequestedBackEndIsAnError) {
   {
     FakeRank job(folder / "b", 0, 1);
@@ -241,6 +253,7 @@ TEST_F(ForeignJob, ASilentFallbackFromTheRequestedBackEndIsAnError) {
 TEST(Words, ListsRunsAndCounts) {
   EXPECT_EQ(name_ranks({0, 1, 2, 3, 5, 6, 9}), "ranks 0-3, 5, 6, 9");
   EXPECT_EQ(counted(48697, "launch"), "48,697 launches");
+  EXPECT_EQ(with_commas(-123456), "-123,456");
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -18,8 +19,6 @@ namespace {
 bool is_named(const Record& record, std::string_view name) {
   return record.tensor().name() == name && record.tensor().has_fingerprint();
 }
-
-std::string site_of(const Event& event) { return event.record->site(); }
 
 Clue describe_bad_mask(const StepView& view, const std::vector<Event>& masks) {
   Clue clue = clue_at(view, masks, Kind::contract);
@@ -55,7 +54,7 @@ std::string list_text(const std::vector<int64_t>& values) {
 }
 
 // The offsets at which positions restart in the microbatch's real tokens, and their total; if every
-// context-parallel rank's piece is there.
+// context-parallel rank's shard is there.
 std::optional<std::vector<int64_t>> restarts_of_positions(const StepView& view,
                                                           const Event& boundaries) {
   const auto own = std::ranges::find_if(boundaries.rank_step->records(), [&](const Record& record) {
@@ -68,7 +67,7 @@ std::optional<std::vector<int64_t>> restarts_of_positions(const StepView& view,
   Ranks ranks{boundaries.rank()};
   if (group != nullptr) ranks.assign(group->ranks().begin(), group->ranks().end());
   std::map<int64_t, int64_t> positions;
-  size_t pieces = 0;
+  size_t shards = 0;
   for (const Shard& shard : view.assembly.find(TensorKey::of(*own))->shards) {
     for (const Event& copy : shard.copies) {
       if (copy.record->microbatch() != own->microbatch() ||
@@ -80,10 +79,10 @@ std::optional<std::vector<int64_t>> restarts_of_positions(const StepView& view,
       for (size_t i = 0; i < keys.size(); ++i) {
         if (keys[i] >= 0) positions[keys[i]] = (*values)[i];
       }
-      ++pieces;
+      ++shards;
     }
   }
-  if (pieces != ranks.size()) return std::nullopt;
+  if (shards != ranks.size()) return std::nullopt;
   std::vector<int64_t> restarts;
   int64_t offset = 0;
   std::optional<int64_t> previous;
@@ -108,7 +107,7 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
   const int64_t local_rows =
       tokens == nullptr ? -1 : std::ssize(row_keys(tokens->tensor().placement()));
   const bool split = view.run.parallel_size("cp") > 1;
-  // An honest shard-local boundary cannot pass the shard's end; a global one nearly always does.
+  // Offsets built from one shard end within its rows. Those of the whole batch nearly never do.
   const bool local = split && (offsets.empty() || offsets.back() <= local_rows);
   const auto expected = event.tensor().name() == trace::tensor_names::cu_seqlens
                             ? restarts_of_positions(view, event)
@@ -144,9 +143,20 @@ bool repeats_one_sample(const std::vector<std::vector<int64_t>>& microbatches,
          std::ranges::count(microbatches, first) == std::ssize(microbatches);
 }
 
+class RepeatedData {
+ public:
+  std::vector<Clue> operator()(const StepView& view, bool repeats);
+
+ private:
+  // A dataset of one repeated sample rightly makes all ranks read the same.
+  std::optional<std::vector<int64_t>> first_tokens_;
+  bool varies_ = false;
+  bool ranks_differ_ = false;
+};
+
 }  // namespace
 
-// Within [0, 1], x * x equals x only at the ends.
+// Elements in (0, 1] sum to their count only if each is 1.
 bool is_binary(const trace::Fingerprint& print) {
   const auto ones = static_cast<double>(print.count() - print.zero_count());
   return print.count() == 0 ||
@@ -163,8 +173,7 @@ std::vector<Clue> find_bad_masks(const StepView& view) {
     if (print.zero_count() == print.count() && mask.record->phase() != trace::PHASE_DATA)
       empty.push_back(mask);
   }
-  if (!bad.empty())
-    clues.push_back(describe_bad_mask(view, group_events(view, bad, site_of).front()));
+  if (!bad.empty()) clues.push_back(describe_bad_mask(view, at_first_site(view, bad)));
 
   std::vector<Event> negative;
   for (const Event& losses : find_tensors(view, trace::tensor_names::token_losses)) {
@@ -173,10 +182,8 @@ std::vector<Clue> find_bad_masks(const StepView& view) {
       negative.push_back(losses);
   }
   if (!negative.empty()) {
-    Finding& finding = clues
-                           .emplace_back(clue_at(
-                               view, group_events(view, negative, site_of).front(), Kind::contract))
-                           .finding;
+    Finding& finding =
+        clues.emplace_back(clue_at(view, at_first_site(view, negative), Kind::contract)).finding;
     finding.message =
         fmt::format("A token's loss is {:.4g} on {}, and cross-entropy is never negative",
                     negative.front().fingerprint().min(), who(view, finding.ranks));
@@ -230,7 +237,7 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
     }
   }
   if (bad.empty()) return {};
-  std::vector<Event> events = group_events(view, bad, site_of).front();
+  std::vector<Event> events = at_first_site(view, bad);
   Clue clue = clue_at(view, events, Kind::contract);
   Finding& finding = clue.finding;
   const Flaw& flaw = flaws[events.front().record];
@@ -253,7 +260,7 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
   return {std::move(clue)};
 }
 
-std::vector<Clue> RepeatedData::examine(const StepView& view) {
+std::vector<Clue> RepeatedData::operator()(const StepView& view, bool /*repeats*/) {
   if (view.run.parallel_size("dp") == 1 || ranks_differ_ || !view.step.finished()) return {};
   for (const RankStep& rank_step : view.step.rank_steps) {
     const trace::Group* group = find_group(rank_step.header(), "dp");
@@ -292,5 +299,7 @@ std::vector<Clue> RepeatedData::examine(const StepView& view) {
   }
   return {};
 }
+
+Detector repeated_data_detector() { return RepeatedData(); }
 
 }  // namespace rankscope::analysis

@@ -7,18 +7,17 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
 
-constexpr std::string_view index_rule = trace::index_range_rule;
-
 int64_t fact(const Event& check, std::string_view key, int64_t otherwise = -1) {
   return find_integer(check.record->failed_check().evidence(), key).value_or(otherwise);
 }
 
-// Ranks meet different offenders first. The one earliest in the batch is the same in any layout.
+// Each rank reports its own first bad id. The earliest in the batch is the same in any layout.
 Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   std::ranges::stable_sort(checks, {}, [](const Event& check) {
     return std::tuple(fact(check, "sample"), fact(check, "position"),
@@ -47,9 +46,11 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
            fact(check, "position") != fact(first, "position");
   });
 
-  Finding finding{.kind = Kind::index_out_of_range,
-                  .ranks = ranks_of(checks),
-                  .place = place_of(*first.record)};
+  Clue clue{{.kind = Kind::index_out_of_range,
+             .ranks = ranks_of(checks),
+             .place = place_of(*first.record)},
+            time};
+  Finding& finding = clue.finding;
   const int64_t id = fact(first, "id");
   const int64_t size = fact(first, "vocab_size");
   const int64_t padded = fact(first, "padded_vocab_size");
@@ -64,7 +65,7 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
     finding.message = fmt::format("The {} at {} is outside the vocabulary of {}",
                                   is_token(first) ? "token id" : "label", where, size);
     finding.advice = "Check that the data was tokenised with the model's tokenizer.";
-    return {std::move(finding), time};
+    return clue;
   }
   finding.message = fmt::format("{} {} at {} is outside the vocabulary of {}",
                                 is_token(first) ? "Token id" : "Label", id, where, size);
@@ -81,6 +82,7 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   if (const Ranks others = without(all, finding.ranks); !others.empty()) {
     finding.details.push_back(fmt::format("Other ids are out of range on {}.", name_ranks(others)));
     finding.evidence.emplace_back("ranks_with_other_bad_ids", others);
+    clue.candidates = others;
   }
   if (id >= size && id < padded) {
     finding.details.push_back(
@@ -99,7 +101,11 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
                 "The data was probably tokenised for another vocabulary, of at least {} entries. "
                 "Use the model's tokenizer, or the right vocabulary size.",
                 largest + 1);
-  return {std::move(finding), time};
+  return clue;
+}
+
+std::pair<std::string_view, std::string_view> site_and_kernel(const Event& launch) {
+  return {launch.record->site(), launch.record->launch().kernel()};
 }
 
 std::string facts_of(const Attributes& attributes) {
@@ -148,8 +154,9 @@ std::vector<Clue> find_failed_checks(const StepView& view) {
   std::vector<Clue> clues;
   const auto key = [](const Event& event) {
     const std::string& rule = event.record->failed_check().rule();
-    return rule == index_rule && fact(event, "vocab_size") > 0 ? std::string()
-                                                               : rule + " " + event.record->site();
+    return rule == trace::index_range_rule && fact(event, "vocab_size") > 0
+               ? std::string()
+               : rule + " " + event.record->site();
   };
   for (const auto& checks : group_events(view, find_events(view, &Record::has_failed_check), key)) {
     if (key(checks.front()).empty()) {
@@ -157,12 +164,9 @@ std::vector<Clue> find_failed_checks(const StepView& view) {
       continue;
     }
     const trace::FailedCheck& check = checks.front().record->failed_check();
-    Finding& finding =
-        clues
-            .emplace_back(
-                clue_at(view, checks,
-                        check.rule() == index_rule ? Kind::index_out_of_range : Kind::contract))
-            .finding;
+    const Kind kind =
+        check.rule() == trace::index_range_rule ? Kind::index_out_of_range : Kind::contract;
+    Finding& finding = clues.emplace_back(clue_at(view, checks, kind)).finding;
     finding.message =
         check.message().empty() ? "The check " + check.rule() + " failed" : check.message();
     finding.evidence = evidence_of(check.evidence());
@@ -177,10 +181,7 @@ std::vector<Clue> find_failed_checks(const StepView& view) {
 std::vector<Clue> find_illegal_launches(const StepView& view) {
   std::vector<Clue> clues;
   const auto refused = [](const Record& record) { return !record.launch().error().empty(); };
-  const auto key = [](const Event& event) {
-    return event.record->site() + " " + event.record->launch().kernel();
-  };
-  for (const auto& launches : group_events(view, find_events(view, refused), key)) {
+  for (const auto& launches : group_events(view, find_events(view, refused), site_and_kernel)) {
     const trace::Launch& launch = launches.front().record->launch();
     Finding& finding = clues.emplace_back(clue_at(view, launches, Kind::launch_config)).finding;
     finding.message =
@@ -207,6 +208,36 @@ std::vector<Clue> find_illegal_launches(const StepView& view) {
   return clues;
 }
 
+// A device reports these long after their launch has returned.
+std::vector<Clue> find_failed_kernels(const StepView& view) {
+  std::vector<Event> failed;
+  for (const RankStep& rank_step : view.step.rank_steps) {
+    for (const Record& record : rank_step.records()) {
+      if (record.completion().outcome() != trace::OUTCOME_FAILED) continue;
+      const Record* launch = rank_step.find(record.id());
+      if (launch != nullptr && launch->has_launch()) failed.push_back({&rank_step, launch});
+    }
+  }
+  std::vector<Clue> clues;
+  for (const auto& launches : group_events(view, failed, site_and_kernel)) {
+    const Event& first = launches.front();
+    const std::string& kernel = first.record->launch().kernel();
+    const std::string& error = first.rank_step->end_of(*first.record)->completion().message();
+    Finding& finding = clues.emplace_back(clue_at(view, launches, Kind::crash)).finding;
+    // Kernels on other streams may have been running too.
+    finding.confidence = Confidence::likely;
+    finding.message =
+        fmt::format("The kernel {} failed on {}: {}", kernel, who(view, finding.ranks), error);
+    finding.details = {
+        "It is the first that the GPU did not finish. The call that reported the error came later, "
+        "and only noticed it."};
+    finding.evidence = {{"kernel", kernel}, {"error", error}};
+    finding.advice =
+        "Check the indices and sizes that it is given. compute-sanitizer names the line.";
+  }
+  return clues;
+}
+
 std::vector<Clue> find_backend_problems(const StepView& view) {
   std::vector<Clue> clues;
   const auto troubled = [](const Record& record) {
@@ -219,10 +250,8 @@ std::vector<Clue> find_backend_problems(const StepView& view) {
   for (const auto& decisions : group_events(view, find_events(view, troubled), key)) {
     const trace::Decision& decision = decisions.front().record->decision();
     const bool none = decision.chosen().empty();
-    Finding& finding = clues
-                           .emplace_back(clue_at(view, decisions,
-                                                 none ? Kind::no_backend : Kind::backend_fallback))
-                           .finding;
+    const Kind kind = none ? Kind::no_backend : Kind::backend_fallback;
+    Finding& finding = clues.emplace_back(clue_at(view, decisions, kind)).finding;
     describe_candidates(decisions.front(), finding);
     finding.evidence.emplace_back("requested", decision.requested());
     if (none) {

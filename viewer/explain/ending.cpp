@@ -6,57 +6,40 @@
 #include <algorithm>
 #include <csignal>
 #include <functional>
-#include <set>
 #include <utility>
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
-#include "viewer/explain/fates.h"
+#include "viewer/explain/process_ends.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
 
-using Group = std::vector<const Fate*>;
+using Ends = std::vector<const ProcessEnd*>;
 
 // With no timeout to go by, ranks that have waited this long for a silent one count as hanging.
 constexpr double hang_seconds = 2;
 // The same for ranks that all sit in an operation, with nobody waiting.
 constexpr double lone_hang_seconds = 5;
 
-Group select(const Group& fates, const std::function<bool(const Fate&)>& wanted) {
-  Group chosen;
-  for (const Fate* fate : fates) {
-    if (wanted(*fate)) chosen.push_back(fate);
+Ends select(const Ends& ends, const std::function<bool(const ProcessEnd&)>& wanted) {
+  Ends chosen;
+  for (const ProcessEnd* end : ends) {
+    if (wanted(*end)) chosen.push_back(end);
   }
   return chosen;
 }
 
-Ranks ranks_of(const Group& fates) {
+Ends with_ranks(const Ends& ends, const Ranks& ranks) {
+  return select(ends, [&](const ProcessEnd& end) { return has_rank(ranks, end.rank); });
+}
+
+Ranks ranks_of(const Ends& ends) {
   Ranks ranks;
-  for (const Fate* fate : fates) add_rank(ranks, fate->rank);
+  for (const ProcessEnd* end : ends) add_rank(ranks, end->rank);
   return ranks;
 }
-
-bool was_asked_to_stop(const Fate& fate) {
-  const auto signal = fate.death ? fate.death->death().signal() : 0;
-  return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT;
-}
-
-// Frameworks abort or throw when a collective times out, which makes a victim look like a cause.
-bool gave_up(const Fate& fate) {
-  return fate.timed_out ||
-         (fate.death && fate.death->death().kind() == trace::DEATH_KIND_PEER_FAILURE) ||
-         (!fate.awaited.empty() && fate.death &&
-          (fate.death->death().kind() == trace::DEATH_KIND_EXCEPTION ||
-           fate.death->death().signal() == SIGABRT));
-}
-
-bool died_by_itself(const Fate& fate) {
-  return fate.death && !was_asked_to_stop(fate) && !gave_up(fate);
-}
-
-bool vanished(const Fate& fate) { return !fate.death && !fate.process->close; }
 
 std::string signal_name(uint32_t signal) {
   constexpr std::pair<int, std::string_view> names[] = {
@@ -67,14 +50,6 @@ std::string signal_name(uint32_t signal) {
     if (static_cast<uint32_t>(number) == signal) return std::string(name);
   }
   return fmt::format("signal {}", signal);
-}
-
-// Hooks see nothing from the last update to the next module call, and that weight is not at fault.
-bool is_between_steps(const Fate& fate) {
-  if (!fate.work || fate.inside_work || fate.work.record->phase() != trace::PHASE_OPTIMIZER)
-    return false;
-  const Record* update = fate.work.rank_step->operation_of(*fate.work.record);
-  return update != nullptr && has_inferred_inputs(*update);
 }
 
 // Where the path within an installed Python package begins; 0 for any other file.
@@ -92,30 +67,22 @@ std::string describe_frame(const trace::Frame& frame, size_t path_start) {
   return frame.function().empty() ? at : fmt::format("{} ({})", frame.function(), at);
 }
 
-std::string doing(const Fate& fate) {
-  if (!fate.work) return "outside any recorded operation";
-  if (is_between_steps(fate)) return "in the script, after the optimizer's step";
-  const Record& record = *fate.work.record;
-  if (!fate.inside_work) return "after " + record.site();
-  if (record.has_collective())
-    return fmt::format("in {} at {}", describe(record.collective()), record.site());
-  return fmt::format("in {} at {}", record.scope_begin().name(), record.site());
-}
-
-class Narrator {
+// Words the finding for each way in which a run can end.
+class EndingWriter {
  public:
-  Narrator(const Run& run, Group stopped) : run_(run), stopped_(std::move(stopped)) {}
+  EndingWriter(const Run& run, Ends stopped, const WaitGraph& graph)
+      : run_(run), stopped_(std::move(stopped)), graph_(graph) {}
 
-  [[nodiscard]] Finding death(Group dead) const {
+  [[nodiscard]] Finding death(Ends dead) const {
     // Those that died of the same thing in the same place; the earliest first.
-    std::ranges::stable_sort(dead, {}, [](const Fate* fate) {
-      return std::pair(fate->death->step(), fate->seen_until_ns);
+    std::ranges::stable_sort(dead, {}, [](const ProcessEnd* end) {
+      return std::pair(end->death->step(), end->seen_until_ns);
     });
-    const Fate& first = *dead.front();
+    const ProcessEnd& first = *dead.front();
     const trace::Death& death = first.death->death();
-    std::erase_if(dead, [&](const Fate* fate) {
-      return fate->death->death().kind() != death.kind() ||
-             fate->death->death().signal() != death.signal() || doing(*fate) != doing(first);
+    std::erase_if(dead, [&](const ProcessEnd* end) {
+      return end->death->death().kind() != death.kind() ||
+             end->death->death().signal() != death.signal() || doing(*end) != doing(first);
     });
     Finding finding = about(dead, Kind::crash);
     if (death.kind() == trace::DEATH_KIND_SIGNAL) {
@@ -146,7 +113,7 @@ class Narrator {
     return finding;
   }
 
-  [[nodiscard]] Finding kill(const Group& killed) const {
+  [[nodiscard]] Finding kill(const Ends& killed) const {
     Finding finding = about(killed, Kind::crash);
     finding.message = fmt::format("{} vanished {}, with no time to record why", who(finding.ranks),
                                   doing(*killed.front()));
@@ -161,9 +128,9 @@ class Narrator {
     return finding;
   }
 
-  [[nodiscard]] Finding hang(const Group& silent, const Group& waiting) const {
+  [[nodiscard]] Finding hang(const Ends& silent, const Ends& waiting) const {
     Finding finding = about(silent, Kind::hang);
-    const Fate& first = *silent.front();
+    const ProcessEnd& first = *silent.front();
     const bool left = first.process->close && !first.death;
     finding.message =
         left ? fmt::format("{} exited while others still waited for it", who(finding.ranks))
@@ -172,8 +139,9 @@ class Narrator {
     if (!left)
       finding.details.push_back(
           fmt::format("It recorded nothing for {}.", seconds_text(first.idle_seconds())));
-    add_waits(waiting, finding);
-    if (std::ranges::none_of(waiting, &Fate::timed_out)) finding.confidence = Confidence::likely;
+    add_waits(finding);
+    if (std::ranges::none_of(waiting, &ProcessEnd::timed_out))
+      finding.confidence = Confidence::likely;
     finding.advice = left ? "Make all ranks run the same number of steps."
                           : fmt::format(
                                 "Take a stack of process {} on {} while it hangs. The ranks that "
@@ -182,23 +150,22 @@ class Narrator {
     return finding;
   }
 
-  [[nodiscard]] Finding deadlock(const Group& waiting) const {
-    const bool cycle =
-        std::ranges::any_of(waiting, [](const Fate* fate) { return !fate->awaited.empty(); });
+  [[nodiscard]] Finding deadlock(const Ends& waiting) const {
+    const bool cycle = !graph_.awaited().empty();
     Finding finding{.kind = Kind::hang,
                     .confidence = Confidence::likely,
                     .place = place_of(*waiting.front()->calls.front().record)};
     finding.message = cycle ? "Ranks wait for each other in different collectives"
                             : "Every member entered a collective that never finished";
-    finding.evidence.emplace_back("candidate_ranks", ranks_of(waiting));
-    add_waits(waiting, finding);
+    leave_open(finding, graph_.waiting());
+    add_waits(finding);
     finding.advice = cycle
                          ? "Make all ranks call their groups' collectives in the same order."
                          : "The calls match, so suspect the network, a device or a frozen process.";
     return finding;
   }
 
-  [[nodiscard]] Finding stop_from_outside(const Group& signalled) const {
+  [[nodiscard]] Finding stop_from_outside(const Ends& signalled) const {
     Finding finding{
         .kind = Kind::crash, .confidence = Confidence::likely, .victims = ranks_of(stopped_)};
     if (signalled.front()->work)
@@ -215,12 +182,12 @@ class Narrator {
     return finding;
   }
 
-  [[nodiscard]] Finding bare_exit(const Group& exited) const {
+  [[nodiscard]] Finding bare_exit(const Ends& exited) const {
     Finding finding = about(exited, Kind::exception);
     finding.confidence = Confidence::unknown;
     finding.message = fmt::format("The run exited with code {}, and the trace does not show why",
                                   exited.front()->process->close->exit_code());
-    finding.evidence.emplace_back("candidate_ranks", std::exchange(finding.ranks, {}));
+    leave_open(finding, finding.ranks);
     finding.victims.clear();
     finding.advice = "Read the job's log.";
     return finding;
@@ -233,10 +200,10 @@ class Narrator {
     return text;
   }
 
-  [[nodiscard]] Finding about(const Group& culprits, Kind kind) const {
+  [[nodiscard]] Finding about(const Ends& culprits, Kind kind) const {
     Finding finding{.kind = kind, .ranks = ranks_of(culprits)};
     finding.victims = without(ranks_of(stopped_), finding.ranks);
-    const Fate& first = *culprits.front();
+    const ProcessEnd& first = *culprits.front();
     if (!first.work) {
       if (first.death) finding.place = place_of(*first.death);
       return finding;
@@ -279,108 +246,102 @@ class Narrator {
     finding.details.push_back(fmt::format("Backtrace: {}", fmt::join(shown, " < ")));
   }
 
-  static void add_waits(const Group& waiting, Finding& finding) {
-    std::map<std::pair<std::string, Ranks>, Ranks> waits;
-    for (const Fate* fate : waiting) {
-      const Record& call = *fate->calls.back().record;
-      add_rank(
-          waits[{fmt::format("{} at {}", describe(call.collective()), call.site()), fate->awaited}],
-          fate->rank);
-    }
-    std::vector<std::string> direct;
+  // The details show only waits for the ranks at fault.
+  void add_waits(Finding& finding) const {
     std::vector<std::string> all;
-    for (const auto& [wait, ranks] : waits) {
-      all.push_back(fmt::format("Waiting{}: {}, in {}.",
-                                wait.second.empty() ? "" : " for " + name_ranks(wait.second),
-                                name_ranks(ranks), wait.first));
-      const bool for_culprit =
-          finding.ranks.empty() || without(wait.second, finding.ranks) != wait.second;
-      if (for_culprit && direct.size() < 3) direct.push_back(all.back());
+    size_t shown = 0;
+    for (const auto& [absent, text] : graph_.describe()) {
+      all.push_back(text);
+      const bool for_culprit = finding.ranks.empty() || without(absent, finding.ranks) != absent;
+      if (for_culprit && shown++ < 3) finding.details.push_back(text);
     }
-    finding.details.insert(finding.details.end(), direct.begin(), direct.end());
     finding.evidence.emplace_back("waits", all);
   }
 
   const Run& run_;
-  Group stopped_;
+  Ends stopped_;
+  const WaitGraph& graph_;
 };
 
-// Ranks that others wait for, and that wait for nobody themselves.
-Group holding_up(const Group& everyone, const Group& waiting) {
-  Ranks awaited;
-  for (const Fate* fate : waiting) {
-    for (const int64_t rank : fate->awaited) add_rank(awaited, rank);
+// Other ranks with an open call may have lost their last records, so their waits are only possible.
+WaitGraph wait_graph(const Ends& everyone, const Ends& waiting) {
+  WaitGraph graph;
+  for (const ProcessEnd* end : everyone) {
+    if (!end->calls.empty()) graph.add_possible_wait(end->rank);
   }
-  return select(everyone, [&](const Fate& fate) {
-    return has_rank(awaited, fate.rank) && fate.calls.empty();
-  });
+  for (const ProcessEnd* end : waiting) {
+    const Record& call = *end->calls.back().record;
+    graph.add_wait(end->rank, end->awaited,
+                   fmt::format("{} at {}", describe(call.collective()), call.site()));
+  }
+  return graph;
 }
 
-std::optional<Finding> find_failure(const Run& run, const Group& everyone, const Group& stopped) {
-  const Narrator narrator(run, stopped);
-  if (const Group dead = select(stopped, died_by_itself); !dead.empty())
-    return narrator.death(dead);
+std::optional<Finding> find_failure(const Run& run, const Ends& everyone, const Ends& stopped) {
+  const Ends waiting = select(stopped, [](const ProcessEnd& end) { return !end.calls.empty(); });
+  const WaitGraph graph = wait_graph(everyone, waiting);
+  const EndingWriter writer(run, stopped, graph);
+  if (const Ends dead = select(stopped, died_by_itself); !dead.empty()) return writer.death(dead);
 
-  const Group waiting = select(stopped, [](const Fate& fate) { return !fate.calls.empty(); });
-  const Group silent = holding_up(everyone, waiting);
-  const bool timed_out = std::ranges::any_of(waiting, &Fate::timed_out);
+  const Ends silent = with_ranks(everyone, graph.sinks().certain);
+  const bool timed_out = std::ranges::any_of(waiting, &ProcessEnd::timed_out);
   const bool waited_long = std::ranges::any_of(
-      waiting, [](const Fate* fate) { return fate->idle_seconds() > hang_seconds; });
-  // It outlived its last record by so long that it was stuck, and did not die there.
-  const Group stuck = select(silent, [&](const Fate& fate) {
-    return fate.closed_well() || fate.idle_seconds() > hang_seconds ||
-           (timed_out && (fate.idle_seconds() > 0.3 || !vanished(fate)));
+      waiting, [](const ProcessEnd* end) { return end->idle_seconds() > hang_seconds; });
+  // A rank that lived on long after its last record was stuck there. It did not die there.
+  const Ends stuck = select(silent, [&](const ProcessEnd& end) {
+    return ended_well(*end.process) || end.idle_seconds() > hang_seconds ||
+           (timed_out && (end.idle_seconds() > 0.3 || !vanished(end)));
   });
-  if (!stuck.empty() && (timed_out || waited_long)) return narrator.hang(stuck, waiting);
+  if (!stuck.empty() && (timed_out || waited_long)) return writer.hang(stuck, waiting);
 
-  const Group lone = select(stopped, [](const Fate& fate) {
-    return fate.calls.empty() && fate.inside_work && fate.idle_seconds() > lone_hang_seconds;
+  const Ends lone = select(stopped, [](const ProcessEnd& end) {
+    return end.calls.empty() && end.inside_work && end.idle_seconds() > lone_hang_seconds;
   });
-  if (lone.size() == stopped.size()) return narrator.hang(lone, {});
+  if (lone.size() == stopped.size()) return writer.hang(lone, {});
 
   // A launcher gives the survivors a signal first, and kills only those too slow to die of it.
-  Group gone = select(stopped, [&](const Fate& fate) { return vanished(fate) && !fate.alive; });
+  Ends gone = select(stopped, [&](const ProcessEnd& end) { return vanished(end) && !end.alive; });
   // A kill from outside catches the ranks wherever they happen to be.
   const bool all_at_once =
-      gone.size() == everyone.size() && std::ranges::any_of(gone, [&](const Fate* fate) {
-        return !fate->calls.empty() || doing(*fate) != doing(*gone.front());
+      gone.size() == everyone.size() && std::ranges::any_of(gone, [&](const ProcessEnd* end) {
+        return !end->calls.empty() || doing(*end) != doing(*gone.front());
       });
-  if (const Group blocking = select(gone, [&](const Fate& fate) { return fate.awaited.empty(); });
+  if (const Ends blocking =
+          select(gone, [&](const ProcessEnd& end) { return end.awaited.empty(); });
       !blocking.empty())
     gone = blocking;
-  const auto by_time = [](const Fate* fate) { return fate->seen_until_ns; };
+  const auto by_time = [](const ProcessEnd* end) { return end->seen_until_ns; };
   // After a time-out, only a rank that fell silent well before it can be its cause.
-  if (const Group late = select(waiting, &Fate::timed_out); !late.empty()) {
+  if (const Ends late = select(waiting, &ProcessEnd::timed_out); !late.empty()) {
     const uint64_t timeout = std::ranges::min(late, {}, by_time)->seen_until_ns;
-    gone =
-        select(gone, [&](const Fate& fate) { return fate.seen_until_ns + 500'000'000 < timeout; });
+    gone = select(gone,
+                  [&](const ProcessEnd& end) { return end.seen_until_ns + 500'000'000 < timeout; });
   }
   if (!gone.empty() && !(all_at_once && !waited_long)) {
     const uint64_t first = std::ranges::min(gone, {}, by_time)->seen_until_ns;
-    return narrator.kill(
-        select(gone, [&](const Fate& fate) { return fate.seen_until_ns < first + 200'000'000; }));
+    return writer.kill(select(
+        gone, [&](const ProcessEnd& end) { return end.seen_until_ns < first + 200'000'000; }));
   }
   if (timed_out || waited_long)
-    return silent.empty() ? narrator.deadlock(waiting) : narrator.hang(silent, waiting);
+    return silent.empty() ? writer.deadlock(waiting) : writer.hang(silent, waiting);
 
-  if (const Group signalled = select(stopped, was_asked_to_stop); !signalled.empty())
-    return narrator.stop_from_outside(signalled);
-  if (!gone.empty()) return narrator.stop_from_outside(gone);
-  const Group exited =
-      select(stopped, [](const Fate& fate) { return fate.process->close.has_value(); });
-  if (!exited.empty()) return narrator.bare_exit(exited);
+  if (const Ends signalled = select(stopped, was_asked_to_stop); !signalled.empty())
+    return writer.stop_from_outside(signalled);
+  if (!gone.empty()) return writer.stop_from_outside(gone);
+  const Ends exited =
+      select(stopped, [](const ProcessEnd& end) { return end.process->close.has_value(); });
+  if (!exited.empty()) return writer.bare_exit(exited);
   return std::nullopt;
 }
 
 // The rank at fault may be one whose end the trace does not show. Those that only waited for it, or
 // failed in a collective with it, are then no cause.
-void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnesses,
+void weigh_unseen_ends(const Run& run, const Ends& stopped, const Ends& observed,
                        Finding& finding) {
-  Ranks unseen = without(ranks_of(stopped), ranks_of(witnesses));
-  for (const int64_t rank : run.missing_ranks()) add_rank(unseen, rank);
+  Ranks unseen = without(ranks_of(stopped), ranks_of(observed));
+  add_ranks(unseen, run.missing_ranks());
   if (unseen.empty()) return;
-  const Group blamed =
-      select(stopped, [&](const Fate& fate) { return has_rank(finding.ranks, fate.rank); });
+  const Ends blamed = with_ranks(stopped, finding.ranks);
   if (without(finding.ranks, unseen) != finding.ranks) {
     finding.confidence = std::max(finding.confidence, Confidence::likely);
     finding.details.emplace_back("Its last records are missing, so it may have got further.");
@@ -388,7 +349,7 @@ void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnes
   }
   const bool on_its_own =
       blamed.size() < finding.ranks.size() || finding.kind == Kind::out_of_memory ||
-      std::ranges::any_of(blamed, [](const Fate* fate) { return fate->calls.empty(); });
+      std::ranges::any_of(blamed, [](const ProcessEnd* end) { return end->calls.empty(); });
   if (on_its_own) return;
   finding.details.insert(finding.details.begin(),
                          fmt::format("Taken alone, the other ranks suggest: {}.", finding.message));
@@ -399,34 +360,35 @@ void weigh_unseen_ends(const Run& run, const Group& stopped, const Group& witnes
   finding.advice = fmt::format(
       "Read the log of {}, and copy all files of the trace from every host, with the .ring files.",
       name_ranks(unseen));
-  for (const int64_t rank : finding.ranks) add_rank(unseen, rank);
+  add_ranks(unseen, finding.ranks);
   leave_open(finding, unseen);
 }
 
 }  // namespace
 
 Ending examine_ending(const Run& run) {
-  const Fates fates(run);
-  Group everyone;
-  for (const Fate& fate : fates.all()) everyone.push_back(&fate);
-  const Group stopped = select(everyone, [](const Fate& fate) { return !fate.closed_well(); });
+  const ProcessEnds ends(run);
+  Ends everyone;
+  for (const ProcessEnd& end : ends.all()) everyone.push_back(&end);
+  const Ends stopped =
+      select(everyone, [](const ProcessEnd& end) { return !ended_well(*end.process); });
   Ending ending{.stopped = ranks_of(stopped)};
-  ending.interrupted = std::ranges::any_of(everyone, [](const Fate* fate) {
-    return fate->process->close && fate->process->close->interrupted();
+  ending.interrupted = std::ranges::any_of(everyone, [](const ProcessEnd* end) {
+    return end->process->close && end->process->close->interrupted();
   });
   if (stopped.empty()) return ending;
 
   // Without its ring, a trace that merely lost its tail looks just like a kill.
-  const Group witnesses = select(stopped, [](const Fate& fate) {
-    return !vanished(fate) || fate.process->heartbeat_unix_ns != 0;
+  const Ends observed = select(stopped, [](const ProcessEnd& end) {
+    return !vanished(end) || end.process->heartbeat_unix_ns != 0;
   });
-  if (!witnesses.empty()) ending.failure = find_failure(run, everyone, witnesses);
+  if (!observed.empty()) ending.failure = find_failure(run, everyone, observed);
   if (ending.failure) {
-    weigh_unseen_ends(run, stopped, witnesses, *ending.failure);
+    weigh_unseen_ends(run, stopped, observed, *ending.failure);
     return ending;
   }
-  const bool running = std::ranges::any_of(stopped, &Fate::alive);
-  ending.doubt = lack_of_evidence(
+  const bool running = std::ranges::any_of(stopped, &ProcessEnd::alive);
+  ending.gap = lack_of_evidence(
       running ? "The job is still running"
               : fmt::format("The trace does not show how {} ended", name_ranks(ending.stopped)),
       running ? "Ask again later." : "Copy the whole folder, with its .ring files.");

@@ -11,7 +11,7 @@ struct Ending {
   // The crash, exception or hang that ended the run, if one did.
   std::optional<Finding> failure;
   // Why a run without a failure still cannot be called healthy.
-  std::optional<Finding> doubt;
+  std::optional<Finding> gap;
   // Ranks that did not get to a normal end.
   Ranks stopped;
   bool interrupted = false;

@@ -4,16 +4,15 @@
 #include <functional>
 #include <set>
 
-#include "viewer/explain/batch.h"
-#include "viewer/explain/non_finite.h"
-#include "viewer/explain/sums.h"
+#include "viewer/explain/detectors.h"
+#include "viewer/explain/loss_scaler.h"
 
 namespace rankscope::analysis {
 
 class Examiner {
  public:
   // The run must outlive this.
-  explicit Examiner(const Run& run) : run_(run) {}
+  explicit Examiner(const Run& run);
 
   // The step's findings in logical time. Steps come in order, and each warning or note comes once.
   std::vector<Clue> examine(const StepView& view);
@@ -30,31 +29,18 @@ class Examiner {
   [[nodiscard]] const std::vector<Series>& series() const { return series_; }
 
  private:
-  void excuse_skipped_step(const StepView& view, std::vector<Clue>& clues);
   void add_consequences(const StepView& view, std::vector<Clue>& clues) const;
   void conclude(std::vector<Finding>& findings);
 
   const Run& run_;
+  std::vector<Detector> detectors_;
+  LossScaler loss_scaler_;
   std::optional<uint64_t> healthy_pattern_;
-  Trends trends_;
-  Reductions reductions_;
-  RepeatedData repeated_data_;
-  std::set<std::pair<Kind, Severity>> said_;
-  // Steps that the loss scaler skipped, and what overflowed in the last step if it was one of them.
-  std::vector<int64_t> skipped_;
-  std::optional<Finding> last_overflow_;
-  std::string first_overflow_;
+  std::set<std::pair<Kind, Severity>> reported_;
   int64_t tensors_ = 0;
   int64_t pending_ = 0;
   std::vector<Finding> doubts_;
   std::vector<Series> series_;
 };
-
-// Says which of the trace's attempts the report is about.
-void name_attempt(Report& report, const Run& run, size_t attempts);
-
-// Says what the run's step and site filters left in, and what its recorder could not see, if either
-// applies.
-std::optional<Finding> note_filters(const Run& run);
 
 }  // namespace rankscope::analysis

@@ -9,17 +9,16 @@
 
 #include "formats/base/parallel.h"
 #include "formats/trace/origin.h"
-#include "formats/trace/record_head.h"
+#include "formats/trace/record_bodies.h"
 #include "formats/trace/wall_clock.h"
 #include "viewer/explain/ending.h"
 #include "viewer/explain/examiner.h"
+#include "viewer/explain/explain.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
 namespace rankscope::analysis {
 namespace {
-
-namespace field = trace::field;
 
 constexpr uint32_t alarming = trace::ANOMALY_NON_FINITE | trace::ANOMALY_FAILURE;
 constexpr int64_t no_step = std::numeric_limits<int64_t>::max();
@@ -108,12 +107,13 @@ Sign last_sign(const Run& run, size_t index) {
   std::set<uint64_t> done;
   run.reader().read_encoded(index, chunks, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
     const trace::RecordHead head(bytes);
-    if (head.kind == field::record::collective && head.step == sign.step) calls.push_back(head.id);
-    if (head.kind == field::record::collective || head.kind == field::record::scope_begin)
+    if (head.kind == Record::kCollective && head.step == sign.step) calls.push_back(head.id);
+    if (head.kind == Record::kCollective || head.kind == Record::kScopeBegin)
       sign.unix_ns = std::max(sign.unix_ns, trace::unix_ns_of(process.header, head.time_ns));
-    static_assert(field::scope_end::outcome == field::completion::outcome);
-    if ((head.kind == field::record::scope_end || head.kind == field::record::completion) &&
-        trace::find_field(head.body, field::scope_end::outcome).value == trace::OUTCOME_DONE)
+    if ((head.kind == Record::kScopeEnd &&
+         trace::ScopeEndView{head.body}.outcome == trace::OUTCOME_DONE) ||
+        (head.kind == Record::kCompletion &&
+         trace::CompletionView{head.body}.outcome == trace::OUTCOME_DONE))
       done.insert(head.id);
     return !head.malformed;
   });
@@ -125,10 +125,7 @@ Sign last_sign(const Run& run, size_t index) {
 // the first to fall silent.
 std::vector<Sign> last_signs(const Run& run) {
   std::vector<size_t> stopped = run.processes();
-  std::erase_if(stopped, [&](size_t index) {
-    const auto& close = run.process(index).close;
-    return close && (close->exit_code() == 0 || close->interrupted());
-  });
+  std::erase_if(stopped, [&](size_t index) { return ended_well(run.process(index)); });
   std::vector<Sign> signs(stopped.size());
   parallel_for(signs.size(), [&](size_t i) { signs[i] = last_sign(run, stopped[i]); });
   std::ranges::sort(signs);
@@ -136,7 +133,7 @@ std::vector<Sign> last_signs(const Run& run) {
 }
 
 // Every rank if the step is small. Otherwise the first suspects, each with its smaller groups.
-Run around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_records) {
+Run ranks_around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_records) {
   uint64_t records = 0;
   for (const size_t index : run.processes())
     records += estimate_records(run.process(index), suspects.front().step);
@@ -162,12 +159,12 @@ std::optional<Finding> first_error(const Run& part, int64_t step) {
   if (trimmed_steps(part).contains(step)) return std::nullopt;
   const StepView view(part, step);
   std::vector<Clue> clues = Examiner(part).examine(view);
-  if (clues.empty() || clues.front().finding.severity != Severity::error) return std::nullopt;
+  if (clues.empty() || !is_error(clues.front())) return std::nullopt;
   return std::move(clues.front().finding);
 }
 
 // Among some of the ranks, a finding may rest on the absence of the others.
-bool stands(const Run& run, const Run& part, const std::optional<Finding>& finding) {
+bool holds_for_whole_run(const Run& run, const Run& part, const std::optional<Finding>& finding) {
   if (!finding || part.ranks() == run.ranks()) return finding.has_value();
   return !finding->ranks.empty() && without(finding->ranks, part.ranks()).empty();
 }
@@ -204,9 +201,10 @@ std::optional<Report> look_at_trouble(const Run& run, uint64_t most_records) {
     const std::vector<Sign> signs = first_signs(run, from, range->second);
     if (signs.empty()) continue;
     examined = signs.front().step;
-    const Run part = around(run, signs, most_records);
+    const Run part = ranks_around(run, signs, most_records);
     auto finding = first_error(part, examined);
-    if (stands(run, part, finding)) return provisional(run, part, examined, std::move(*finding));
+    if (holds_for_whole_run(run, part, finding))
+      return provisional(run, part, examined, std::move(*finding));
   }
   return std::nullopt;
 }
@@ -215,11 +213,12 @@ std::optional<Report> look_at_ending(const Run& run, uint64_t most_records) {
   const std::vector<Sign> signs = last_signs(run);
   if (signs.empty()) return std::nullopt;
   const int64_t step = signs.front().step;
-  const Run part = around(run, signs, most_records);
+  const Run part = ranks_around(run, signs, most_records);
   auto finding = first_error(part, step);
-  if (stands(run, part, finding)) return provisional(run, part, step, std::move(*finding));
+  if (holds_for_whole_run(run, part, finding))
+    return provisional(run, part, step, std::move(*finding));
   finding = examine_ending(part).failure;
-  if (!stands(run, part, finding)) return std::nullopt;
+  if (!holds_for_whole_run(run, part, finding)) return std::nullopt;
   // It may have been waiting for a rank that was left out.
   const auto blamed_while_waiting = [&](const Sign& sign) {
     return sign.waiting && has_rank(finding->ranks, sign.rank);
@@ -239,7 +238,7 @@ std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_recor
     std::optional<Report> report = look_at_trouble(run, most_records);
     if (!report) report = look_at_ending(run, most_records);
     if (!report) continue;
-    name_attempt(*report, run, attempts.size());
+    name_attempt(*report, run.attempt(), attempts.size());
     return report;
   }
   return std::nullopt;

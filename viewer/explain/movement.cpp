@@ -1,17 +1,15 @@
-#include "viewer/explain/movement.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "viewer/explain/clues.h"
-#include "viewer/explain/collectives.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
 
-bool flows_by_token(const trace::Tensor& tensor) {
+bool is_token_activation(const trace::Tensor& tensor) {
   return (tensor.role() == trace::TENSOR_ROLE_ACTIVATION ||
           tensor.role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) &&
          has_tokens(tensor.placement());
@@ -40,7 +38,7 @@ std::vector<int64_t> tokens_of(const trace::Placement& placement) {
 const Record* first_short_input(const RankStep& rank_step) {
   for (const Record& output : rank_step.records()) {
     const Record* operation =
-        flows_by_token(output.tensor()) ? rank_step.operation_of(output) : nullptr;
+        is_token_activation(output.tensor()) ? rank_step.operation_of(output) : nullptr;
     if (operation == nullptr || has_inferred_inputs(*operation) ||
         std::any_of(operation, &output,
                     [](const Record& record) { return record.has_collective(); }))
@@ -48,7 +46,7 @@ const Record* first_short_input(const RankStep& rank_step) {
     const trace::Placement& made = output.tensor().placement();
     for (const Record* input : rank_step.inputs(*operation)) {
       const trace::Placement& read = input->tensor().placement();
-      if (flows_by_token(input->tensor()) && !same_first_axis(read, made) &&
+      if (is_token_activation(input->tensor()) && !same_first_axis(read, made) &&
           !std::ranges::includes(tokens_of(read), tokens_of(made)))
         return input;
     }
@@ -65,11 +63,9 @@ std::vector<Clue> find_missing_movement(const StepView& view) {
       short_inputs.push_back({&rank_step, input});
   }
   if (short_inputs.empty() || !view.run.is_whole()) return {};
-  // Where other members made the call, that names it.
+  // If some members did make the call, the mismatch names the others.
   if (!find_collective_mismatches(view).empty()) return {};
-  const auto site = [](const Event& event) { return event.record->site(); };
-  Clue clue =
-      clue_at(view, group_events(view, short_inputs, site).front(), Kind::collective_mismatch);
+  Clue clue = clue_at(view, at_first_site(view, short_inputs), Kind::collective_mismatch);
   Finding& finding = clue.finding;
   finding.message =
       fmt::format("On {}, the next operation computes tokens that {} of {} does not hold there",

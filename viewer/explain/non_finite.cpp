@@ -1,5 +1,3 @@
-#include "viewer/explain/non_finite.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -9,6 +7,8 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
+#include "viewer/explain/trends.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -34,8 +34,8 @@ std::vector<Event> first_of_each(const StepView& view, bool (*wanted)(const Reco
   return events;
 }
 
-std::string site_and_phase(const Event& event) {
-  return fmt::format("{} {}", event.record->site(), static_cast<int>(event.record->phase()));
+std::pair<std::string_view, trace::Phase> site_and_phase(const Event& event) {
+  return {event.record->site(), event.record->phase()};
 }
 
 // Whether other ranks' values could have entered the operation before it made this tensor.
@@ -74,7 +74,7 @@ bool made_locally(const Event& event) {
          });
 }
 
-// An input with bad padding: of the event's operation, or of a peer that the operation heard from.
+// An input with bad padding: of the event's operation, or of a peer in one of its collectives.
 Event bad_padding_before(const StepView& view, const Event& event) {
   const Record* operation = event.rank_step->operation_of(*event.record);
   if (operation == nullptr) return {};
@@ -140,42 +140,6 @@ void describe_first_element(const Event& origin, Finding& finding) {
                   describe_element(placement, at.row(), at.column()), source));
 }
 
-// Returns whether the values were on their way out of the dtype's range.
-bool describe_inputs(const Event& origin, const Trends& trends, Finding& finding) {
-  std::vector<const Record*> inputs = inputs_of(origin);
-  std::erase_if(inputs, [](const Record* input) {
-    return !input->tensor().has_fingerprint() || epsilon_of(input->tensor().dtype()) == 0;
-  });
-  const auto peak = [](const Record* tensor) { return peak_of(tensor->tensor().fingerprint()); };
-  const double limit = largest_of(origin.tensor().dtype());
-  bool overflow = peak(origin.record) > limit / 16;
-  const Record* growing = origin.record;
-  if (!inputs.empty()) {
-    const Record* largest = std::ranges::max(inputs, {}, peak);
-    finding.details.push_back(fmt::format(
-        "Its recorded inputs are finite. The largest, {} of {}, spans {:.3g} to {:.3g}.",
-        largest->tensor().name(), largest->site(), largest->tensor().fingerprint().min(),
-        largest->tensor().fingerprint().max()));
-    finding.evidence.emplace_back("largest_input", peak(largest));
-    overflow = overflow || peak(largest) * peak(largest) > limit;
-    if (peak(largest) > peak(growing)) growing = largest;
-  }
-  const auto points = trends.of(TensorKey::of(*growing));
-  std::vector<double> peaks;
-  for (const Trends::Point& point : points) peaks.push_back(point.peak);
-  if (peaks.empty()) return overflow;
-  peaks.push_back(peak(growing));
-  finding.evidence.emplace_back("trend", peaks);
-  finding.details.push_back(
-      peaks.back() > 4 * peaks.front()
-          ? fmt::format("The largest magnitude in {} of {} grew since step {}: {:.3g}.",
-                        growing->tensor().name(), growing->site(), points.front().step,
-                        fmt::join(peaks, ", "))
-          : fmt::format("Nothing led up to it: magnitudes there stayed below {:.3g} since step {}.",
-                        std::ranges::max(peaks) * 1.005, points.front().step));
-  return overflow;
-}
-
 void describe_spread(const StepView& view, const std::vector<Event>& origins,
                      const std::vector<Event>& firsts, Finding& finding) {
   const auto contacts = view.causality.spread_from(origins);
@@ -194,7 +158,7 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
   }
   std::vector<std::string> path;
   const auto key = [](const Event& call) {
-    return site_and_phase(call) + call.record->collective().group();
+    return std::pair(site_and_phase(call), call.record->collective().group());
   };
   // A receive may be posted long before its values are sent, so their arrival gives the order.
   auto hops = group_events(view, calls, key);
@@ -266,7 +230,8 @@ Clue describe_padding_leak(const StepView& view, const std::vector<Event>& origi
 }
 
 // Where the trace has holes, the first bad value that it shows need not be the first there was.
-void weigh_unseen_sources(const StepView& view, const Event& origin, Finding& finding) {
+void weigh_unseen_sources(const StepView& view, const Event& origin, Clue& clue) {
+  Finding& finding = clue.finding;
   const auto is_weight = [](const Record* input) {
     return input->tensor().role() == trace::TENSOR_ROLE_PARAMETER;
   };
@@ -282,13 +247,13 @@ void weigh_unseen_sources(const StepView& view, const Event& origin, Finding& fi
   finding.advice = fmt::format("Record step {} again, with every rank and site.", view.step.number);
   if (unseen.empty()) {
     finding.message = seen + ", but the trace leaves out what came before";
-    if (view.run.world_size() > 1) leave_open(finding, Ranks(finding.ranks));
+    if (view.run.world_size() > 1) leave_open(clue, finding.ranks);
     return;
   }
   finding.message = fmt::format("{}, after an exchange with {}, which the trace does not show",
                                 seen, name_ranks(unseen));
   finding.victims = std::exchange(finding.ranks, unseen);
-  if (unseen.size() > 1 || filtered) leave_open(finding, unseen);
+  if (unseen.size() > 1 || filtered) leave_open(clue, unseen);
   if (!finding.ranks.empty()) finding.confidence = Confidence::likely;
 }
 
@@ -324,8 +289,8 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
         "before the step's first module or outside the chosen sites.";
     return clue;
   }
-  const bool overflow =
-      describe_inputs(origin, trends, finding) && origin.fingerprint().nan_count() == 0;
+  const bool overflow = describe_inputs(origin, inputs_of(origin), trends, clue) &&
+                        origin.fingerprint().nan_count() == 0;
   finding.message = fmt::format("{} first appears in {} of {} on {}", what_values(origin.tensor()),
                                 finding.place.tensor, finding.place.site, who(view, finding.ranks));
   if (overflow) {
@@ -350,7 +315,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
   }
   if (operation == nullptr || (origins.size() > 1 && communicates(origin)))
     finding.confidence = Confidence::likely;
-  weigh_unseen_sources(view, origin, finding);
+  weigh_unseen_sources(view, origin, clue);
   return clue;
 }
 
@@ -395,8 +360,7 @@ Clue describe_harmless_padding(const StepView& view, const std::vector<Event>& f
   return clue;
 }
 
-}  // namespace
-
+// `trends` holds the steps before this one. `finite` says that its tensors are known to be.
 std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bool finite) {
   const std::vector<Event> firsts =
       finite ? std::vector<Event>() : first_of_each(view, is_non_finite);
@@ -419,7 +383,7 @@ std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bo
     if (padding_source(view, group.front()))
       finding.victims = without(ranks_of(group), finding.ranks);
     describe_spread(view, group, firsts, finding);
-    for (const int64_t rank : finding.ranks) add_rank(blamed, rank);
+    add_ranks(blamed, finding.ranks);
   }
   for (Clue& clue : clues) clue.finding.victims = without(clue.finding.victims, blamed);
   if (clues.empty()) {
@@ -430,6 +394,16 @@ std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bo
     if (!padding.empty()) clues.push_back(describe_harmless_padding(view, padding));
   }
   return clues;
+}
+
+}  // namespace
+
+Detector non_finite_detector() {
+  return [trends = Trends()](const StepView& view, bool repeats) mutable {
+    std::vector<Clue> clues = find_non_finite(view, trends, repeats);
+    add_peaks(view, trends);
+    return clues;
+  };
 }
 
 }  // namespace rankscope::analysis

@@ -15,25 +15,18 @@ bool is_completed(const Event& call) {
   return end != nullptr && end->has_completion();
 }
 
-Queues::Key key_of(const Event& event) {
-  const trace::Collective& call = event.record->collective();
-  std::pair<int64_t, int64_t> ends{-1, -1};
-  if (has_two_ends(call)) ends = {event.rank(), call.peer()};
-  if (call.kind() == trace::COLLECTIVE_KIND_RECEIVE) std::swap(ends.first, ends.second);
-  return {call.group(), call.sequence(), ends.first, ends.second};
+// A call on an undeclared group, as a batch of sends is, gets a key of its own.
+CollectiveKey key_of(const Event& call) {
+  return key_of(call_of(call), call.rank_step->header())
+      .value_or(CollectiveKey{call.rank(), call.rank(), call.record->id()});
 }
 
 }  // namespace
 
-bool needs_every_member(trace::CollectiveKind kind) {
-  return kind == trace::COLLECTIVE_KIND_ALL_REDUCE || kind == trace::COLLECTIVE_KIND_ALL_GATHER ||
-         kind == trace::COLLECTIVE_KIND_REDUCE_SCATTER || kind == trace::COLLECTIVE_KIND_BARRIER;
-}
-
 Queues::Queues(const Run& run) : step_(load_step(run, -1)) {
   for (const RankStep& rank_step : step_.rank_steps) add(rank_step);
-  for (auto& [key, meeting] : meetings_) {
-    if (meeting.open) find_members(meeting);
+  for (auto& [key, exchange] : exchanges_) {
+    if (exchange.open) find_members(exchange);
   }
   for (const RankStep& rank_step : step_.rank_steps) {
     Queue& queue = queues_[rank_step.rank()];
@@ -42,8 +35,9 @@ Queues::Queues(const Run& run) : step_(load_step(run, -1)) {
       const Event event{&rank_step, &record};
       queue.unconfirmed = {};
       if (is_completed(event)) continue;
-      const QueuedCall call{event, &meetings_.at(key_of(event)), !rank_step.outcome_of(record)};
-      if (call.pending || (!call.meeting->absent.empty() && !has_two_ends(record.collective()))) {
+      const QueuedCall call{event, &exchanges_.at(key_of(event)), !rank_step.outcome_of(record)};
+      if (call.pending ||
+          (!call.exchange->not_entered.empty() && !is_point_to_point(record.collective().kind()))) {
         queue.waits.push_back(call);
       } else {
         queue.unconfirmed = call;
@@ -64,42 +58,38 @@ void Queues::add(const RankStep& rank_step) {
     if (!record.has_collective()) continue;
     const Event event{&rank_step, &record};
     const trace::Collective& call = record.collective();
-    Meeting& meeting = meetings_[key_of(event)];
-    meeting.calls.push_back(event);
-    meeting.open = meeting.open || !is_completed(event);
-    if (has_two_ends(call) || find_group(rank_step.header(), call.group()) == nullptr) continue;
+    DumpedExchange& exchange = exchanges_[key_of(event)];
+    exchange.calls.push_back(event);
+    exchange.open = exchange.open || !is_completed(event);
+    if (is_point_to_point(call.kind()) || find_group(rank_step.header(), call.group()) == nullptr)
+      continue;
     Position& position = positions_[call.group()][rank_step.rank()];
     position.called = std::max<uint64_t>(position.called, call.sequence());
     if (is_completed(event)) {
       position.first_open.reset();
-      if (needs_every_member(call.kind())) position.joined = call.sequence();
+      if (waits_for_everyone(event)) position.joined = call.sequence();
     } else if (!position.first_open) {
       position.first_open = call.sequence();
     }
   }
 }
 
-void Queues::find_members(Meeting& meeting) {
-  const Event& first = meeting.calls.front();
-  const trace::Collective& call = meeting.collective();
-  meeting.members = ranks_of(meeting.calls);
-  const Ranks callers = meeting.members;
-  if (has_two_ends(call)) {
-    if (call.peer() >= 0) add_rank(meeting.members, call.peer());
-  } else if (const trace::Group* group = find_group(first.rank_step->header(), call.group())) {
-    for (const uint32_t rank : group->ranks()) add_rank(meeting.members, rank);
-  }
+void Queues::find_members(DumpedExchange& exchange) {
+  const Event& first = exchange.calls.front();
+  const trace::Collective& call = exchange.collective();
+  const Ranks callers = ranks_of(exchange.calls);
+  exchange.members = members_of(call_of(first), first.rank_step->header());
   const std::map<int64_t, Position>& positions = positions_[call.group()];
-  for (const int64_t rank : meeting.members) {
+  for (const int64_t rank : exchange.members) {
     const auto known = positions.find(rank);
-    const bool counts = known != positions.end() && !has_two_ends(call);
+    const bool counts = known != positions.end() && !is_point_to_point(call.kind());
     if (step_.rank_step_of(rank) == nullptr) {
-      meeting.unknown.push_back(rank);
+      exchange.without_dump.push_back(rank);
     } else if (counts && known->second.finished() >= call.sequence()) {
-      meeting.finished.push_back(rank);
-      meeting.left_behind = meeting.left_behind || known->second.finished() > call.sequence();
+      exchange.finished.push_back(rank);
+      exchange.left_behind = exchange.left_behind || known->second.finished() > call.sequence();
     } else if (!has_rank(callers, rank) && !(counts && known->second.called >= call.sequence())) {
-      meeting.absent.push_back(rank);
+      exchange.not_entered.push_back(rank);
     }
   }
 }

@@ -3,33 +3,25 @@
 
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
 
-#include "viewer/model/step.h"
+#include "viewer/model/causality.h"
 
 namespace rankscope::analysis {
 
-// One collective, or a send with its receive.
-struct Meeting {
-  std::vector<Event> calls;  // by rank
-  // The rest is known only if some member's call is not known to have completed.
+struct DumpedExchange : Exchange {
+  // Some member's call is not known to have completed. Only then are the members and these set.
   bool open = false;
-  Ranks members;
-  Ranks absent;    // never made the call
-  Ranks unknown;   // left no dump
-  Ranks finished;  // completed it
+  Ranks not_entered;
+  Ranks without_dump;
+  Ranks finished;
   // Some member has completed a later call of the group too.
   bool left_behind = false;
-
-  [[nodiscard]] const trace::Collective& collective() const {
-    return calls.front().record->collective();
-  }
 };
 
 struct QueuedCall {
   Event event;
-  const Meeting* meeting = nullptr;
+  const DumpedExchange* exchange = nullptr;
   // Otherwise it is over, and the dump does not say whether it failed.
   bool pending = false;
 };
@@ -49,9 +41,9 @@ class Queues {
   Queues& operator=(const Queues&) = delete;
   ~Queues() = default;
 
-  // Group, sequence number, and for a send its two ends.
-  using Key = std::tuple<std::string, uint64_t, int64_t, int64_t>;
-  [[nodiscard]] const std::map<Key, Meeting>& meetings() const { return meetings_; }
+  [[nodiscard]] const std::map<CollectiveKey, DumpedExchange>& exchanges() const {
+    return exchanges_;
+  }
   [[nodiscard]] const std::map<int64_t, Queue>& by_rank() const { return queues_; }
   // Others completed calls with these ranks that their own dumps do not have yet.
   [[nodiscard]] const Ranks& dumped_early() const { return dumped_early_; }
@@ -70,17 +62,18 @@ class Queues {
   };
 
   void add(const RankStep& rank_step);
-  void find_members(Meeting& meeting);
+  void find_members(DumpedExchange& exchange);
   void find_early_dumps();
 
   Step step_;
-  std::map<Key, Meeting> meetings_;
+  std::map<CollectiveKey, DumpedExchange> exchanges_;
   std::map<std::string, std::map<int64_t, Position>> positions_;
   std::map<int64_t, Queue> queues_;
   Ranks dumped_early_;
 };
 
-// No member can complete it before all have begun.
-bool needs_every_member(trace::CollectiveKind kind);
+inline bool waits_for_everyone(const Event& call) {
+  return waits_for(call_of(call, CallSource::pytorch)) == WaitsFor::everyone;
+}
 
 }  // namespace rankscope::analysis

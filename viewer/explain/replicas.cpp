@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/sketch.h"
 
@@ -33,7 +34,8 @@ std::string how_far(const Event& right, const Event& wrong, Evidence& evidence) 
                      right.rank());
 }
 
-// Lower is more suspect: not finite, then far larger than the others, then in the minority.
+// The likeliest to be right first: finite, then not far larger than the others, then held by the
+// most ranks. `clear` is set unless the first two tie.
 std::vector<std::vector<Event>> by_credibility(const Shard& shard, bool& clear) {
   auto variants = variants_of(shard);
   const auto peak = [](const std::vector<Event>& variant) {
@@ -68,7 +70,7 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
     clear = clear && shard_clear;
     for (size_t i = 1; i < variants.size(); ++i)
       wrong.insert(wrong.end(), variants[i].begin(), variants[i].end());
-    for (const Event& copy : shard->copies) add_rank(involved, copy.rank());
+    add_ranks(involved, ranks_of(shard->copies));
   }
   Clue clue = clue_at(view, wrong, Kind::replica_mismatch);
   Finding& finding = clue.finding;
@@ -83,7 +85,7 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
         fmt::format("{} of {} on {} differs from its replicas in group {}", tensor.key.name,
                     tensor.key.site, who(view, finding.ranks), groups);
   } else {
-    leave_open(finding, involved);
+    leave_open(clue, involved);
     finding.message = fmt::format("{} of {} differs between {}, which should hold the same",
                                   tensor.key.name, tensor.key.site, name_ranks(involved));
     finding.details.emplace_back(

@@ -1,5 +1,3 @@
-#include "viewer/explain/sums.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 #include "formats/base/parallel.h"
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/record_shape.h"
 #include "viewer/model/sketch.h"
@@ -22,7 +21,19 @@ bool is_usable(const Record* tensor) {
          is_placed(tensor->tensor().placement()) && count_non_finite(tensor->tensor()) == 0;
 }
 
-using Reduced = Reductions::Member;
+// One member's part in a reduction.
+struct Reduced {
+  Event call;
+  const Record* input = nullptr;
+  const Record* output = nullptr;
+};
+
+struct BadReduction {
+  Clue clue;
+  // Equal where several groups of one name show the same fault: the kind of collective, the group,
+  // the site, and whether the inputs were reduced already.
+  std::tuple<trace::CollectiveKind, std::string_view, std::string, bool> fault;
+};
 
 // Each member's one input and its result; empty unless all members recorded both.
 std::vector<Reduced> reduced_by(const Exchange& exchange) {
@@ -57,10 +68,10 @@ bool have_same_bits(const trace::Tensor& a, const trace::Tensor& b) {
          a.scale() == b.scale();
 }
 
-std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchange,
-                                    const std::vector<Reduced>& members) {
+std::optional<BadReduction> check_reduction(const StepView& view, const Exchange& exchange,
+                                            const std::vector<Reduced>& members) {
   if (members.empty()) return std::nullopt;
-  // The members' records lie far apart. Asked for together, they come from memory together.
+  // The members' records lie far apart, and prefetching overlaps their cache misses.
   for (const Reduced& member : members) prefetch_sketch(member.input->tensor());
   const bool scatters = exchange.collective().kind() == trace::COLLECTIVE_KIND_REDUCE_SCATTER;
   Sketch expected;
@@ -72,11 +83,13 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
     terms += std::sqrt(squared_norm(term));
     if (scatters) scattered.add(Sketch(member.output->tensor(), false));
   }
-  // Each addition rounds once, in the dtype on the wire, and each sketch has a rounding of its own.
+  // tolerance = 2 * epsilon * sqrt(members) * (sum of the inputs' norms). Each addition rounds
+  // once, in the dtype on the wire, and independent errors add in squares. A sketch also rounds, in
+  // fp32.
   const double epsilon =
       std::max({epsilon_of(exchange.collective().dtype()),
                 epsilon_of(members[0].output->tensor().dtype()), 8.0 * FLT_EPSILON});
-  const double allowed = 2 * epsilon * std::sqrt(static_cast<double>(members.size())) * terms;
+  const double tolerance = 2 * epsilon * std::sqrt(static_cast<double>(members.size())) * terms;
   std::vector<Event> wrong;
   Sketch result;
   const trace::Tensor* right = nullptr;
@@ -84,7 +97,7 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
     const trace::Tensor& output = member.output->tensor();
     if (right != nullptr && (scatters || have_same_bits(output, *right))) continue;
     Sketch own = scatters ? scattered : Sketch(output, false);
-    if (squared_distance(own, expected) <= allowed * allowed) {
+    if (squared_distance(own, expected) <= tolerance * tolerance) {
       right = &output;
       continue;
     }
@@ -102,26 +115,28 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
       std::ranges::find(replicas, exchange.collective().group()) != replicas.end();
   if (wrong.empty() && !summed_again) return std::nullopt;
 
-  Clue clue = clue_at(view, wrong.empty() ? exchange.calls : wrong, Kind::collective_mismatch);
-  Finding& finding = clue.finding;
-  finding.evidence = {{"group", exchange.collective().group()},
-                      {"sequence", static_cast<int64_t>(exchange.collective().sequence())}};
-  const std::string call =
-      fmt::format("The {} over {} at {}", name_of(exchange.collective().kind()),
-                  exchange.collective().group(), finding.place.site);
+  const trace::Collective& collective = exchange.collective();
+  BadReduction bad{
+      clue_at(view, wrong.empty() ? exchange.calls : wrong, Kind::collective_mismatch)};
+  Finding& finding = bad.clue.finding;
+  bad.fault = {collective.kind(), collective.group(), finding.place.site, wrong.empty()};
+  finding.evidence = evidence_of(collective);
+  const std::string call = fmt::format("The {} over {} at {}", name_of(collective.kind()),
+                                       collective.group(), finding.place.site);
   if (wrong.empty()) {
     finding.message = fmt::format(
         "{} sums values that are already equal on all members, which multiplies them by {}", call,
         members.size());
     finding.evidence.emplace_back("factor", static_cast<double>(members.size()));
     finding.advice = "This tensor has been reduced already. Remove one of the two reductions.";
-    return clue;
+    return bad;
   }
   const double factor =
       squared_norm(expected) > 0 ? dot(result, expected) / squared_norm(expected) : 0;
   Sketch rest = result;
   rest.add(expected, -factor);
-  const bool multiple = squared_norm(rest) <= allowed * allowed * std::max(factor * factor, 1.0);
+  const bool multiple =
+      squared_norm(rest) <= tolerance * tolerance * std::max(factor * factor, 1.0);
   finding.message = fmt::format("{} does not return the sum of its inputs", call);
   if (squared_norm(result) == 0) {
     finding.details.emplace_back(
@@ -133,10 +148,10 @@ std::optional<Clue> check_reduction(const StepView& view, const Exchange& exchan
     finding.details.push_back(fmt::format("Its result is off by {:.2g} of the inputs' norm.",
                                           std::sqrt(squared_distance(result, expected)) / terms));
   }
-  if (scatters) leave_open(finding, exchange.members);
+  if (scatters) leave_open(bad.clue, exchange.members);
   finding.advice =
       "Check which buffer is reduced, that it is complete by then, and that it is reduced once.";
-  return clue;
+  return bad;
 }
 
 // An operation other than a reduction reads one term of a sum.
@@ -155,11 +170,9 @@ bool reads_partial_sum(const RankStep& rank_step, const Record& operation, const
              record.tensor().role() != trace::TENSOR_ROLE_LOCAL;
     });
     const bool linear =
-        passes_on && rank_step.inputs(operation).size() ==
-                         static_cast<size_t>(std::ranges::count_if(
-                             rank_step.inputs(operation), [](const Record* one) {
-                               return one->tensor().reduction() == trace::REDUCTION_BEFORE;
-                             }));
+        passes_on && std::ranges::all_of(rank_step.inputs(operation), [](const Record* one) {
+          return one->tensor().reduction() == trace::REDUCTION_BEFORE;
+        });
     // Hooks see both sides of a reduction, and not the call between them.
     const bool reduces =
         has_inferred_inputs(operation) && std::any_of(&operation, end, [](const Record& record) {
@@ -175,25 +188,27 @@ bool reads_partial_sum(const RankStep& rank_step, const Record& operation, const
 
 }  // namespace
 
-std::vector<Clue> Reductions::examine(const StepView& view, bool repeats) {
-  const std::vector<Exchange>& exchanges = view.causality.exchanges();
-  members_.resize(exchanges.size());
-  std::vector<std::unique_ptr<Clue>> found(exchanges.size());
-  parallel_for(exchanges.size(), [&](size_t i) {
-    if (!repeats) members_[i] = reduced_by(exchanges[i]);
-    if (auto clue = check_reduction(view, exchanges[i], members_[i]))
-      found[i] = std::make_unique<Clue>(std::move(*clue));
-  });
-  std::vector<Clue> clues;
-  for (const std::unique_ptr<Clue>& clue : found) {
-    if (!clue) continue;
-    if (clues.empty()) {
-      clues.push_back(std::move(*clue));
-    } else if (clue->finding.message == clues[0].finding.message) {
-      for (const int64_t rank : clue->finding.ranks) add_rank(clues[0].finding.ranks, rank);
-    }
-  }
-  return clues;
+Detector reduction_detector() {
+  // The members are by exchange. Their records keep their addresses while steps repeat.
+  return
+      [members = std::vector<std::vector<Reduced>>()](const StepView& view, bool repeats) mutable {
+        const std::vector<Exchange>& exchanges = view.causality.exchanges();
+        members.resize(exchanges.size());
+        std::vector<std::unique_ptr<BadReduction>> found(exchanges.size());
+        parallel_for(exchanges.size(), [&](size_t i) {
+          if (!repeats) members[i] = reduced_by(exchanges[i]);
+          if (auto bad = check_reduction(view, exchanges[i], members[i]))
+            found[i] = std::make_unique<BadReduction>(std::move(*bad));
+        });
+        std::erase(found, nullptr);
+        if (found.empty()) return std::vector<Clue>();
+        Clue first = found.front()->clue;
+        for (const auto& bad : found) {
+          if (bad->fault == found.front()->fault)
+            add_ranks(first.finding.ranks, bad->clue.finding.ranks);
+        }
+        return std::vector{first};
+      };
 }
 
 std::vector<Clue> find_unreduced_sums(const StepView& view) {
@@ -207,8 +222,7 @@ std::vector<Clue> find_unreduced_sums(const StepView& view) {
     if (std::ranges::any_of(rank_step.records(), reads)) unreduced.push_back({&rank_step, term});
   }
   if (unreduced.empty()) return clues;
-  const auto site = [](const Event& event) { return event.record->site(); };
-  const std::vector<Event> terms = group_events(view, unreduced, site).front();
+  const std::vector<Event> terms = at_first_site(view, unreduced);
   Finding& finding = clues.emplace_back(clue_at(view, terms, Kind::collective_mismatch)).finding;
   const std::string& group = terms.front().tensor().placement().partial_over(0);
   finding.message =

@@ -1,4 +1,4 @@
-// The largest magnitude of each tensor over the last few steps.
+// The largest magnitude of each tensor over the last few steps, and whether it led to an overflow.
 #pragma once
 
 #include <deque>
@@ -8,18 +8,16 @@
 
 namespace rankscope::analysis {
 
-class Trends {
- public:
-  struct Point {
-    int64_t step;
-    double peak;
-  };
-
-  void add(const StepView& view);
-  [[nodiscard]] std::deque<Point> of(const TensorKey& key) const;
-
- private:
-  std::map<TensorKey, std::deque<Point>> points_;
+struct Peak {
+  int64_t step;
+  double magnitude;
 };
+using Trends = std::map<TensorKey, std::deque<Peak>>;
+
+void add_peaks(const StepView& view, Trends& trends);
+
+// For the origin of a NaN or Inf. Returns whether its values were leaving the dtype's range.
+bool describe_inputs(const Event& origin, std::vector<const Record*> inputs, const Trends& trends,
+                     Clue& clue);
 
 }  // namespace rankscope::analysis

@@ -31,16 +31,11 @@ std::string numbered(std::string_view noun, std::span<const int64_t> numbers) {
 }
 
 std::string counted(int64_t count, std::string_view noun) {
-  const bool hissing = noun.ends_with("ch") || noun.ends_with("s");
-  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : hissing ? "es" : "s");
+  const bool sibilant = noun.ends_with("ch") || noun.ends_with("s");
+  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : sibilant ? "es" : "s");
 }
 
-std::string with_commas(int64_t number) {
-  std::string digits = fmt::to_string(number);
-  const auto first_digit = static_cast<int64_t>(number < 0);
-  for (int64_t at = std::ssize(digits) - 3; at > first_digit; at -= 3) digits.insert(at, ",");
-  return digits;
-}
+std::string with_commas(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
 
 std::string bytes_text(double bytes) {
   constexpr std::string_view units[] = {"B", "KiB", "MiB", "GiB", "TiB"};

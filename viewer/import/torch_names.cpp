@@ -57,30 +57,6 @@ trace::DType dtype_named(std::string_view name) {
   return DTYPE_UNKNOWN;
 }
 
-trace::CollectiveKind collective_named(std::string_view name) {
-  using namespace trace;
-  // A name that contains another comes before it.
-  static constexpr std::pair<std::string_view, CollectiveKind> kinds[] = {
-      {"barrier", COLLECTIVE_KIND_BARRIER},
-      {"allreduce", COLLECTIVE_KIND_ALL_REDUCE},
-      {"allgather", COLLECTIVE_KIND_ALL_GATHER},
-      {"reducescatter", COLLECTIVE_KIND_REDUCE_SCATTER},
-      {"alltoall", COLLECTIVE_KIND_ALL_TO_ALL},
-      {"broadcast", COLLECTIVE_KIND_BROADCAST},
-      {"reduce", COLLECTIVE_KIND_REDUCE},
-      {"gather", COLLECTIVE_KIND_GATHER},
-      {"scatter", COLLECTIVE_KIND_SCATTER},
-      {"sendrecv", COLLECTIVE_KIND_OTHER},
-      {"send", COLLECTIVE_KIND_SEND},
-      {"recv", COLLECTIVE_KIND_RECEIVE}};
-  std::string plain = text::lower_case(name);
-  std::erase(plain, '_');
-  for (const auto& [word, kind] : kinds) {
-    if (plain.find(word) != std::string::npos) return kind;
-  }
-  return COLLECTIVE_KIND_OTHER;
-}
-
 std::string group_label(std::string_view name, std::string_view description) {
   if (description == "default_pg") return std::string(description);
   return fmt::format("{}#{}", description == "undefined" ? "" : cut_name(description),

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats/trace/trace.pb.h"
+#include "viewer/model/collectives/calls.h"
 
 namespace rankscope::imports {
 
@@ -17,12 +18,8 @@ std::string cut_name(std::string_view text, size_t most_bytes = 200);
 // From `BFloat16`, `c10::BFloat16` or `long int`.
 trace::DType dtype_named(std::string_view name);
 
-// From `nccl:_all_gather_base`, `allreduce` or `ncclKernel_AllReduce_RING_LL_Sum_float`.
-trace::CollectiveKind collective_named(std::string_view name);
-
-inline bool is_point_to_point(trace::CollectiveKind kind) {
-  return kind == trace::COLLECTIVE_KIND_SEND || kind == trace::COLLECTIVE_KIND_RECEIVE;
-}
+using analysis::collective_named;
+using analysis::is_point_to_point;
 
 // `TENSOR_GROUP#41`, or `default_pg`: PyTorch numbers its groups, and describes some.
 std::string group_label(std::string_view name, std::string_view description);

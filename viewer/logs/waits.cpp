@@ -6,6 +6,8 @@
 
 #include "viewer/findings/phrases.h"
 #include "viewer/logs/suspects.h"
+#include "viewer/model/collectives/blame.h"
+#include "viewer/model/collectives/calls.h"
 
 namespace rankscope::logs {
 namespace {
@@ -33,20 +35,18 @@ void compare_sides(const LoggedJob& job, const Sides& sides, std::string_view no
                    Suspect& suspect) {
   Finding& finding = suspect.finding;
   Ranks all;
-  const Ranks* largest = nullptr;
-  size_t shown = 0;
+  std::vector<Ranks> callers;
   for (const auto& [call, ranks] : sides) {
-    if (shown++ < most_sides)
+    if (callers.size() < most_sides)
       finding.details.push_back(fmt::format("{}: {}", numbered(noun, ranks), call));
-    for (const int64_t rank : ranks) add_rank(all, rank);
-    if (largest == nullptr || ranks.size() > largest->size()) largest = &ranks;
+    add_ranks(all, callers.emplace_back(ranks));
   }
   finding.kind = Kind::collective_mismatch;
   finding.advice = job.fill("Find the call where the ranks part, and its site: {record}");
   suspect.unknown = "Where in the program the ranks parted.";
-  if (noun != "rank" || largest == nullptr) return;
-  if (largest->size() * 2 > all.size() && sides.size() > 1) {
-    finding.ranks = without(all, *largest);
+  if (noun != "rank" || sides.empty()) return;
+  if (const Ranks outvoted = outvoted_ranks(callers); !outvoted.empty()) {
+    finding.ranks = outvoted;
   } else {
     add_evidence(suspect, "candidate_ranks", all);
     suspect.unknown = "Which side is wrong, since neither is a majority.";
@@ -55,10 +55,7 @@ void compare_sides(const LoggedJob& job, const Sides& sides, std::string_view no
 
 class Waits {
  public:
-  explicit Waits(const LoggedJob& job)
-      : job_(job),
-        all_(lasting(job, Role::waiting)),
-        cut_off_(job.ranks_of(lasting(job, Role::lost_peer))) {
+  explicit Waits(const LoggedJob& job) : job_(job), all_(lasting(job, Role::waiting)) {
     for (const Sighting* sighting : all_) {
       const auto rank = job.rank_of(*sighting);
       const auto member = sighting->number("member");
@@ -70,12 +67,20 @@ class Waits {
       const auto rank = rank_of(*sighting);
       if (sighting->rule->name == "nccl-dump" && sighting->field("own").empty()) {
         if (sighting->number("sender") < 100'000'000 && sighting->number("sender"))
-          add_rank(waiting_, *sighting->number("sender"));
+          graph_.add_wait(*sighting->number("sender"));
         if (rank) told_.emplace(*rank, sighting);
       } else if (rank) {
-        add_rank(waiting_, *rank);
+        graph_.add_wait(*rank);
         if (sighting->rule->name == "nccl-progress") progress_.emplace(*rank, sighting);
       }
+    }
+    // A rank may be waiting too if it has a collective in flight, or lost a peer in one.
+    for (const auto& [rank, line] : told_) {
+      const int64_t completed = line->number("completed").value_or(-1);
+      if (completed >= 0 && line->number("enqueued") > completed) graph_.add_possible_wait(rank);
+    }
+    for (const int64_t rank : job.ranks_of(lasting(job, Role::lost_peer))) {
+      if (!told_.contains(rank)) graph_.add_possible_wait(rank);
     }
   }
 
@@ -90,7 +95,7 @@ class Waits {
     suspect.sightings = all_;
     Finding& finding = suspect.finding;
     finding.ranks.clear();
-    finding.victims = waiting_;
+    finding.victims = graph_.waiting();
     finding.confidence = Confidence::likely;
     if (!find_mismatch(suspect)) find_absent(*lead.front(), suspect);
     return {suspect};
@@ -115,21 +120,29 @@ class Waits {
   }
 
   bool find_mismatch(Suspect& suspect) const {
-    std::map<std::pair<std::string, int64_t>, Sides> calls;
+    std::map<std::pair<std::string, int64_t>, Sides> calls;  // by group and sequence number
+    std::map<Signature, std::string> texts;  // one for each signature, however lines spell it
     for (const Sighting* sighting : job_.of("nccl-timeout")) {
       const auto rank = rank_of(*sighting);
       const auto group = rank ? group_of(*rank) : std::nullopt;
-      const std::string operation(sighting->field("operation"));
-      // Point-to-point calls differ by design, and so do the sizes in an all-to-all.
-      if (!group || !sighting->number("sequence") || operation == "SEND" || operation == "RECV" ||
-          operation == "COALESCED")
+      const trace::CollectiveKind kind = collective_named(sighting->field("operation"));
+      // Sends, receives and batches of them are numbered apart from the group's collectives.
+      if (!group || !sighting->number("sequence") || is_point_to_point(kind) ||
+          kind == trace::COLLECTIVE_KIND_OTHER)
         continue;
-      const bool sized =
-          !contains(operation, "ALLTOALL") && operation != "SCATTER" && operation != "GATHER";
-      add_rank(
-          calls[{*group, *sighting->number("sequence")}]
-               [sized ? job_.fill("{operation}<< of {elements} elements>>", sighting) : operation],
-          *rank);
+      const auto count = static_cast<uint64_t>(sighting->number("elements").value_or(0));
+      const Signature signature = signature_of({.kind = kind,
+                                                .send_count = count,
+                                                .receive_count = count,
+                                                .source = CallSource::pytorch});
+      const auto text =
+          texts
+              .try_emplace(signature, job_.fill(signature.count == count
+                                                    ? "{operation}<< of {elements} elements>>"
+                                                    : "{operation}",
+                                                sighting))
+              .first;
+      add_rank(calls[{*group, *sighting->number("sequence")}][text->second], *rank);
     }
     for (const auto& [call, sides] : calls) {
       if (sides.size() < 2) continue;
@@ -151,24 +164,14 @@ class Waits {
     Ranks behind;
     for (const auto& [rank, line] : told_) {
       const auto enqueued = line->number("enqueued");
-      if (has_rank(waiting_, rank) || !is_default_group(*line) || !enqueued ||
-          !(enqueued < awaited) || is_busy(rank))
-        continue;
-      behind.push_back(rank);
+      if (is_default_group(*line) && enqueued && enqueued < awaited) behind.push_back(rank);
     }
+    behind = graph_.sinks_among(behind).certain;
     // If most are behind, the rank in front may be the one that went its own way.
-    if (behind.empty() || behind.size() * 2 > std::max(told_.size(), waiting_.size()) + 1)
+    if (behind.empty() || behind.size() * 2 > std::max(told_.size(), graph_.waiting().size()) + 1)
       return {};
     add_quote(job_, suspect, told_.at(behind.front())->quote);
     return behind;
-  }
-
-  // It has a collective in flight, or lost a peer in one.
-  [[nodiscard]] bool is_busy(int64_t rank) const {
-    const auto told = told_.find(rank);
-    if (told == told_.end()) return has_rank(cut_off_, rank);
-    const int64_t completed = told->second->number("completed").value_or(-1);
-    return completed >= 0 && told->second->number("enqueued") > completed;
   }
 
   // A group's ranks are evenly spaced, so a gap among its members' numbers has a global rank.
@@ -192,19 +195,18 @@ class Waits {
         continue;
       for (int64_t member = 0; member < high.first; ++member) {
         const int64_t rank = rank_at(member);
-        if (rank >= 0 && !has_rank(waiting_, rank) && !is_busy(rank)) add_rank(gaps, rank);
+        if (rank >= 0) add_rank(gaps, rank);
       }
     }
-    return gaps;
+    return graph_.sinks_among(gaps).certain;
   }
 
   [[nodiscard]] Ranks find_silent() const {
-    if (waiting_.empty()) return {};
+    if (graph_.waiting().empty()) return {};
     Ranks known = job_.ranks_of(job_.with_role(Role::origin, Role::fact));
-    for (const Sighting* failure : job_.of("torchrun-failed")) {
-      for (const int64_t rank : job_.neighbours_of(*failure)) add_rank(known, rank);
-    }
-    for (const int64_t rank : waiting_) add_rank(known, rank);
+    for (const Sighting* failure : job_.of("torchrun-failed"))
+      add_ranks(known, job_.neighbours_of(*failure));
+    add_ranks(known, graph_.waiting());
     int64_t first = known.front();
     int64_t end = known.back() + 1;
     // One node's log says nothing of the ranks on other nodes.
@@ -213,11 +215,9 @@ class Waits {
     if (const auto world = job_.world_size())
       end = std::min(*world, (end + node - 1) / node * node);
     if (end - first > 1'000'000) return {};
-    Ranks silent;
-    for (int64_t rank = first; rank < end; ++rank) {
-      if (!has_rank(waiting_, rank) && !is_busy(rank)) silent.push_back(rank);
-    }
-    return silent;
+    Ranks ranks;
+    for (int64_t rank = first; rank < end; ++rank) ranks.push_back(rank);
+    return graph_.sinks_among(ranks).certain;
   }
 
   [[nodiscard]] Ranks named_absent() const {
@@ -227,7 +227,10 @@ class Waits {
         if (const auto rank = whole_number(tidy(part, 20))) add_rank(absent, *rank);
       }
     }
-    return absent;
+    // The barrier proves that these were late, even those that lost a peer when they came at last.
+    auto [late, cut_off] = graph_.sinks_among(absent);
+    add_ranks(late, cut_off);
+    return late;
   }
 
   void find_absent(const Sighting& lead, Suspect& suspect) const {
@@ -240,7 +243,8 @@ class Waits {
     if (const auto milliseconds = lead.number("milliseconds"))
       wait =
           fmt::format("after {} {}", seconds_text(static_cast<double>(*milliseconds) / 1000), wait);
-    const std::string waiters = waiting_.empty() ? "a process" : name_ranks(waiting_);
+    const std::string waiters =
+        graph_.waiting().empty() ? "a process" : name_ranks(graph_.waiting());
     finding.advice = job_.fill("Record what every rank is doing when it stops: {record}");
     if (lead.rule->name.starts_with("nccl"))
       finding.advice +=
@@ -251,10 +255,11 @@ class Waits {
     const Ranks silent = find_silent();
     const bool hidden = job_.saw("ray-folding") || job_.log.unexamined > 0;
     // One line from rank 1 does not show that rank 0 was silent.
-    const bool whole = waiting_.size() > 1 || job_.world_size() || job_.saw("torchrun-failed");
+    const bool whole =
+        graph_.waiting().size() > 1 || job_.world_size() || job_.saw("torchrun-failed");
     if (finding.ranks.empty() && !hidden) {
-      const bool few =
-          silent.size() * 3 <= waiting_.size() || (silent.size() == 1 && one_group_ && whole);
+      const bool few = silent.size() * 3 <= graph_.waiting().size() ||
+                       (silent.size() == 1 && one_group_ && whole);
       finding.ranks = few ? silent : find_gaps();
     }
     if (!finding.ranks.empty()) {
@@ -276,10 +281,10 @@ class Waits {
       finding.details.push_back(fmt::format(
           "No time-out from {}, which is too little to blame anyone.", name_ranks(silent)));
       add_evidence(suspect, "candidate_ranks", silent);
-    } else if (job_.world_size() > std::ssize(waiting_) && job_.several_nodes()) {
+    } else if (job_.world_size() > std::ssize(graph_.waiting()) && job_.several_nodes()) {
       finding.details.push_back(fmt::format(
           "The job has {} ranks. Add the logs of its other nodes.", *job_.world_size()));
-    } else if (std::ssize(waiting_) == job_.world_size() && one_group_) {
+    } else if (std::ssize(graph_.waiting()) == job_.world_size() && one_group_) {
       finding.details.emplace_back(
           "Every rank timed out, which points at the network, a stuck kernel, or "
           "calls made in different orders.");
@@ -288,8 +293,7 @@ class Waits {
 
   const LoggedJob& job_;
   Sightings all_;
-  Ranks cut_off_;
-  Ranks waiting_;
+  WaitGraph graph_;
   std::map<int64_t, const Sighting*> told_;  // of another rank's time-out
   std::map<int64_t, const Sighting*> progress_;
   bool one_group_ = true;  // nothing shows a group that numbers its members differently

@@ -14,26 +14,8 @@ bool is_receive(const Record& call) {
   return call.collective().kind() == trace::COLLECTIVE_KIND_RECEIVE;
 }
 
-// Equal for the calls of one exchange.
-struct CallKey {
-  // The group's first member and -1, or sender and receiver.
-  int64_t first = 0;
-  int64_t second = 0;
-  uint64_t sequence = 0;
-  std::string_view group;
-  auto operator<=>(const CallKey&) const = default;
-};
-
-// Empty for a call on a group that its process did not declare.
-std::optional<CallKey> key_of(const Event& event) {
-  const trace::Collective& call = event.record->collective();
-  if (is_send(*event.record))
-    return CallKey{event.rank(), call.peer(), call.sequence(), call.group()};
-  if (is_receive(*event.record))
-    return CallKey{call.peer(), event.rank(), call.sequence(), call.group()};
-  const trace::Group* group = find_group(event.rank_step->header(), call.group());
-  if (group == nullptr || group->ranks().empty()) return std::nullopt;
-  return CallKey{group->ranks(0), -1, call.sequence(), call.group()};
+std::optional<CollectiveKey> key_of(const Event& call) {
+  return key_of(call_of(call), call.rank_step->header());
 }
 
 // The call that a record ends, if it ends one that delivered something.
@@ -64,22 +46,19 @@ Causality::Causality(const Step& step) : step_(&step) {
 }
 
 void Causality::match_calls() {
-  std::map<CallKey, size_t> known;
+  std::map<CollectiveKey, size_t> known;
   for (const RankStep& rank_step : step_->rank_steps) {
     for (const Record& record : rank_step.records()) {
-      const auto key = record.has_collective() ? key_of({&rank_step, &record}) : std::nullopt;
+      const Event call{&rank_step, &record};
+      const auto key = record.has_collective() ? key_of(call) : std::nullopt;
       if (!key) continue;
       const auto [entry, added] = known.try_emplace(*key, exchanges_.size());
       if (added) {
-        Ranks members{key->first, key->second};
-        const trace::Group* group = find_group(rank_step.header(), key->group);
-        if (key->second < 0 && group != nullptr)
-          members.assign(group->ranks().begin(), group->ranks().end());
-        std::ranges::sort(members);
+        Ranks members = members_of(call_of(call), rank_step.header());
         std::erase_if(members, [&](int64_t rank) { return step_->rank_step_of(rank) == nullptr; });
         exchanges_.push_back({std::move(members)});
       }
-      exchanges_[entry->second].calls.push_back({&rank_step, &record});
+      exchanges_[entry->second].calls.push_back(call);
     }
   }
 }
@@ -95,12 +74,12 @@ void Causality::number_exchanges() {
 }
 
 bool Causality::still_pairs_alike() const {
-  std::vector<CallKey> keys;
+  std::vector<CollectiveKey> keys;
   for (const Exchange& exchange : exchanges_) {
-    const auto strays = [sequence = exchange.collective().sequence()](const Event& call) {
+    const auto differs = [sequence = exchange.collective().sequence()](const Event& call) {
       return call.record->collective().sequence() != sequence;
     };
-    if (std::ranges::any_of(exchange.calls, strays)) return false;
+    if (std::ranges::any_of(exchange.calls, differs)) return false;
     keys.push_back(*key_of(exchange.calls.front()));
   }
   std::ranges::sort(keys);

@@ -8,9 +8,23 @@
 
 namespace rankscope::analysis {
 
+inline CollectiveCall call_of(const Event& event, CallSource source = CallSource::recorder) {
+  const trace::Collective& call = event.record->collective();
+  return {.rank = event.rank(),
+          .kind = call.kind(),
+          .group = call.group(),
+          .sequence = call.sequence(),
+          .peer = call.peer(),
+          .dtype = call.dtype(),
+          .send_count = call.send_count(),
+          .receive_count = call.receive_count(),
+          .has_empty_split = std::ranges::count(call.receive_splits(), uint64_t{0}) > 0,
+          .source = source};
+}
+
 // One collective, or a send with its receive, as the ranks that reached it recorded it.
 struct Exchange {
-  Ranks members;             // all that should take part and left a trace
+  Ranks members;             // all that should take part
   std::vector<Event> calls;  // by rank
 
   [[nodiscard]] const trace::Collective& collective() const {
@@ -24,7 +38,8 @@ class Causality {
   // The step must outlive this.
   explicit Causality(const Step& step);
 
-  // In an order that every rank's own agrees with, where there is one.
+  // In an order that every rank's own agrees with, where there is one. Their members include only
+  // ranks that left a trace.
   [[nodiscard]] const std::vector<Exchange>& exchanges() const { return exchanges_; }
   [[nodiscard]] const Exchange* exchange_of(const Event& call) const;
 

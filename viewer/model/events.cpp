@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/model/collectives/blame.h"
 
 namespace rankscope::analysis {
 
@@ -35,39 +35,25 @@ std::vector<Event> find_tensors(const StepView& view, std::string_view name) {
   return events;
 }
 
-std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
-                                             const std::function<std::string(const Event&)>& key) {
-  std::ranges::stable_sort(events, {},
-                           [&](const Event& event) { return view.causality.time_of(event); });
-  std::vector<std::vector<Event>> groups;
-  std::map<std::string, size_t> known;
-  for (const Event& event : events) {
-    const auto [entry, added] = known.try_emplace(key(event), groups.size());
-    if (added) groups.emplace_back();
-    groups[entry->second].push_back(event);
-  }
-  return groups;
-}
-
 Place origin_of(const Event& event) {
   Place place = place_of(*event.record);
-  const Record* maker =
+  const Record* producer =
       event.record->has_tensor() ? event.rank_step->operation_of(*event.record) : nullptr;
   const trace::TensorRole role = event.tensor().role();
-  if (maker == nullptr || !has_inferred_inputs(*maker) || maker->site() == place.site ||
+  if (producer == nullptr || !has_inferred_inputs(*producer) || producer->site() == place.site ||
       role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
       role == trace::TENSOR_ROLE_DATA ||
       place.tensor.starts_with(trace::tensor_names::cu_seqlens) ||
       place.tensor == trace::tensor_names::loss_mask)
     return place;
-  if (place.site.starts_with(maker->site() + ".")) {
-    place.tensor = place.site.substr(maker->site().size() + 1) + "." + place.tensor;
+  if (place.site.starts_with(producer->site() + ".")) {
+    place.tensor = place.site.substr(producer->site().size() + 1) + "." + place.tensor;
   } else if (role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
     place.tensor = trace::tensor_names::grad_input;
   } else {
     place.tensor = place.site + "." + place.tensor;
   }
-  place.site = maker->site();
+  place.site = producer->site();
   return place;
 }
 
@@ -113,14 +99,8 @@ Ranks unseen_peers(const StepView& view, const Event& origin) {
     const Exchange* exchange =
         call->has_collective() ? view.causality.exchange_of({origin.rank_step, call}) : nullptr;
     if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
-    Ranks members{call->collective().peer()};
-    const trace::Group* group = find_group(origin.rank_step->header(), call->collective().group());
-    if (call->collective().kind() != trace::COLLECTIVE_KIND_RECEIVE && group != nullptr)
-      members.assign(group->ranks().begin(), group->ranks().end());
-    const Ranks seen = ranks_of(exchange->calls);
-    for (const int64_t rank : members) {
-      if (!has_rank(seen, rank)) add_rank(unseen, rank);
-    }
+    const Ranks members = members_of(call_of({origin.rank_step, call}), origin.rank_step->header());
+    add_ranks(unseen, without(members, ranks_of(exchange->calls)));
   }
   return unseen;
 }

@@ -1,7 +1,9 @@
 // Finds the events of a step, and says where each comes from.
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -16,8 +18,20 @@ std::vector<Event> find_events(const StepView& view,
 std::vector<Event> find_tensors(const StepView& view, std::string_view name);
 
 // Events with equal keys, each group and the list of them in logical time.
+template <typename Key>
 std::vector<std::vector<Event>> group_events(const StepView& view, std::vector<Event> events,
-                                             const std::function<std::string(const Event&)>& key);
+                                             const Key& key) {
+  std::ranges::stable_sort(events, {},
+                           [&](const Event& event) { return view.causality.time_of(event); });
+  std::vector<std::vector<Event>> groups;
+  std::map<std::decay_t<decltype(key(Event()))>, size_t> known;
+  for (const Event& event : events) {
+    const auto [entry, added] = known.try_emplace(key(event), groups.size());
+    if (added) groups.emplace_back();
+    groups[entry->second].push_back(event);
+  }
+  return groups;
+}
 
 // The recorder saw only the tensors at a module's boundary, and lists those that it may have read.
 inline bool has_inferred_inputs(const Record& operation) {
@@ -34,8 +48,7 @@ void add_source_line(const Event& event, Finding& finding);
 // "rank 5 (tp 1, cp 0)" or "ranks 0-3".
 std::string who(const StepView& view, const Ranks& ranks);
 
-// Where a token of the batch came from, such as " (sequence 12 of the dataset, offset 40)"; or
-// empty.
+// Where a token came from, as " (sequence 12 of the dataset, offset 40)"; empty if unknown.
 std::string dataset_origin(const Event& near, const Token& token);
 
 // Members of this rank's earlier collectives whose own calls the trace does not hold.

@@ -70,11 +70,6 @@ bool is_operation(const Record& record) {
   return record.has_collective() || record.scope_begin().kind() == trace::SCOPE_KIND_OPERATION;
 }
 
-bool has_two_ends(const trace::Collective& call) {
-  return call.kind() == trace::COLLECTIVE_KIND_SEND ||
-         call.kind() == trace::COLLECTIVE_KIND_RECEIVE;
-}
-
 bool is_capture(const Record& record) {
   return record.tensor().role() == trace::TENSOR_ROLE_LOCAL &&
          record.tensor().name().starts_with(trace::tensor_names::captured);

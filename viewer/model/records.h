@@ -27,9 +27,6 @@ const google::protobuf::RepeatedField<uint64_t>& inputs_of(const Record& record)
 // A scope that computes tensors, or a collective.
 bool is_operation(const Record& record);
 
-// A send or a receive.
-bool has_two_ends(const trace::Collective& call);
-
 // A copy of an operation's input, saved for replay. It is no result of the run.
 bool is_capture(const Record& record);
 

@@ -231,11 +231,28 @@ std::string Run::describe_layout() const {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-const trace::Group* find_group(const trace::Header& header, std::string_view name) {
-  for (const trace::Group& group : header.groups()) {
-    if (group.name() == name) return &group;
+std::vector<std::string> describe_omissions(const Run& run) {
+  std::set<std::string> lines;
+  for (const size_t index : run.processes()) {
+    for (const trace::Omission& omission : run.process(index).header.omissions()) {
+      lines.insert("The trace leaves out: " + omission.what() +
+                   (omission.why().empty() ? "" : " (" + omission.why() + ")"));
+    }
   }
-  return nullptr;
+  return {lines.begin(), lines.end()};
+}
+
+std::optional<Finding> note_filters(const Run& run) {
+  const trace::Filters& filters = run.header().filters();
+  std::string limits = filters.steps().empty() ? "" : "steps " + filters.steps();
+  if (!filters.sites().empty())
+    limits += (limits.empty() ? "sites " : " and sites ") + filters.sites();
+  std::vector<std::string> lines = describe_omissions(run);
+  if (!limits.empty()) lines.insert(lines.begin(), "Tensors were recorded only for " + limits);
+  if (lines.empty()) return std::nullopt;
+  Finding note{.kind = Kind::config, .severity = Severity::note, .message = lines.front()};
+  for (size_t i = 1; i < lines.size(); ++i) note.details.push_back(lines[i] + ".");
+  return note;
 }
 
 std::vector<Finding> find_gaps(const Run& run) {

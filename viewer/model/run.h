@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/trace/reader.h"
+#include "viewer/model/collectives/calls.h"
 #include "viewer/model/records.h"
 
 namespace rankscope::analysis {
@@ -70,11 +71,18 @@ class Run {
   bool whole_ = false;  // as far as was known on opening
 };
 
-// Null if the process declared no such group.
-const trace::Group* find_group(const trace::Header& header, std::string_view name);
+// Whether the process exited with 0, or was interrupted and stopped cleanly.
+inline bool ended_well(const trace::Process& process) {
+  return process.close && (process.close->exit_code() == 0 || process.close->interrupted());
+}
 
 // Warnings about what the trace lacks: ranks, records, readable chunks. Payloads are verified only
 // when read, so call it last.
 std::vector<Finding> find_gaps(const Run& run);
+
+// A sentence for each thing that a process's recorder could not see.
+std::vector<std::string> describe_omissions(const Run& run);
+// Says what the step and site filters left in, and lists the omissions, if there are any.
+std::optional<Finding> note_filters(const Run& run);
 
 }  // namespace rankscope::analysis

@@ -22,9 +22,8 @@ class StepView {
   // that cross over.
   void move_to(int64_t number);
 
-  // Stays as it is while the view moves to steps that repeat the last, only with other numbers.
-  // Whatever does not look at values or times finds the same in all of them, at the same addresses.
-  // No two views share a pattern.
+  // Identifies the structure of the step's records, in this view only. While it stays the same,
+  // records keep their addresses and differ only in values, times and numbering.
   [[nodiscard]] uint64_t pattern() const { return pattern_; }
 
   const Run& run;
@@ -43,6 +42,10 @@ class StepView {
 struct Clue {
   Finding finding;
   uint64_t time = 0;
+  // Ranks that the finding does not blame, but that may be at fault and so are no victims.
+  Ranks candidates;
+  // For a NaN with no Inf beside it: the largest magnitude among its operation's inputs.
+  std::optional<double> nan_input_peak;
 };
 
 inline bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }

@@ -18,7 +18,7 @@ std::string ending_of(const Run& run) {
   bool interrupted = false;
   for (const size_t index : run.processes()) {
     const auto& close = run.process(index).close;
-    if (close && close->exit_code() != 0 && !close->interrupted()) return "failed";
+    if (close && !ended_well(run.process(index))) return "failed";
     open = open || !close;
     interrupted = interrupted || (close && close->interrupted());
   }

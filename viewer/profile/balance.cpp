@@ -11,7 +11,7 @@ namespace {
 
 using namespace analysis;
 
-// The fullest over the mean.
+// Loads are uneven if the largest is this many times their mean.
 constexpr double uneven_factor = 1.2;
 
 constexpr auto value_in = [](const auto& entry) { return entry.second; };
@@ -27,7 +27,7 @@ Finding imbalance(std::string cause, double factor, std::string site) {
 }  // namespace
 
 void Balance::add(const StepCalls& calls, const Cluster& cluster) {
-  std::map<Operation, std::vector<Call>> relatives;
+  std::map<Operation, std::vector<TimedCall>> relatives;
   for (const auto& [operation, all] : calls) {
     for (const auto& [rank, own] : all.by_rank) relatives[all.family].push_back(typical(own));
   }
@@ -39,7 +39,7 @@ void Balance::add(const StepCalls& calls, const Cluster& cluster) {
     const double pace = paces[all.family];
     for (const auto& [rank, own] : all.by_rank) {
       double seconds = 0;
-      for (const Call& call : own) seconds += call.work * pace;
+      for (const TimedCall& call : own) seconds += call.work * pace;
       Load& load = loads[cluster.at(rank).stage][rank];
       load.seconds += seconds;
       load.sites[all.family.site] += seconds;

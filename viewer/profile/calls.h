@@ -10,7 +10,7 @@
 
 namespace rankscope::profile {
 
-// Calls with one key run the same code.
+// Calls of one operation run the same code.
 struct Operation {
   std::string site;
   analysis::Phase phase = analysis::Phase::none;
@@ -20,7 +20,7 @@ struct Operation {
   auto operator<=>(const Operation&) const = default;
 };
 
-struct Call {
+struct TimedCall {
   double seconds = 0;  // without the collectives and operations inside it
   double work = 1;     // comparable within a family of operations; at least 1
 
@@ -28,17 +28,17 @@ struct Call {
 };
 
 struct OperationCalls {
-  Operation family;    // the key without its layer number
+  Operation family;    // the operation without its layer number
   bool sized = false;  // `work` comes from recorded tensors
-  std::map<int64_t, std::vector<Call>> by_rank;
+  std::map<int64_t, std::vector<TimedCall>> by_rank;
 };
 
 using StepCalls = std::map<Operation, OperationCalls>;
 
 // The lower median by pace. Interruptions only ever add time.
-inline Call typical(std::vector<Call> calls) {
+inline TimedCall typical(std::vector<TimedCall> calls) {
   const auto middle = calls.begin() + (std::ssize(calls) - 1) / 2;
-  std::ranges::nth_element(calls, middle, {}, &Call::pace);
+  std::ranges::nth_element(calls, middle, {}, &TimedCall::pace);
   return *middle;
 }
 

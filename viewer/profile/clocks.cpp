@@ -15,15 +15,16 @@ void add_evidence(const Step& step, const Event& first, const Event& second, Clo
     return;
   }
   const auto call = [&](const Event& own, const Event& other) {
-    return ClockLinks::Call{step.index_of(*own.rank_step), own.record->time_ns(),
-                            own.rank_step->end_of(*own.record)->time_ns(), depends_on(own, other)};
+    return ClockLinks::Reading{step.index_of(*own.rank_step), own.record->time_ns(),
+                               own.rank_step->end_of(*own.record)->time_ns(),
+                               depends_on(own, other)};
   };
   links.add(call(first, second), call(second, first));
 }
 
 }  // namespace
 
-double ClockLinks::Link::doubt() const { return std::abs(highest - lowest); }
+double ClockLinks::Link::uncertainty() const { return std::abs(highest - lowest); }
 
 // Members leave a collective at nearly the same moment, however late one of them came. The middle
 // of the bounds would instead put half of a straggler's delay into its clock.
@@ -38,7 +39,7 @@ double ClockLinks::Link::estimate(bool same_host) {
   return std::clamp(*middle, lowest, highest);
 }
 
-void ClockLinks::add(const Call& first, const Call& second) {
+void ClockLinks::add(const Reading& first, const Reading& second) {
   if (first.clock == second.clock || (!first.waits && !second.waits)) return;
   Link& link = links_[{first.clock, second.clock}];
   if (first.waits)
@@ -47,30 +48,6 @@ void ClockLinks::add(const Call& first, const Call& second) {
     link.highest = std::min(link.highest, nanoseconds_between(first.begin, second.end));
   if (first.waits && second.waits)
     link.end_gaps.push_back(nanoseconds_between(first.end, second.end));
-}
-
-bool depends_on(const Event& call, const Event& other) {
-  const trace::Collective& collective = call.record->collective();
-  switch (collective.kind()) {
-    case trace::COLLECTIVE_KIND_BARRIER:
-    case trace::COLLECTIVE_KIND_RECEIVE:
-      return true;
-    case trace::COLLECTIVE_KIND_ALL_REDUCE:
-    case trace::COLLECTIVE_KIND_ALL_GATHER:
-    case trace::COLLECTIVE_KIND_REDUCE_SCATTER:
-    case trace::COLLECTIVE_KIND_ALL_TO_ALL:
-      // A library may skip a member that has nothing for this one.
-      return collective.send_count() + collective.receive_count() > 0 &&
-             std::ranges::count(collective.receive_splits(), uint64_t{0}) == 0;
-    case trace::COLLECTIVE_KIND_BROADCAST:
-    case trace::COLLECTIVE_KIND_SCATTER:
-      return other.rank() == collective.peer();
-    case trace::COLLECTIVE_KIND_REDUCE:
-    case trace::COLLECTIVE_KIND_GATHER:
-      return call.rank() == collective.peer();
-    default:
-      return false;
-  }
 }
 
 std::vector<double> clock_offsets(const Step& step, const Causality& causality) {
@@ -94,11 +71,11 @@ std::vector<double> ClockLinks::offsets(const std::vector<std::string_view>& hos
   // Prim's algorithm, so that each clock is reached over the tightest links.
   std::vector<double> offsets(hosts.size());
   std::vector<bool> known(offsets.size());
-  using Edge = std::tuple<double, size_t, size_t>;  // doubt, from, to
+  using Edge = std::tuple<double, size_t, size_t>;  // uncertainty, from, to
   std::priority_queue<Edge, std::vector<Edge>, std::greater<>> edges;
   for (size_t root = 0; root < offsets.size(); ++root) {
     for (edges.emplace(0, root, root); !edges.empty();) {
-      const auto [doubt, from, to] = edges.top();
+      const auto [uncertainty, from, to] = edges.top();
       edges.pop();
       if (known[to]) continue;
       known[to] = true;
@@ -107,7 +84,7 @@ std::vector<double> ClockLinks::offsets(const std::vector<std::string_view>& hos
         offsets[to] = offsets[from] + (from < to ? ahead : -ahead);
       }
       for (const size_t next : neighbours[to])
-        edges.emplace(links_.at(std::minmax(to, next)).doubt(), to, next);
+        edges.emplace(links_.at(std::minmax(to, next)).uncertainty(), to, next);
     }
   }
   return offsets;

@@ -11,12 +11,16 @@
 namespace rankscope::profile {
 
 // `call` cannot end before `other`, in the same exchange, has begun.
-bool depends_on(const analysis::Event& call, const analysis::Event& other);
+inline bool depends_on(const analysis::Event& call, const analysis::Event& other) {
+  const analysis::CollectiveCall own = call_of(call);
+  return waits_for_member(waits_for(own), own.peer, other.rank());
+}
 
 // What pairs of calls in the same exchange show about numbered clocks.
 class ClockLinks {
  public:
-  struct Call {
+  // When one call began and ended, on its own clock.
+  struct Reading {
     size_t clock = 0;
     uint64_t begin = 0;
     uint64_t end = 0;
@@ -24,19 +28,19 @@ class ClockLinks {
   };
 
   // `first` must have the lower clock.
-  void add(const Call& first, const Call& second);
+  void add(const Reading& first, const Reading& second);
 
   // For each clock, the nanoseconds by which it is ahead of the first clock that it is linked to.
   std::vector<double> offsets(const std::vector<std::string_view>& hosts);
 
  private:
-  // How far one clock is ahead of another.
+  // Bounds on how far the second clock is ahead of the first, in nanoseconds.
   struct Link {
     double lowest = -std::numeric_limits<double>::infinity();
     double highest = std::numeric_limits<double>::infinity();
     std::vector<double> end_gaps;
 
-    [[nodiscard]] double doubt() const;
+    [[nodiscard]] double uncertainty() const;
     double estimate(bool same_host);
   };
 

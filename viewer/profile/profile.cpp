@@ -161,10 +161,10 @@ class Profiler {
     std::vector<Finding>& findings = report.findings;
     add_victims(profile_.waits, findings);
     if (auto growth = find_growth(profile_.ranks)) findings.push_back(std::move(*growth));
-    const std::vector<Finding> lacks = doubts();
-    findings.insert(findings.end(), lacks.begin(), lacks.end());
+    const std::vector<Finding> gaps = find_all_gaps();
+    findings.insert(findings.end(), gaps.begin(), gaps.end());
     // Lost records would look like less work.
-    if (lacks.empty()) std::ranges::move(balance_.findings(), std::back_inserter(findings));
+    if (gaps.empty()) std::ranges::move(balance_.findings(), std::back_inserter(findings));
     if (auto note = analysis::note_trimming(run_)) findings.push_back(std::move(*note));
     if (auto note = note_bubble(profile_.pipeline)) findings.push_back(std::move(*note));
     if (trace::origin_of(run_.header()) == trace::profiler_origin) {
@@ -175,33 +175,31 @@ class Profiler {
     sort_by_severity(findings);
 
     report.verdict = has_error(findings) ? Verdict::failed
-                     : lacks.empty()     ? Verdict::ok
+                     : gaps.empty()      ? Verdict::ok
                                          : Verdict::inconclusive;
     report.summary = summary(report);
     return {std::move(report), {std::move(profile_)}};
   }
 
  private:
-  [[nodiscard]] std::vector<Finding> doubts() const {
-    std::vector<Finding> doubts = find_gaps(run_);
+  [[nodiscard]] std::vector<Finding> find_all_gaps() const {
+    std::vector<Finding> gaps = find_gaps(run_);
     const std::string explain = fmt::format("`rankscope explain {}` says why.",
                                             text::shell_word(run_.reader().folder().string()));
-    const bool ended_badly = std::ranges::any_of(run_.processes(), [&](size_t index) {
-      const auto& close = run_.process(index).close;
-      return !close || (close->exit_code() != 0 && !close->interrupted());
-    });
+    const bool ended_badly = std::ranges::any_of(
+        run_.processes(), [&](size_t index) { return !ended_well(run_.process(index)); });
     if (!unfinished_.empty()) {
-      doubts.push_back(lack_of_evidence(fmt::format("Not every rank finished {}, which is left out",
-                                                    numbered("step", unfinished_)),
-                                        explain));
+      gaps.push_back(lack_of_evidence(fmt::format("Not every rank finished {}, which is left out",
+                                                  numbered("step", unfinished_)),
+                                      explain));
     } else if (ended_badly) {
-      doubts.push_back(lack_of_evidence("The run failed, or has not ended yet", explain));
+      gaps.push_back(lack_of_evidence("The run failed, or has not ended yet", explain));
     }
     if (!has_operations_) {
-      doubts.push_back(lack_of_evidence("No operation was recorded in a finished step",
-                                        "Record whole steps, with filters that match them."));
+      gaps.push_back(lack_of_evidence("No operation was recorded in a finished step",
+                                      "Record whole steps, with filters that match them."));
     }
-    return doubts;
+    return gaps;
   }
 
   [[nodiscard]] std::string summary(const Report& report) const {

@@ -1,4 +1,4 @@
-// Where a run's time and memory go, and who waits for whom. docs/profile.md defines the terms.
+// Where a run's time and memory go, and who waits for whom.
 #pragma once
 
 #include <filesystem>

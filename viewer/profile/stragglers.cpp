@@ -20,14 +20,14 @@ constexpr double overrun_factor = 1.5;
 constexpr double unsized_overrun_factor = 4;
 constexpr double distant_overrun_factor = 10;
 constexpr double least_overrun = 0.5e-3;
-// Accepted odds that the machine's own stalls explain a finding, over the whole run.
+// The accepted probability, over the whole run, that random stalls of the machine make a finding.
 constexpr double most_chance = 1e-3;
-// Stalls of this share of an overrun count as its like.
+// A stall is comparable to an overrun if it is at least this share of it.
 constexpr double similar_share = 0.8;
 constexpr double buckets_per_doubling = 4;
 // Any machine can lose a core for this long.
 constexpr double time_slice = 5e-3;
-// Of the rank's compute in the steps concerned.
+// A slow site must cost this share of the rank's compute in the steps concerned.
 constexpr double least_share = 0.02;
 // For a rank that is slow at everything. Ranks on one host's CPUs take cores from each other.
 constexpr double slow_device_factor = 1.15;
@@ -39,11 +39,11 @@ constexpr double lone_stall_factor = 5;
 
 struct Peer {
   int64_t rank = 0;
-  Call call;
+  TimedCall call;
 };
 
 // The one nearest to the median, of peers sorted by pace.
-const Call* typical_peer(const std::vector<Peer>& peers, int64_t own_rank) {
+const TimedCall* typical_peer(const std::vector<Peer>& peers, int64_t own_rank) {
   const int64_t middle = (std::ssize(peers) - 1) / 2;
   for (int64_t i = middle; i >= 0; --i) {
     if (peers[i].rank != own_rank) return &peers[i].call;
@@ -58,8 +58,8 @@ void sort_by_pace(std::vector<Peer>& peers) {
   std::ranges::stable_sort(peers, {}, [](const Peer& peer) { return peer.call.pace(); });
 }
 
-// Less work earns no shorter time, because a call also has a fixed cost.
-double expected_seconds(const Call& call, const Call& peer) {
+// The peer's time, scaled up for more work but not down for less: a call also has a fixed cost.
+double expected_seconds(const TimedCall& call, const TimedCall& peer) {
   return peer.seconds * std::max(1.0, call.work / peer.work);
 }
 
@@ -105,8 +105,9 @@ int64_t Stragglers::Stalls::at_least(double overrun) const {
 }
 
 void Stragglers::add(int64_t step, const StepCalls& calls) {
-  // A site that only one rank runs, as in a plain pipeline, is compared with the other layers. One
-  // that the model has only once, with its own past; or at first, loosely, with its like elsewhere.
+  // A site that only one rank runs, as in a plain pipeline, is compared with the other layers. A
+  // site that the model has only once is compared, with a wide tolerance, with its own fastest
+  // step; or in its first step with operations of the same name elsewhere.
   std::map<Operation, std::vector<Peer>> relatives;
   const auto kind_of = [](const Operation& operation) {
     return Operation{.phase = operation.phase, .name = operation.name, .output = "any"};
@@ -127,16 +128,17 @@ void Stragglers::add(int64_t step, const StepCalls& calls) {
     sort_by_pace(peers);
     const double factor = all.sized ? overrun_factor : unsized_overrun_factor;
     for (const auto& [rank, own] : all.by_rank) {
-      if (const Call* peer = typical_peer(peers.size() > 1 ? peers : relatives[all.family], rank)) {
+      if (const TimedCall* peer =
+              typical_peer(peers.size() > 1 ? peers : relatives[all.family], rank)) {
         add_calls(step, operation, all, rank, *peer, factor);
         continue;
       }
       if (!all.sized || !several_ranks) continue;
       const auto [past, added] = fastest_.try_emplace({rank, operation}, typical(own));
-      if (const Call* like =
+      if (const TimedCall* baseline =
               added ? typical_peer(relatives[kind_of(operation)], rank) : &past->second)
-        add_calls(step, operation, all, rank, *like, distant_overrun_factor);
-      past->second = std::ranges::min(past->second, typical(own), {}, &Call::pace);
+        add_calls(step, operation, all, rank, *baseline, distant_overrun_factor);
+      past->second = std::ranges::min(past->second, typical(own), {}, &TimedCall::pace);
     }
   }
   for (auto& [number, rank] : ranks_) {
@@ -159,8 +161,8 @@ Stragglers::StepPace Stragglers::median_of(std::vector<StepPace> parts) {
 }
 
 void Stragglers::add_calls(int64_t step, const Operation& operation, const OperationCalls& all,
-                           int64_t rank, const Call& peer, double factor) {
-  const std::vector<Call>& calls = all.by_rank.at(rank);
+                           int64_t rank, const TimedCall& peer, double factor) {
+  const std::vector<TimedCall>& calls = all.by_rank.at(rank);
   Rank& own = ranks_[rank];
   const auto [entry, added] = own.operations.try_emplace(operation, History{all.family, all.sized});
   histories_ += added ? 1 : 0;
@@ -168,7 +170,7 @@ void Stragglers::add_calls(int64_t step, const Operation& operation, const Opera
   Stalls* const tallies[] = {&own.stalls, &own.families[all.family], &families_[all.family]};
 
   Episode episode{step, std::ssize(calls), HUGE_VAL};
-  for (const Call& call : calls) {
+  for (const TimedCall& call : calls) {
     const double expected = expected_seconds(call, peer);
     const bool over = call.seconds > expected * factor && call.seconds > expected + least_overrun;
     const double overrun = over ? call.seconds - expected : 0;
@@ -182,7 +184,7 @@ void Stragglers::add_calls(int64_t step, const Operation& operation, const Opera
   }
   if (episode.least_overrun > 0) history.episodes.push_back(episode);
 
-  const Call middle = typical(calls);
+  const TimedCall middle = typical(calls);
   const auto count = static_cast<double>(calls.size());
   const double expected = count * expected_seconds(middle, peer);
   ++history.steps;
@@ -192,20 +194,23 @@ void Stragglers::add_calls(int64_t step, const Operation& operation, const Opera
   own.parts.push_back({step, expected > 0 ? count * middle.seconds / expected : 1, expected});
 }
 
-// A busy machine stalls calls at random. The stalls elsewhere in the run give the odds of that, and
-// so the odds that all these calls were hit. Returns the episodes if those odds are too long.
+// A busy machine stalls calls at random. The chance that it made the k worst of an operation's n
+// steps is at most H * C(n, k) * p^c: H counts the operations of all ranks, c the calls in those
+// steps, and p is the rate of comparable stalls elsewhere in the run. Returns the k episodes with
+// the lowest chance, if that is below `most_chance`.
 std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
                                                            const History& history) const {
   const Stalls& own_family = rank.families.at(history.family);
   const Stalls& whole_family = families_.at(history.family);
-  const auto stall_odds = [&](double overrun) {
+  const auto stall_chance = [&](double overrun) {
     const auto stalls_outside = [&](const Stalls& all, double least) {
       return static_cast<double>(all.at_least(least) - own_family.at_least(least));
     };
     const auto calls_outside = [&](const Stalls& all) {
       return static_cast<double>(all.calls - own_family.calls + 1);
     };
-    // One more stall than was seen; less where the overrun dwarfs all that were.
+    // Count one stall more than was seen, and a quarter as much for each halving of the overrun
+    // that is still longer than all stalls seen.
     double unseen = 1;
     double size = overrun / 2;
     while (size > time_slice && stalls_outside(rank.stalls, size) == 0) {
@@ -221,9 +226,9 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
     const double mean_length =
         rank.stalls.expected_seconds / static_cast<double>(rank.stalls.calls);
     const double exposure = length > mean_length ? length / mean_length : 1;
-    const double odds = std::max(of_peers, of_own * exposure);
+    const double chance = std::max(of_peers, of_own * exposure);
     // Common stalls are not independent: the scheduler falls into step with the microbatches.
-    return std::min(1.0, odds * (1 + 4 * odds));
+    return std::min(1.0, chance * (1 + 4 * chance));
   };
 
   std::vector<Episode> episodes = history.episodes;
@@ -235,9 +240,10 @@ std::vector<Stragglers::Episode> Stragglers::beyond_chance(const Rank& rank,
   for (size_t i = 0; i < episodes.size(); ++i) {
     log_choices += std::log(static_cast<double>(history.steps - i) / static_cast<double>(i + 1));
     calls += static_cast<double>(episodes[i].calls);
-    const double log_odds = log_choices + calls * std::log(stall_odds(episodes[i].least_overrun));
-    if (calls > 1 && log_odds < best) {
-      best = log_odds;
+    const double log_chance =
+        log_choices + calls * std::log(stall_chance(episodes[i].least_overrun));
+    if (calls > 1 && log_chance < best) {
+      best = log_chance;
       kept = i + 1;
     }
   }
@@ -315,7 +321,7 @@ std::optional<Stragglers::Suspect> Stragglers::slow_device(const Rank& rank, con
       std::clamp<int64_t>(std::ssize(rank.paces) - 1, fewest_slow_steps, enough_slow_steps)) {
     return std::nullopt;
   }
-  // One large slow site is another matter.
+  // If one site has most of the loss, the device is not slow as a whole.
   double lost_anywhere = 0;
   for (const auto& entry : rank.operations) lost_anywhere += std::max(lost_at(entry), 0.0);
   if (history.typical_seconds - history.expected_seconds > 0.75 * lost_anywhere)

@@ -72,7 +72,7 @@ class Stragglers {
 
   static StepPace median_of(std::vector<StepPace> parts);
   void add_calls(int64_t step, const Operation& operation, const OperationCalls& all, int64_t rank,
-                 const Call& peer, double factor);
+                 const TimedCall& peer, double factor);
   [[nodiscard]] std::vector<Episode> beyond_chance(const Rank& rank, const History& history) const;
   [[nodiscard]] std::optional<Suspect> slow_site(const Rank& rank, const RankFacts& facts) const;
   [[nodiscard]] static std::optional<Suspect> slow_device(const Rank& rank, const RankFacts& facts,
@@ -82,7 +82,7 @@ class Stragglers {
   std::map<int64_t, Rank> ranks_;
   std::map<Operation, Stalls> families_;
   // By rank, for operations without a peer.
-  std::map<std::pair<int64_t, Operation>, Call> fastest_;
+  std::map<std::pair<int64_t, Operation>, TimedCall> fastest_;
   int64_t histories_ = 0;
 };
 

@@ -23,7 +23,7 @@ class Clock {
  public:
   explicit Clock(const RankStep& rank_step) : rank_step_(&rank_step) {
     if (!rank_step.records().empty()) origin_ = rank_step.records().front().time_ns();
-    // The host hears of a completion after it happened, so the promptest one ties the two clocks.
+    // The host records a completion after the device's end, so the least delay aligns their clocks.
     for (const Record& record : rank_step.records()) {
       if (!has_device_times(record)) continue;
       const uint64_t end = record.completion().device_end_ns();

@@ -11,7 +11,7 @@ namespace {
 
 using namespace analysis;
 
-// Keeps a wild choice from exhausting memory.
+// Keeps a corrupt expert index from exhausting memory.
 constexpr int64_t most_experts = 1 << 16;
 
 bool runs_over_tokens(const trace::Axis& axis) {

@@ -98,7 +98,15 @@ def test_the_site_is_the_callers_line(gloo_job):
         pytest.param(
             [STUCK, STUCK, *[[*DONE, pending("0", 3, "broadcast")]] * 2],
             ("failed", "collective-mismatch", []),
-            id="even camps",
+            id="tie",
+        ),
+        pytest.param(
+            [
+                [*DONE, pending("0", 3, "all_to_all", size=rank, dtype=dtype)]
+                for rank, dtype in enumerate(["Float", "Half", "Float", "Float"])
+            ],
+            ("failed", "collective-mismatch", [1]),
+            id="dtype of an all-to-all",
         ),
         pytest.param(
             [[*DONE, pending("0", 3, "all_to_all", size=rank)] for rank in range(4)],

@@ -240,6 +240,12 @@ def test_time_outs_show_a_call_of_another_size(cause):
     assert (found["kind"], found["ranks"]) == ("collective-mismatch", [10])
 
 
+def test_a_rank_that_misses_a_barrier_is_at_fault_unless_it_timed_out_itself(cause):
+    barrier = traceback(0, "RuntimeError: Ranks 1, 2 failed to pass monitoredBarrier in 9 ms")
+    assert cause(barrier)["ranks"] == [1, 2]
+    assert cause(barrier + timeout(1, 0, "3(tp)"))["ranks"] == [2]
+
+
 def mismatch(member, peer, sizes):
     return traceback(
         member,

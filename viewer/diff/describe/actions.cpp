@@ -38,7 +38,7 @@ std::optional<Action> action_of(const Record& record, const ActionRules& rules) 
   }
   if (record.has_collective()) {
     const trace::Collective& call = record.collective();
-    const bool paired = has_two_ends(call);
+    const bool paired = is_point_to_point(call.kind());
     return Action{
         &record, Kind::collective_mismatch,
         fmt::format("calls {} on group {} in {}{}", name_of(call.kind()), call.group(),

@@ -15,7 +15,9 @@ bool is_sudden(const Clue& clue) {
   constexpr double most_gain = 32;
   constexpr double least_error = 1e-4;
   const auto fact = [&](std::string_view key) {
-    return std::get<double>(find_fact(clue.finding, key).value_or(0.0));
+    const Evidence& evidence = clue.finding.evidence;
+    const auto entry = std::ranges::find(evidence, key, &Evidence::value_type::first);
+    return entry == evidence.end() ? 0.0 : std::get<double>(entry->second);
   };
   return fact("relative_error") > std::max(most_gain * fact("input_error"), least_error);
 }

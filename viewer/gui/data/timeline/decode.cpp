@@ -1,45 +1,31 @@
 #include "viewer/gui/data/timeline/decode.h"
 
 #include <algorithm>
-#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <limits>
 
 #include "formats/trace/chunk.h"
 #include "formats/trace/conventions.h"
-#include "formats/trace/record_head.h"
+#include "formats/trace/record_bodies.h"
 #include "viewer/model/run.h"
 
 namespace rankscope::timeline {
 namespace {
 
-namespace field = trace::field;
-using trace::as_text;
 using trace::ByteSpan;
+using trace::Record;
 using trace::RecordHead;
 
 constexpr size_t most_lanes = 256;
 constexpr size_t longest_text = 256;
 constexpr Time unended = std::numeric_limits<Time>::min();
 
-// The fields of a message by number, in one pass.
-template <size_t highest>
-class Fields {
- public:
-  [[gnu::flatten]] explicit Fields(ByteSpan message) {
-    trace::Decoder decoder(message);
-    while (const auto found = decoder.next()) {
-      if (found->number <= highest) fields_[found->number] = *found;
-    }
-  }
-  [[nodiscard]] uint64_t number(uint32_t which) const { return fields_[which].value; }
-  [[nodiscard]] ByteSpan bytes(uint32_t which) const { return fields_[which].bytes; }
-  [[nodiscard]] std::string_view text(uint32_t which) const { return as_text(bytes(which)); }
-
- private:
-  std::array<trace::WireField, highest + 1> fields_{};
-};
+// Joins a number to a hash.
+constexpr uint64_t mix(uint64_t hash, uint64_t number) {
+  hash = (hash ^ (hash >> 32)) * 0xd6e8feb86659fd93 + number;
+  return (hash ^ (hash >> 29)) * 0x9e3779b97f4a7c15;
+}
 
 uint64_t hash_of(std::string_view text) {
   return trace::hash_bytes({reinterpret_cast<const uint8_t*>(text.data()), text.size()});
@@ -54,23 +40,9 @@ std::string shortened(std::string_view text) {
 
 float peak_of(ByteSpan fingerprint) {
   if (fingerprint.empty()) return -1;
-  const Fields<field::fingerprint::max> print(fingerprint);
-  const auto min = std::bit_cast<double>(print.number(field::fingerprint::min));
-  const auto max = std::bit_cast<double>(print.number(field::fingerprint::max));
-  if (!(min <= max)) return -1;
-  return static_cast<float>(std::min<double>(std::max(-min, max), FLT_MAX));
-}
-
-Needs needs_of(uint64_t kind, const Fields<field::collective::device>& call) {
-  namespace f = field::collective;
-  if (kind == trace::COLLECTIVE_KIND_RECEIVE) return Needs::sender;
-  if (kind == trace::COLLECTIVE_KIND_BARRIER) return Needs::everyone;
-  // A library may skip a member that has nothing for this one.
-  const bool from_all = kind >= trace::COLLECTIVE_KIND_ALL_REDUCE &&
-                        kind <= trace::COLLECTIVE_KIND_ALL_TO_ALL &&
-                        (call.number(f::send_count) | call.number(f::receive_count)) != 0 &&
-                        std::ranges::count(call.bytes(f::receive_splits), 0) == 0;
-  return from_all ? Needs::everyone : Needs::nobody;
+  const trace::FingerprintView print{fingerprint};
+  if (!(print.min <= print.max)) return -1;
+  return static_cast<float>(std::min<double>(std::max(-print.min, print.max), FLT_MAX));
 }
 
 class SliceDecoder {
@@ -87,6 +59,7 @@ class SliceDecoder {
     const std::vector<int64_t>& steps = outline_.pages[page_].steps;
     const uint64_t records = outline_.pages[page_].records / outline_.recorded_ranks;
     slice_.spans.reserve(std::min<uint64_t>(records * 2 / 3, 1 << 16));
+    by_id_.reserve(slice_.spans.capacity());
     read(page_, [&](const RecordHead& head, uint32_t stream, bool owns_stepless) {
       if (head.step >= 0 && !std::ranges::binary_search(steps, head.step)) return;
       if (!add_result(head) && (head.step >= 0 || owns_stepless)) add_span(head, stream);
@@ -143,15 +116,15 @@ class SliceDecoder {
   bool add_result(const RecordHead& head) {
     Result result{head.id, own_.time_of(head.time_ns), head.kind};
     result.marks = marks_of(head.anomalies);
-    if (head.kind == field::record::tensor_result) {
-      result.peak = peak_of(trace::find_field(head.body, field::tensor_result::fingerprint).bytes);
-    } else if (head.kind == field::record::scope_end) {
-      result.outcome = trace::find_field(head.body, field::scope_end::outcome).value;
-    } else if (head.kind == field::record::completion) {
-      const Fields<field::completion::device_end_ns> done(head.body);
-      result.outcome = done.number(field::completion::outcome);
-      result.device_start = done.number(field::completion::device_start_ns);
-      result.device_end = done.number(field::completion::device_end_ns);
+    if (head.kind == Record::kTensorResult) {
+      result.peak = peak_of(trace::TensorResultView{head.body}.fingerprint);
+    } else if (head.kind == Record::kScopeEnd) {
+      result.outcome = trace::ScopeEndView{head.body}.outcome;
+    } else if (head.kind == Record::kCompletion) {
+      const trace::CompletionView done{head.body};
+      result.outcome = done.outcome;
+      result.device_start = done.device_start_ns;
+      result.device_end = done.device_end_ns;
     } else {
       return false;
     }
@@ -169,34 +142,32 @@ class SliceDecoder {
 
   // A collective is named after its kind and its group, which comes as `name`.
   Span& add(const RecordHead& head, uint32_t stream, ItemKind kind, std::string_view name,
-            uint64_t collective = 0) {
-    const uint64_t hash = mix(mix(hash_of(head.site), hash_of(name)),
-                              collective << 16 | head.phase << 8 | static_cast<uint8_t>(kind));
-    auto known = seen_numbers_.find(hash);
-    if (!known) {
-      known = seen_.size();
-      seen_numbers_.set(hash, *known);
-      seen_.push_back(labels_.intern(hash, kind, [&] {
+            trace::CollectiveKind collective = trace::COLLECTIVE_KIND_OTHER) {
+    const uint64_t hash =
+        mix(mix(hash_of(head.site), hash_of(name)),
+            static_cast<uint64_t>(collective) << 16 | head.phase << 8 | static_cast<uint8_t>(kind));
+    const Label*& known = seen_labels_[hash];
+    if (known == nullptr) {
+      known = labels_.intern(hash, kind, [&] {
         const uint32_t phase = head.phase <= trace::PHASE_OPTIMIZER ? head.phase : 0;
         Label label{kind, static_cast<analysis::Phase>(phase), shortened(head.site),
                     shortened(name)};
         if (kind != ItemKind::collective) return label;
         label.group = label.name;
-        label.name.insert(
-            0,
-            std::string(analysis::name_of(static_cast<trace::CollectiveKind>(collective))) + " ");
+        label.collective = collective;
+        label.name.insert(0, std::string(analysis::name_of(collective)) + " ");
         return label;
-      }));
+      });
     }
     const Time time = own_.time_of(head.time_ns);
     last_time_ = std::max(last_time_, time);
-    if (head.id != 0) by_id_.set(head.id, slice_.spans.size());
+    if (head.id != 0) by_id_[head.id] = slice_.spans.size();
     devices_.emplace_back();
     return slice_.spans.emplace_back(
         Span{.time = {time, is_point(kind) ? time : unended},
              .id = head.id,
              .link = head.scope,
-             .label = seen_[*known],
+             .label = known,
              .step = std::max<int64_t>(head.step, -1),
              .microbatch = head.microbatch,
              .lane = lane_of(is_point(kind) ? Lane{Lane::Kind::points} : Lane{.number = stream}),
@@ -205,84 +176,72 @@ class SliceDecoder {
   }
 
   void add_span(const RecordHead& head, uint32_t stream) {
-    namespace f = field::record;
     end_host_kernel(head.scope, own_.time_of(head.time_ns));
-    if (head.kind == f::scope_begin) {
-      const Fields<field::scope_begin::name> scope(head.body);
+    if (head.kind == Record::kScopeBegin) {
+      const trace::ScopeBeginView scope{head.body};
       constexpr ItemKind kinds[] = {ItemKind::region, ItemKind::step, ItemKind::microbatch,
                                     ItemKind::operation};
-      const uint64_t kind = scope.number(field::scope_begin::kind);
-      add(head, stream, kinds[kind < std::size(kinds) ? kind : 0],
-          scope.text(field::scope_begin::name));
-    } else if (head.kind == f::collective) {
+      add(head, stream, kinds[scope.kind < std::size(kinds) ? scope.kind : 0], scope.name);
+    } else if (head.kind == Record::kCollective) {
       add_collective(head, stream);
-    } else if (head.kind == f::launch) {
+    } else if (head.kind == Record::kLaunch) {
       add_launch(head, stream);
-    } else if (head.kind == f::tensor) {
-      const Fields<field::tensor::fingerprint> tensor(head.body);
-      const std::string_view name = tensor.text(field::tensor::name);
-      const uint64_t role = tensor.number(field::tensor::role);
-      if (role == trace::TENSOR_ROLE_LOCAL && name.starts_with(trace::tensor_names::captured))
+    } else if (head.kind == Record::kTensor) {
+      const trace::TensorView tensor{head.body};
+      if (tensor.role == trace::TENSOR_ROLE_LOCAL &&
+          tensor.name.starts_with(trace::tensor_names::captured))
         return;
-      Span& span = add(head, stream, ItemKind::tensor, name);
-      span.size = peak_of(tensor.bytes(field::tensor::fingerprint));
-      span.measured = role < trace::TENSOR_ROLE_DATA;
-    } else if (head.kind == f::decision) {
-      const Fields<field::decision::chosen> decision(head.body);
-      const std::string_view chosen = decision.text(field::decision::chosen);
+      Span& span = add(head, stream, ItemKind::tensor, tensor.name);
+      span.size = peak_of(tensor.fingerprint);
+      span.measured = tensor.role < trace::TENSOR_ROLE_DATA;
+    } else if (head.kind == Record::kDecision) {
+      const trace::DecisionView decision{head.body};
       add(head, stream, ItemKind::decision,
-          std::string(decision.text(field::decision::subject))
+          std::string(decision.subject)
               .append(" on ")
-              .append(chosen.empty() ? "no back end" : chosen));
-    } else if (head.kind == f::failed_check) {
-      add(head, stream, ItemKind::failed_check,
-          as_text(trace::find_field(head.body, field::failed_check::rule).bytes))
-          .marks |= mark_failure;
-    } else if (head.kind == f::death) {
-      const Fields<field::death::message> death(head.body);
-      const uint64_t signal = death.number(field::death::signal);
+              .append(decision.chosen.empty() ? "no back end" : decision.chosen));
+    } else if (head.kind == Record::kFailedCheck) {
+      add(head, stream, ItemKind::failed_check, trace::FailedCheckView{head.body}.rule).marks |=
+          mark_failure;
+    } else if (head.kind == Record::kDeath) {
+      const trace::DeathView death{head.body};
       add(head, stream, ItemKind::death,
-          signal != 0 ? "signal " + std::to_string(signal)
-                      : std::string(death.text(field::death::message)))
+          death.signal != 0 ? "signal " + std::to_string(death.signal) : std::string(death.message))
           .marks |= mark_death;
     }
   }
 
-  void note_device(ByteSpan device) {
-    const Fields<field::device::stream> fields(device);
-    if (fields.number(field::device::kind) == trace::DEVICE_KIND_CPU) return;
-    devices_.back() = {Lane::Kind::device,
-                       static_cast<uint32_t>(fields.number(field::device::index)),
-                       fields.number(field::device::stream)};
+  void note_device(const trace::DeviceView& device) {
+    if (device.kind != trace::DEVICE_KIND_CPU)
+      devices_.back() = {Lane::Kind::device, device.index, device.stream};
   }
 
-  // Calls match as in `analysis::Causality`.
   void add_collective(const RecordHead& head, uint32_t stream) {
-    namespace f = field::collective;
-    const Fields<f::device> call(head.body);
-    const uint64_t kind = std::min<uint64_t>(call.number(f::kind), UINT8_MAX);
-    const std::string_view name = call.text(f::group);
-    Span& span = add(head, stream, ItemKind::collective, name, kind);
-    note_device(call.bytes(f::device));
-    span.needs = needs_of(kind, call);
-    std::pair<int64_t, int64_t> ends{rank_, -2};
-    if (kind == trace::COLLECTIVE_KIND_SEND || kind == trace::COLLECTIVE_KIND_RECEIVE) {
-      span.peer = static_cast<int32_t>(trace::unzigzag(call.number(f::peer)));
-      ends.second = span.peer;
-      if (kind == trace::COLLECTIVE_KIND_RECEIVE) std::swap(ends.first, ends.second);
-    } else if (const trace::Group* group = analysis::find_group(header_, name);
-               group != nullptr && !group->ranks().empty()) {
-      ends = {group->ranks(0), -1};
-    }
-    span.link = mix(mix(mix(hash_of(name), ends.first), ends.second), call.number(f::sequence));
+    const trace::CollectiveView view{head.body};
+    const analysis::CollectiveCall call{.rank = rank_,
+                                        .kind = view.kind,
+                                        .group = view.group,
+                                        .sequence = view.sequence,
+                                        .peer = view.peer,
+                                        .send_count = view.send_count,
+                                        .receive_count = view.receive_count,
+                                        .has_empty_split = view.has_empty_split};
+    Span& span = add(head, stream, ItemKind::collective, call.group, call.kind);
+    note_device({view.device});
+    span.waits_for = waits_for(call);
+    span.peer = view.peer;
+    const auto key = key_of(call, header_);
+    span.link = key ? mix(mix(mix(hash_of(key->group), key->first), key->receiver.value_or(-2)),
+                          key->sequence)
+                    : mix(mix(0, rank_), slice_.spans.size());
   }
 
   void add_launch(const RecordHead& head, uint32_t stream) {
-    const Fields<field::launch::error> launch(head.body);
-    const bool refused = !launch.bytes(field::launch::error).empty();
-    if (launch.number(field::launch::planned) != 0 && !refused) return;
-    Span& span = add(head, stream, ItemKind::kernel, launch.text(field::launch::kernel));
-    note_device(launch.bytes(field::launch::device));
+    const trace::LaunchView launch{head.body};
+    const bool refused = !launch.error.empty();
+    if (launch.planned && !refused) return;
+    Span& span = add(head, stream, ItemKind::kernel, launch.kernel);
+    note_device({launch.device});
     if (refused) span.marks |= mark_failure;
     if (refused || devices_.back().kind == Lane::Kind::device) {
       span.time.end = span.time.begin;
@@ -300,7 +259,7 @@ class SliceDecoder {
   }
 
   void apply_results() {
-    // The host hears of a completion after it happened, so the promptest one ties the two clocks.
+    // The host records a completion after the device's end, so the least delay aligns their clocks.
     std::optional<uint64_t> device_clock;
     for (const Result& result : results_) {
       const uint64_t clock = result.device_end - result.time;
@@ -310,14 +269,14 @@ class SliceDecoder {
     const Outline::Rank device{.clock = device_clock.value_or(0)};
     for (const bool completions : {false, true}) {
       for (const Result& result : results_) {
-        if ((result.kind == field::record::completion) != completions) continue;
+        if ((result.kind == Record::kCompletion) != completions) continue;
         const auto index = by_id_.find(result.id);
-        if (!index) continue;
+        if (index == by_id_.end()) continue;
         last_time_ = std::max(last_time_, result.time);
         if (completions) {
-          complete(*index, result, device);
+          complete(index->second, result, device);
         } else {
-          end(*index, result);
+          end(index->second, result);
         }
       }
     }
@@ -326,7 +285,7 @@ class SliceDecoder {
 
   void end(size_t index, const Result& result) {
     Span& span = slice_.spans[index];
-    if (is_point(span.kind) != (result.kind == field::record::tensor_result)) return;
+    if (is_point(span.kind) != (result.kind == Record::kTensorResult)) return;
     span.marks |= result.marks;
     if (is_point(span.kind)) {
       span.size = result.peak;
@@ -352,17 +311,17 @@ class SliceDecoder {
     if (is_point(host.kind) || host.handed_over) return;
     host.marks |= result.marks;
     host.enqueued = false;
-    const Interval heard{host.time.begin, std::max(host.time.begin, result.time)};
-    if (host.time.end == unended) host.time = heard;
+    const Interval until_completion{host.time.begin, std::max(host.time.begin, result.time)};
+    if (host.time.end == unended) host.time = until_completion;
     if (result.timed()) {
       Lane lane = devices_[index];
       lane.kind = Lane::Kind::device;
       const Time begin = device.time_of(result.device_start);
       hand_over(index, lane).time = {begin, std::max(begin, device.time_of(result.device_end))};
-    } else if (host.is_call() && heard.end > host.time.end) {
-      hand_over(index, {Lane::Kind::pending}).time = heard;
+    } else if (host.is_call() && until_completion.end > host.time.end) {
+      hand_over(index, {Lane::Kind::pending}).time = until_completion;
     } else if (host.kind == ItemKind::kernel) {
-      host.time = heard;
+      host.time = until_completion;
     }
   }
 
@@ -375,8 +334,8 @@ class SliceDecoder {
     for (Span& span : slice_.spans) {
       const auto scope = is_point(span.kind) || span.kind == ItemKind::kernel
                              ? by_id_.find(span.link)
-                             : std::nullopt;
-      Span* around = scope ? &slice_.spans[*scope] : nullptr;
+                             : by_id_.end();
+      Span* around = scope != by_id_.end() ? &slice_.spans[scope->second] : nullptr;
       if (around != nullptr && span.kind == ItemKind::tensor)
         around->marks |= span.marks & mark_non_finite;
       if (span.time.end != unended) continue;
@@ -400,10 +359,8 @@ class SliceDecoder {
   Slice slice_;
   std::vector<Lane> devices_;  // for each span, where a device would run it
   std::vector<Result> results_;
-  NumberTable by_id_;
-  // Spares the shared table's lock.
-  NumberTable seen_numbers_;
-  std::vector<const Label*> seen_;
+  absl::flat_hash_map<uint64_t, uint32_t> by_id_;            // indices of spans
+  absl::flat_hash_map<uint64_t, const Label*> seen_labels_;  // spares the shared table's lock
   std::optional<size_t> host_kernel_;
   Time last_time_ = unended;
 };

@@ -1,11 +1,14 @@
 // The texts of a trace, each kept once.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/strings/match.h>
+
 #include <deque>
 #include <mutex>
 
 #include "viewer/gui/data/timeline/moments.h"
-#include "viewer/gui/data/timeline/number_table.h"
+#include "viewer/model/collectives/calls.h"
 
 namespace rankscope::timeline {
 
@@ -15,10 +18,14 @@ struct Label {
   analysis::Phase phase = analysis::Phase::none;
   std::string site;
   std::string name;
-  std::string group;  // of a collective
+  // Of a collective.
+  std::string group;
+  trace::CollectiveKind collective = trace::COLLECTIVE_KIND_OTHER;
 
   // Whether the site or the name holds the text, in any case.
-  [[nodiscard]] bool matches(std::string_view text) const;
+  [[nodiscard]] bool matches(std::string_view text) const {
+    return absl::StrContainsIgnoreCase(site, text) || absl::StrContainsIgnoreCase(name, text);
+  }
   // The one text that tells most about it.
   [[nodiscard]] const std::string& caption() const {
     const bool by_site = kind == ItemKind::operation || kind == ItemKind::region;
@@ -35,17 +42,17 @@ class Labels {
     // A program that numbers its names would otherwise fill the memory.
     constexpr size_t most_labels = size_t{1} << 19;
     const std::scoped_lock lock(mutex_);
-    if (const auto known = numbers_.find(hash)) return &labels_[*known];
-    const bool full = labels_.size() >= most_labels;
-    if (full) hash = static_cast<uint64_t>(kind);
-    if (const auto known = numbers_.find(hash)) return &labels_[*known];
-    numbers_.set(hash, labels_.size());
-    return &labels_.emplace_back(full ? Label{.kind = kind, .name = "(too many names)"} : make());
+    const bool overflows = labels_.size() >= most_labels && !by_hash_.contains(hash);
+    const Label*& label = by_hash_[overflows ? static_cast<uint64_t>(kind) : hash];
+    if (label == nullptr)
+      label = &labels_.emplace_back(overflows ? Label{.kind = kind, .name = "(too many names)"}
+                                              : make());
+    return label;
   }
 
  private:
   std::mutex mutex_;
-  NumberTable numbers_;
+  absl::flat_hash_map<uint64_t, const Label*> by_hash_;
   std::deque<Label> labels_;
 };
 

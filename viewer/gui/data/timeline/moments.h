@@ -68,8 +68,8 @@ enum Mark : uint8_t {
   mark_non_finite = 1,
   mark_failure = 2,  // failed, timed out or refused
   mark_death = 4,
-  mark_slow = 8,    // took many times as long as its like
-  mark_large = 16,  // holds a value many times as large as its like
+  mark_slow = 8,    // took many times as long as others of its label
+  mark_large = 16,  // holds a value many times as large as others of its label
   mark_open = 32,   // never ended
 };
 

@@ -103,10 +103,6 @@ void add_to_pages(Outline& outline, const trace::Process& process, const Outline
   }
 }
 
-bool failed(const trace::Process& process) {
-  return process.close && process.close->exit_code() != 0 && !process.close->interrupted();
-}
-
 void find_end(const trace::Process& process, Outline::Rank& rank) {
   rank.end = -longest;
   for (const trace::ChunkSummary& chunk : process.chunks) {
@@ -120,9 +116,9 @@ void find_end(const trace::Process& process, Outline::Rank& rank) {
     rank.end = std::max(rank.end, rank.time_of(process.heartbeat_unix_ns - header.start_unix_ns() +
                                                header.start_time_ns()));
   }
-  if (failed(process) && !rank.died) rank.died = rank.end;
+  rank.ended_well = analysis::ended_well(process);
+  if (process.close && !rank.died) rank.died = rank.end;
   // A program may catch the signal and go on to a normal end.
-  rank.ended_well = process.close && !failed(process);
   if (rank.ended_well) rank.died.reset();
 }
 
@@ -140,7 +136,7 @@ void find_the_killed(Outline& outline) {
   }
 }
 
-// A dump is taken from a job that still stands, some time after the last call that it lists.
+// A dump is taken from a job that is still alive, some time after the last call that it lists.
 void leave_running(Outline& outline) {
   const Interval calls = outline.pages.back().time.value_or(Interval{});
   for (Outline::Rank& rank : outline.ranks) {

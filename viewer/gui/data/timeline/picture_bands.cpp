@@ -145,7 +145,7 @@ class Canvas {
     return static_cast<double>(time - view_.time.begin) * scale_;
   }
 
-  // At least one.
+  // The first column and the one after the last; never an empty range.
   [[nodiscard]] std::pair<int, int> columns_of(Interval time) const {
     const auto column = [&](Time moment) {
       return static_cast<int>(std::clamp(place_of(moment), 0.0, view_.columns - 1.0));

@@ -9,7 +9,7 @@
 namespace rankscope::timeline {
 namespace {
 
-// Among the ranks of a finding. Their first calls lie close together, so more would add little.
+// `locate` compares this many ranks. They reach a place close together, so more would add little.
 constexpr size_t most_ranks_compared = 64;
 
 constexpr uint8_t troubled = mark_non_finite | mark_failure | mark_death | mark_open;
@@ -82,12 +82,12 @@ class Search {
       : store_(store),
         text_(text),
         forward_(forward),
-        non_finite_(text.size() == 3 && Label{.name = "nan"}.matches(text)) {}
+        non_finite_(absl::EqualsIgnoreCase(text, "nan")) {}
 
   std::optional<Item> in_page(size_t page, Position from) {
     const auto survey = store_.survey(page);
     labels_.clear();
-    for (const auto& [label, norm] : survey->norms) {
+    for (const auto& [label, sizes] : survey->sizes) {
       if (label->matches(text_)) labels_.insert(label);
     }
     const int64_t ranks = std::ssize(survey->ranks);
@@ -110,7 +110,7 @@ class Search {
     const bool inner = span.kind == ItemKind::kernel || span.kind == ItemKind::tensor;
     return (non_finite_ && is_bad) ||
            (labels_.contains(span.label) &&
-            (!inner || span.link == 0 || Label{.name = span.label->name}.matches(text_)));
+            (!inner || span.link == 0 || absl::StrContainsIgnoreCase(span.label->name, text_)));
   }
 
   [[nodiscard]] const Span* nearest(const Slice& slice, Position from) const {
@@ -207,7 +207,7 @@ std::optional<Item> Model::advance(Position from, Stride stride, bool forward) c
 
 std::optional<Item> Model::first_marked(int64_t first_rank, int64_t ranks, Interval time) const {
   const auto snapshot = store_->snapshot();
-  // A spike gives way to anything graver.
+  // NaNs, failures and deaths go before spikes.
   const auto order = [](const auto& item) {
     return std::pair((item.marks & troubled) == 0, item.time.end);
   };

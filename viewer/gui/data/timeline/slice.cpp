@@ -1,7 +1,6 @@
 #include "viewer/gui/data/timeline/slice.h"
 
 #include <algorithm>
-#include <cctype>
 #include <limits>
 #include <tuple>
 
@@ -119,16 +118,8 @@ std::vector<uint32_t> find_operations(const Slice& slice) {
 
 }  // namespace
 
-bool Label::matches(std::string_view text) const {
-  const auto same = [](unsigned char a, unsigned char b) {
-    return std::tolower(a) == std::tolower(b);
-  };
-  return !std::ranges::search(site, text, same).empty() ||
-         !std::ranges::search(name, text, same).empty();
-}
-
 void Slice::order() {
-  // Sorting their places moves fewer bytes.
+  // Sorting small keys moves fewer bytes than sorting the spans.
   struct Key {
     Time begin;
     Time before_end;

@@ -22,9 +22,6 @@ struct Lane {
   auto operator<=>(const Lane&) const = default;
 };
 
-// Whom a collective cannot end without.
-enum class Needs : uint8_t { nobody, everyone, sender };
-
 struct Span {
   Interval time;
   uint64_t id = 0;
@@ -34,17 +31,17 @@ struct Span {
   int64_t step = -1;
   Time waited = 0;
   int32_t waited_for = -1;
-  int32_t peer = -1;  // of a send or a receive
+  int32_t peer = -1;  // a collective's other end or root
   int32_t microbatch = -1;
   // A tensor's largest magnitude, or the nanoseconds that work took by itself. Negative if unknown.
   float size = -1;
   uint16_t lane = 0;
   ItemKind kind = ItemKind::region;
   uint8_t marks = 0;
-  Needs needs = Needs::nobody;
+  analysis::WaitsFor waits_for = analysis::WaitsFor::nobody;
   // The host's part of something that finished elsewhere, under the same id.
   bool handed_over = false;
-  bool enqueued = false;  // and not heard of since
+  bool enqueued = false;  // and no completion has followed
   // A tensor whose magnitude means something, unlike that of ids and masks.
   bool measured = false;
 

@@ -9,10 +9,10 @@
 namespace rankscope::timeline {
 namespace {
 
-// Most spans take two records.
+// Of decoded slices. Most spans come from two records.
 constexpr double bytes_a_record = 64;
 
-// Whoever still needs a slice asks again with each change. The rest were for views that are gone.
+// Older requests are dropped: a view that still needs a slice asks again after each change.
 constexpr auto request_life = std::chrono::seconds(1);
 
 constexpr uint64_t large_page_records = 100'000;
@@ -122,7 +122,7 @@ std::shared_ptr<const Survey> Store::read_page(size_t page, bool asked_for) {
     if (pages_[page].survey) return pages_[page].survey;
     cached_bytes = cached_bytes_;
   }
-  // The sweep only fills room that is free, and a huge page would only drive out itself.
+  // The background sweep evicts nothing, and a page larger than the cache would evict itself.
   const double share = cache_share(page, static_cast<int64_t>(outline_.recorded_ranks));
   const double used =
       static_cast<double>(cached_bytes) / static_cast<double>(options_.detail_bytes);
@@ -258,7 +258,7 @@ void Store::serve(size_t page, const Request& request) {
   parallel_for(ranks.size(), read);
 }
 
-// A large page would take the cores from whoever waits for another, or is about to ask.
+// Sweeping a large page would take the cores from callers that wait, or will soon ask again.
 bool Store::sweep_must_wait(size_t page) const {
   return outline_.pages[page].records > large_page_records && !pages_[page].survey &&
          (waiting_callers_ > 0 || Clock::now() - last_asked_ < sweep_pause);
@@ -291,7 +291,7 @@ void Store::work() {
     } catch (const std::exception& failure) {
       error = failure.what();
     }
-    // Before it counts as idle, so that nobody takes an old picture for the last.
+    // Raised before the store counts as idle, so that no caller takes a stale picture as final.
     ++revision_;
     lock.lock();
     error_ = std::move(error);

@@ -21,27 +21,26 @@ bool has_size(const Span& span) {
   return span.size > 0 && (span.kind != ItemKind::tensor || span.measured);
 }
 
-struct Call {
+struct CallSpan {
   Interval time;
   uint64_t link = 0;
   const Label* label = nullptr;
   int32_t rank = 0;
   int32_t peer = -1;
-  Needs needs = Needs::nobody;
+  analysis::WaitsFor waits_for = analysis::WaitsFor::nobody;
   bool done = false;
 };
 
 // What the first pass keeps of a slice.
 struct Digest {
-  std::vector<Call> calls;
-  std::vector<std::pair<const Label*, Survey::Norm>> norms;
+  std::vector<CallSpan> calls;
+  absl::flat_hash_map<const Label*, Survey::Sizes> sizes;
   std::map<int64_t, std::optional<Interval>> steps;
   std::map<int64_t, Time> first_non_finite;  // by step
   std::optional<Interval> time;
 
   Digest() = default;
   Digest(const Slice& slice, int64_t rank) : time(slice.time) {
-    NumberTable numbers;
     std::optional<Interval>* step = nullptr;
     int64_t step_number = 0;
     for (const Span& span : slice.spans) {
@@ -49,51 +48,45 @@ struct Digest {
       widen(*step, span.time);
       if (span.is_call()) {
         calls.push_back({span.time, span.link, span.label, static_cast<int32_t>(rank), span.peer,
-                         span.needs, (span.marks & (mark_open | mark_failure)) == 0});
+                         span.waits_for, (span.marks & (mark_open | mark_failure)) == 0});
       }
       if (span.kind == ItemKind::tensor && (span.marks & mark_non_finite) != 0)
         first_non_finite.emplace(span.step, span.time.begin);
-      const auto key = reinterpret_cast<uintptr_t>(span.label);
-      const size_t number = numbers.find(key).value_or(norms.size());
-      if (number == norms.size()) {
-        numbers.set(key, number);
-        norms.emplace_back(span.label, Survey::Norm{});
-      }
-      if (has_size(span))
-        norms[number].second.add({std::log2(span.size), 1, span.size, rank, span.time.begin});
+      Survey::Sizes& stats = sizes[span.label];
+      if (has_size(span)) stats.add({std::log2(span.size), 1, span.size, rank, span.time.begin});
     }
   }
 };
 
 // The calls of each exchange, by rank.
-using Exchanges = std::vector<std::vector<const Call*>>;
+using Exchanges = std::vector<std::vector<const CallSpan*>>;
 
 Exchanges match_calls(const std::vector<Digest>& digests) {
   Exchanges exchanges;
-  NumberTable numbers;
+  absl::flat_hash_map<uint64_t, size_t> numbers;
   for (const Digest& digest : digests) {
-    for (const Call& call : digest.calls) {
-      const size_t number = numbers.find(call.link).value_or(exchanges.size());
-      if (number == exchanges.size()) {
-        numbers.set(call.link, number);
-        exchanges.emplace_back().reserve(call.peer >= 0 ? 2 : 8);
-      }
-      exchanges[number].push_back(&call);
+    for (const CallSpan& call : digest.calls) {
+      const auto [entry, added] = numbers.try_emplace(call.link, exchanges.size());
+      const bool pair = analysis::is_point_to_point(call.label->collective);
+      if (added) exchanges.emplace_back().reserve(pair ? 2 : 8);
+      exchanges[entry->second].push_back(&call);
     }
   }
   return exchanges;
 }
 
 void align_clocks(const Outline& outline, const Exchanges& exchanges, Survey& survey) {
-  const auto evidence = [](const Call& call) {
-    return profile::ClockLinks::Call{
-        static_cast<size_t>(call.rank), static_cast<uint64_t>(call.time.begin),
-        static_cast<uint64_t>(call.time.end), call.needs != Needs::nobody};
+  const auto evidence = [](const CallSpan& call, const CallSpan& other) {
+    return profile::ClockLinks::Reading{static_cast<size_t>(call.rank),
+                                        static_cast<uint64_t>(call.time.begin),
+                                        static_cast<uint64_t>(call.time.end),
+                                        waits_for_member(call.waits_for, call.peer, other.rank)};
   };
   profile::ClockLinks links;
   for (const auto& calls : exchanges) {
-    for (const Call* call : calls) {
-      if (calls[0]->done && call->done) links.add(evidence(*calls[0]), evidence(*call));
+    for (const CallSpan* call : calls) {
+      if (calls[0]->done && call->done)
+        links.add(evidence(*calls[0], *call), evidence(*call, *calls[0]));
     }
   }
   std::vector<std::string_view> hosts;
@@ -108,18 +101,18 @@ void align_clocks(const Outline& outline, const Exchanges& exchanges, Survey& su
 }
 
 Survey::Arrival find_arrival(const Outline& outline, const Survey& survey,
-                             const std::vector<const Call*>& calls) {
+                             const std::vector<const CallSpan*>& calls) {
   Survey::Arrival arrival{calls[0]->link};
-  for (const Call* call : calls) {
+  for (const CallSpan* call : calls) {
     const Time time = call->time.begin + survey.ranks[call->rank].shift;
     if (arrival.rank >= 0 && time <= arrival.time) continue;
     arrival.time = time;
     arrival.rank = call->rank;
   }
-  if (std::ranges::all_of(calls, &Call::done)) return arrival;
+  if (std::ranges::all_of(calls, &CallSpan::done)) return arrival;
   for (const int64_t member :
        members_of(outline, calls[0]->rank, *calls[0]->label, calls[0]->peer)) {
-    if (std::ranges::binary_search(calls, member, {}, &Call::rank)) continue;
+    if (std::ranges::binary_search(calls, member, {}, &CallSpan::rank)) continue;
     arrival.absent = static_cast<int32_t>(member);
     break;
   }
@@ -148,9 +141,9 @@ void gather(const Outline& outline, const std::vector<Digest>& digests, Survey& 
     }
     for (const auto& [step, time] : digest.first_non_finite)
       own.non_finite.push_back(shifted({time, digest.steps.at(step)->end}));
-    for (auto [label, norm] : digest.norms) {
-      norm.largest_time += own.shift;
-      survey.norms[label].add(norm);
+    for (auto [label, stats] : digest.sizes) {
+      stats.largest_time += own.shift;
+      survey.sizes[label].add(stats);
     }
   }
   if (whole) survey.time = {whole->begin, std::max(whole->end, whole->begin + 1)};
@@ -212,7 +205,7 @@ void add_levels(Survey& survey) {
 
 }  // namespace
 
-void Survey::Norm::add(const Norm& other) {
+void Survey::Sizes::add(const Sizes& other) {
   log_sum += other.log_sum;
   count += other.count;
   if (other.largest <= largest) return;
@@ -233,7 +226,8 @@ void Survey::finish(Slice& slice, int64_t rank) const {
       if ((span.marks & (mark_open | mark_failure)) != 0) {
         span.waited = span.time.length();
         span.waited_for = arrival->absent;
-      } else if (late > 0 && (late <= span.time.length() || span.needs != Needs::nobody)) {
+      } else if (late > 0 && (late <= span.time.length() ||
+                              waits_for_member(span.waits_for, span.peer, arrival->rank))) {
         // A buffered send, or a broadcast's root, can leave before the others come.
         span.waited = std::min(late, span.time.length());
         span.waited_for = arrival->rank;
@@ -241,11 +235,11 @@ void Survey::finish(Slice& slice, int64_t rank) const {
     }
     const bool is_tensor = span.kind == ItemKind::tensor;
     if (!has_size(span) || (!is_tensor && span.size < least_slow)) continue;
-    const auto norm = norms.find(span.label);
-    if (norm == norms.end() || norm->second.count < 3) continue;
+    const auto stats = sizes.find(span.label);
+    if (stats == sizes.end() || stats->second.count < 3) continue;
     const double own = std::log2(span.size);
     const double others =
-        (norm->second.log_sum - own) / static_cast<double>(norm->second.count - 1);
+        (stats->second.log_sum - own) / static_cast<double>(stats->second.count - 1);
     if (own - others > std::log2(is_tensor ? large_factor : slow_factor))
       span.marks |= is_tensor ? mark_large : mark_slow;
   }
@@ -290,31 +284,28 @@ std::shared_ptr<const Survey> survey_page(const Outline& outline, Labels& labels
 }
 
 std::optional<RankMark> find_surge(const Survey& before, const Survey& survey) {
-  const auto mean = [](const Survey::Norm& norm) {
-    return norm.log_sum / static_cast<double>(norm.count);
+  const auto mean = [](const Survey::Sizes& sizes) {
+    return sizes.log_sum / static_cast<double>(sizes.count);
   };
   std::optional<RankMark> first;
-  for (const auto& [label, norm] : survey.norms) {
-    const auto earlier = before.norms.find(label);
-    if (label->kind != ItemKind::tensor || norm.count == 0 || earlier == before.norms.end() ||
-        earlier->second.count == 0 || mean(norm) - mean(earlier->second) <= std::log2(large_factor))
+  for (const auto& [label, stats] : survey.sizes) {
+    const auto earlier = before.sizes.find(label);
+    if (label->kind != ItemKind::tensor || stats.count == 0 || earlier == before.sizes.end() ||
+        earlier->second.count == 0 ||
+        mean(stats) - mean(earlier->second) <= std::log2(large_factor))
       continue;
-    if (!first || norm.largest_time < first->marked.time.begin)
-      first = {norm.largest_rank, {{norm.largest_time, norm.largest_time}, mark_large}};
+    if (!first || stats.largest_time < first->marked.time.begin)
+      first = {stats.largest_rank, {{stats.largest_time, stats.largest_time}, mark_large}};
   }
   return first;
 }
 
 std::vector<int64_t> members_of(const Outline& outline, int64_t rank, const Label& call,
                                 int32_t peer) {
-  std::vector<int64_t> members{rank, peer};
-  const trace::Header& header = outline.reader->processes()[*outline.ranks[rank].process].header;
-  if (const trace::Group* group = analysis::find_group(header, call.group);
-      group != nullptr && peer < 0)
-    members.assign(group->ranks().begin(), group->ranks().end());
-  std::erase_if(members,
-                [&](int64_t member) { return member < 0 || member >= std::ssize(outline.ranks); });
-  std::ranges::sort(members);
+  std::vector<int64_t> members = analysis::members_of(
+      {.rank = rank, .kind = call.collective, .group = call.group, .peer = peer},
+      outline.reader->processes()[*outline.ranks[rank].process].header);
+  std::erase_if(members, [&](int64_t member) { return member >= std::ssize(outline.ranks); });
   return members;
 }
 

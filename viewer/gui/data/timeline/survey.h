@@ -24,14 +24,14 @@ struct Survey {
   };
 
   // The sizes of the spans of one label.
-  struct Norm {
+  struct Sizes {
     double log_sum = 0;
     int64_t count = 0;
     float largest = 0;
     int64_t largest_rank = 0;
     Time largest_time = 0;
 
-    void add(const Norm& other);
+    void add(const Sizes& other);
   };
 
   struct Rank {
@@ -44,8 +44,8 @@ struct Survey {
   Interval time;
   std::vector<StepTime> steps;
   std::vector<Rank> ranks;
-  std::vector<Arrival> arrivals;                 // by link
-  std::unordered_map<const Label*, Norm> norms;  // of every label in the page
+  std::vector<Arrival> arrivals;                  // by link
+  std::unordered_map<const Label*, Sizes> sizes;  // of every label in the page
   // Each level has half the bins of the one before, down to one. Within a bin, by rank.
   std::vector<std::vector<Cell>> levels;
 

@@ -1,5 +1,3 @@
-#include "viewer/explain/seams.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,20 +5,21 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
 
-struct Entry {
+struct TokenValue {
   int64_t value = 0;
   const Shard* shard = nullptr;
   size_t row = 0;
 };
 
 // The batch's tensor of this name, by token key. Replicas that disagree are another finding.
-std::map<int64_t, Entry> batch_column(const StepView& view, std::string_view name) {
-  std::map<int64_t, Entry> entries;
+std::map<int64_t, TokenValue> batch_column(const StepView& view, std::string_view name) {
+  std::map<int64_t, TokenValue> entries;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     if (key.phase != Phase::data || key.name != name || !has_tokens(tensor.sample().placement()))
       continue;
@@ -36,43 +35,44 @@ std::map<int64_t, Entry> batch_column(const StepView& view, std::string_view nam
   return entries;
 }
 
-struct Seam {
+// A token whose successor is in another shard.
+struct Edge {
   int64_t key;
-  Entry label;
-  Entry next;
+  TokenValue label;
+  TokenValue next;
 };
 
 // The label is the token of the next row on its own rank, or a filler after the last row.
-bool shifted_locally(const Seam& seam, const std::map<int64_t, Entry>& tokens) {
-  const Event& own = tokens.at(seam.key).shard->first();
+bool shifted_locally(const Edge& edge, const std::map<int64_t, TokenValue>& tokens) {
+  const Event& own = tokens.at(edge.key).shard->first();
   const std::vector<int64_t> local = *own.rank_step->integers(*own.record);
-  return seam.label.row + 1 >= local.size() || local[seam.label.row + 1] == seam.label.value;
+  return edge.label.row + 1 >= local.size() || local[edge.label.row + 1] == edge.label.value;
 }
 
-// The ranks on one side of every broken seam.
-Ranks common_ranks(const std::vector<Seam>& seams, Ranks& involved) {
+// The ranks on one side of every broken edge.
+Ranks common_ranks(const std::vector<Edge>& edges, Ranks& involved) {
   std::map<int64_t, size_t> counts;
-  for (const Seam& seam : seams) {
-    for (const Shard* shard : {seam.label.shard, seam.next.shard}) {
+  for (const Edge& edge : edges) {
+    for (const Shard* shard : {edge.label.shard, edge.next.shard}) {
       for (const int64_t rank : ranks_of(shard->copies)) ++counts[rank];
     }
   }
   Ranks common;
   for (const auto& [rank, count] : counts) {
     involved.push_back(rank);
-    if (count == seams.size()) common.push_back(rank);
+    if (count == edges.size()) common.push_back(rank);
   }
   return common;
 }
 
 }  // namespace
 
-std::vector<Clue> find_broken_seams(const StepView& view) {
+std::vector<Clue> find_broken_shard_edges(const StepView& view) {
   if (view.run.parallel_size("cp") == 1) return {};
   const auto tokens = batch_column(view, trace::tensor_names::tokens);
   const auto labels = batch_column(view, trace::tensor_names::labels);
   const auto positions = batch_column(view, trace::tensor_names::positions);
-  std::vector<Seam> broken;
+  std::vector<Edge> broken;
   int64_t inner = 0;
   int64_t inner_misses = 0;
   for (const auto& [key, label] : labels) {
@@ -92,11 +92,11 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
   if (broken.empty() || inner < 16 || inner < 10 * inner_misses) return {};
 
   std::vector<Event> holders;
-  for (const Seam& seam : broken)
-    holders.insert(holders.end(), seam.label.shard->copies.begin(), seam.label.shard->copies.end());
+  for (const Edge& edge : broken)
+    holders.insert(holders.end(), edge.label.shard->copies.begin(), edge.label.shard->copies.end());
   Clue clue = clue_at(view, holders, Kind::contract);
   Finding& finding = clue.finding;
-  const Seam& first = broken.front();
+  const Edge& first = broken.front();
   const Token token = Token::from_key(first.key);
   finding.evidence = {
       {"seams", std::ssize(broken)}, {"sample", token.sample}, {"position", token.position}};
@@ -107,7 +107,7 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
                   first.label.shard->first().rank(), first.label.value,
                   first.next.shard->first().rank(), first.next.value));
   if (std::ranges::all_of(broken,
-                          [&](const Seam& seam) { return shifted_locally(seam, tokens); })) {
+                          [&](const Edge& edge) { return shifted_locally(edge, tokens); })) {
     finding.message =
         "Labels are wrong at the edges of shards: they were shifted after the CP split";
     finding.advice = "Shift the labels on the whole sequence, then split them like the tokens.";
@@ -120,7 +120,7 @@ std::vector<Clue> find_broken_seams(const StepView& view) {
   finding.advice =
       "Ranks that share a batch must read the same samples: seed and shard the sampler by DP rank "
       "only.";
-  if (finding.ranks.empty() || finding.ranks == involved) leave_open(finding, involved);
+  if (finding.ranks.empty() || finding.ranks == involved) leave_open(clue, involved);
   return {std::move(clue)};
 }
 

@@ -10,7 +10,7 @@
 
 namespace rankscope::analysis {
 
-struct Fate {
+struct ProcessEnd {
   const trace::Process* process = nullptr;
   int64_t rank = 0;
   // The first death that it recorded, with a backtrace if one followed.
@@ -29,26 +29,31 @@ struct Fate {
   uint64_t busy_until_ns = 0;
   uint64_t seen_until_ns = 0;
 
-  [[nodiscard]] bool closed_well() const {
-    return process->close && (process->close->exit_code() == 0 || process->close->interrupted());
-  }
   [[nodiscard]] double idle_seconds() const {
     return seen_until_ns > busy_until_ns ? static_cast<double>(seen_until_ns - busy_until_ns) * 1e-9
                                          : 0;
   }
 };
 
-class Fates {
+bool was_asked_to_stop(const ProcessEnd& end);
+// It recorded a death that neither a request to stop nor a peer's failure explains.
+bool died_by_itself(const ProcessEnd& end);
+inline bool vanished(const ProcessEnd& end) { return !end.death && !end.process->close; }
+bool is_between_steps(const ProcessEnd& end);
+// "in all-reduce 3 of group tp (...) at SITE", or "after SITE".
+std::string doing(const ProcessEnd& end);
+
+class ProcessEnds {
  public:
-  explicit Fates(const Run& run);
-  [[nodiscard]] const std::vector<Fate>& all() const { return fates_; }
+  explicit ProcessEnds(const Run& run);
+  [[nodiscard]] const std::vector<ProcessEnd>& all() const { return ends_; }
 
  private:
   const StepView& view_of(int64_t step);
 
   const Run& run_;
   std::map<int64_t, std::unique_ptr<StepView>> views_;
-  std::vector<Fate> fates_;
+  std::vector<ProcessEnd> ends_;
 };
 
 }  // namespace rankscope::analysis

@@ -6,6 +6,6 @@
 namespace rankscope::analysis {
 
 // An error, or a warning that says why the snapshot shows none.
-Finding examine_standstill(const Run& run);
+Finding examine_dumps(const Run& run);
 
 }  // namespace rankscope::analysis

@@ -1,4 +1,4 @@
-#include "viewer/explain/standstill.h"
+#include "viewer/explain/dumps.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -13,17 +13,11 @@
 namespace rankscope::analysis {
 namespace {
 
-constexpr size_t most_details = 4;
-
-void add_ranks(Ranks& to, const Ranks& more) {
-  for (const int64_t rank : more) add_rank(to, rank);
-}
-
 std::string call_text(const Event& call) {
   const trace::Collective& collective = call.record->collective();
-  // The number of a send is ours, and would match nothing in the job's log.
+  // The importer numbered the sends, so those numbers match nothing in the job's log.
   const std::string what =
-      !has_two_ends(collective)
+      !is_point_to_point(collective.kind())
           ? describe(collective)
           : fmt::format(
                 "a {} rank {} in group {}",
@@ -32,72 +26,52 @@ std::string call_text(const Event& call) {
   return fmt::format("{} at {}", what, call.record->site());
 }
 
-// Lower is more telling: a send or receive may have been posted long before it was needed.
-std::pair<bool, uint64_t> lateness_of(const QueuedCall& wait) {
-  return {has_two_ends(wait.meeting->collective()), wait.event.record->time_ns()};
+// Lower is better evidence. A send or receive may have been posted long before it was needed.
+std::pair<bool, uint64_t> priority_of(const QueuedCall& wait) {
+  return {is_point_to_point(wait.exchange->collective().kind()), wait.event.record->time_ns()};
 }
 
-// What all members must agree on. Where they may rightly differ in size, it is left out.
-std::tuple<int, int, uint64_t> signature_of(const Event& event) {
-  const trace::Collective& call = event.record->collective();
-  switch (call.kind()) {
-    case trace::COLLECTIVE_KIND_ALL_REDUCE:
-    case trace::COLLECTIVE_KIND_REDUCE:
-    case trace::COLLECTIVE_KIND_REDUCE_SCATTER:
-      return {call.kind(), call.dtype(), call.send_count()};
-    case trace::COLLECTIVE_KIND_ALL_GATHER:
-    case trace::COLLECTIVE_KIND_BROADCAST:
-      return {call.kind(), call.dtype(), call.receive_count()};
-    case trace::COLLECTIVE_KIND_RECEIVE:
-      return {trace::COLLECTIVE_KIND_SEND, 0, 0};
-    default:
-      return {call.kind(), 0, 0};
-  }
+Signature signature_of(const Event& call) {
+  return signature_of(call_of(call, CallSource::pytorch));
 }
 
-Finding describe_mismatch(const Meeting& meeting) {
-  std::map<std::tuple<int, int, uint64_t>, std::vector<Event>> by_signature;
-  for (const Event& call : meeting.calls) by_signature[signature_of(call)].push_back(call);
-  std::vector<std::vector<Event>> camps;
-  for (auto& [signature, camp] : by_signature) camps.push_back(std::move(camp));
-  std::ranges::stable_sort(camps, std::greater(), &std::vector<Event>::size);
-  const trace::Collective& usual = camps[0][0].record->collective();
-  const trace::Collective& odd = camps[1][0].record->collective();
-  Finding finding{
-      .kind = Kind::collective_mismatch,
-      .ranks = without(ranks_of(meeting.calls), ranks_of(camps[0])),
-      .place = place_of(*camps[1][0].record),
-      .evidence = {{"group", odd.group()}, {"sequence", static_cast<int64_t>(odd.sequence())}}};
+Finding describe_mismatch(const DumpedExchange& exchange) {
+  std::map<Signature, std::vector<Event>> by_signature;
+  for (const Event& call : exchange.calls) by_signature[signature_of(call)].push_back(call);
+  Sides sides;
+  for (auto& [signature, side] : by_signature) sides.push_back(std::move(side));
+  sides = largest_first(std::move(sides));
+  const trace::Collective& usual = sides[0][0].record->collective();
+  const trace::Collective& odd = sides[1][0].record->collective();
+  Clue clue{{.kind = Kind::collective_mismatch,
+             .place = place_of(*sides[1][0].record),
+             .evidence = evidence_of(odd)}};
+  Finding& finding = clue.finding;
   finding.message = fmt::format("Members of group {} {} its call {}", odd.group(),
                                 usual.kind() != odd.kind()     ? "make different collectives as"
                                 : usual.dtype() != odd.dtype() ? "give different dtypes to"
                                                                : "give different sizes to",
                                 odd.sequence());
   std::vector<std::string> calls;
-  for (const auto& camp : camps)
-    calls.push_back(fmt::format("{}: {}", name_ranks(ranks_of(camp)), call_text(camp[0])));
-  finding.evidence.emplace_back("calls", calls);
-  calls.resize(std::min(calls.size(), most_details));
-  finding.details = std::move(calls);
+  for (const auto& side : sides)
+    calls.push_back(fmt::format("{}: {}", name_ranks(ranks_of(side)), call_text(side[0])));
+  add_lines(finding, "calls", std::move(calls));
   finding.advice =
       "Look for a branch, shape or dtype that depends on the rank or its data, there or just "
       "before: a skipped or extra call shifts all later ones.";
-  if (camps[0].size() == camps[1].size()) {
-    leave_open(finding, ranks_of(meeting.calls));
-  } else {
-    finding.victims = without(meeting.members, finding.ranks);
-  }
+  blame_outvoted(sides, clue);
+  if (!finding.ranks.empty()) finding.victims = without(exchange.members, finding.ranks);
   return finding;
 }
 
 std::optional<Finding> find_mismatch(const Queues& queues) {
-  std::map<std::string, const Meeting*> first_of_group;
-  for (const auto& [key, meeting] : queues.meetings()) {
+  std::map<std::string_view, const DumpedExchange*> first_of_group;
+  for (const auto& [key, exchange] : queues.exchanges()) {
     const auto differs = [&](const Event& call) {
-      return signature_of(call) != signature_of(meeting.calls.front());
+      return signature_of(call) != signature_of(exchange.calls.front());
     };
-    if (meeting.open && std::ranges::any_of(meeting.calls, differs))
-      first_of_group.try_emplace(meeting.collective().group(), &meeting);
+    if (exchange.open && std::ranges::any_of(exchange.calls, differs))
+      first_of_group.try_emplace(key.group, &exchange);
   }
   if (first_of_group.empty()) return std::nullopt;
   const auto earliest = std::ranges::min_element(first_of_group, {}, [](const auto& entry) {
@@ -106,108 +80,85 @@ std::optional<Finding> find_mismatch(const Queues& queues) {
   return describe_mismatch(*earliest->second);
 }
 
-class Standstill {
+class HangFinder {
  public:
-  Standstill(const Run& run, const Queues& queues) : run_(run), queues_(queues) {
+  HangFinder(const Run& run, const Queues& queues) : run_(run), queues_(queues) {
     for (const auto& [rank, queue] : queues.by_rank()) {
-      if (!queue.waits.empty()) waiting_.push_back(rank);
+      if (may_have_given_up(queue)) graph_.add_possible_wait(rank);
       for (const QueuedCall& wait : queue.waits) {
-        for (const int64_t other : wait.meeting->absent) {
-          const auto [known, added] = awaited_.try_emplace(other, &wait);
-          if (lateness_of(wait) < lateness_of(*known->second)) known->second = &wait;
+        graph_.add_wait(rank, wait.exchange->not_entered, call_text(wait.event));
+        for (const int64_t other : wait.exchange->not_entered) {
+          const auto [known, added] = missed_calls_.try_emplace(other, &wait);
+          if (priority_of(wait) < priority_of(*known->second)) known->second = &wait;
         }
-        if (wait.meeting->absent.empty()) add_ranks(lost_, wait.meeting->unknown);
-        if (wait.pending && is_overtaken(*wait.meeting)) overtaken_.try_emplace(rank, &wait);
+        if (wait.exchange->not_entered.empty()) add_ranks(undumped_, wait.exchange->without_dump);
+        if (wait.pending && is_overtaken(*wait.exchange)) overtaken_.try_emplace(rank, &wait);
       }
     }
   }
 
   [[nodiscard]] Finding judge() const {
-    if (!queues_.dumped_early().empty()) return out_of_step(queues_.dumped_early());
-    if (waiting_.empty()) return at_rest();
-    Ranks silent;
-    Ranks doubtful;
-    for (const auto& [rank, wait] : awaited_) {
-      const Queue& queue = queues_.by_rank().at(rank);
-      if (queue.waits.empty()) (may_have_given_up(queue) ? doubtful : silent).push_back(rank);
-    }
+    if (!queues_.dumped_early().empty()) return of_different_moments(queues_.dumped_early());
+    if (graph_.waiting().empty()) return without_waits();
     // A rank that timed out stops there. One that is several finished calls ahead did not.
     const auto ran_on = [](const auto& entry) {
       const std::vector<QueuedCall>& waits = entry.second.waits;
       return waits.size() > 1 && std::ranges::none_of(waits, &QueuedCall::pending);
     };
-    if (!awaited_.empty() && std::ranges::any_of(queues_.by_rank(), ran_on))
-      return out_of_step(awaited_ranks());
+    if (!graph_.awaited().empty() && std::ranges::any_of(queues_.by_rank(), ran_on))
+      return of_different_moments(graph_.awaited());
+    const auto [silent, possible] = graph_.sinks();
     if (!silent.empty() || !overtaken_.empty()) return blame(silent);
-    if (!lost_.empty() || !doubtful.empty()) return without_witness(doubtful);
+    if (!undumped_.empty() || !possible.empty()) return without_dumps(possible);
     return without_culprit();
   }
 
  private:
   // Peers got through a call that needs this rank, so nobody keeps it waiting there. A member that
   // dies within a call can leave several others in it, but then none gets through the next.
-  static bool is_overtaken(const Meeting& meeting) {
-    if (meeting.finished.empty() || !meeting.absent.empty()) return false;
-    const trace::CollectiveKind kind = meeting.collective().kind();
-    const bool alone = meeting.finished.size() + 1 == meeting.members.size();
-    return needs_every_member(kind) ? alone || meeting.left_behind
-                                    : alone && kind == trace::COLLECTIVE_KIND_ALL_TO_ALL;
+  static bool is_overtaken(const DumpedExchange& exchange) {
+    if (exchange.finished.empty() || !exchange.not_entered.empty()) return false;
+    const bool alone = exchange.finished.size() + 1 == exchange.members.size();
+    return waits_for_everyone(exchange.calls.front())
+               ? alone || exchange.left_behind
+               : alone && exchange.collective().kind() == trace::COLLECTIVE_KIND_ALL_TO_ALL;
   }
 
   // Its last call may have timed out on a member that left no dump. Or it was its group's first,
   // so that a member who never came is not even known to be one.
   [[nodiscard]] bool may_have_given_up(const Queue& queue) const {
-    const Meeting* last = queue.unconfirmed.meeting;
+    const DumpedExchange* last = queue.unconfirmed.exchange;
     return last != nullptr &&
-           (!last->unknown.empty() ||
+           (!last->without_dump.empty() ||
             (last->collective().sequence() <= 1 && std::ssize(last->members) < run_.world_size()));
   }
 
-  [[nodiscard]] Ranks awaited_ranks() const {
-    Ranks ranks;
-    for (const auto& [rank, wait] : awaited_) ranks.push_back(rank);
-    return ranks;
-  }
-
   [[nodiscard]] Finding hang(std::string message, std::string advice) const {
-    Finding finding{.kind = Kind::hang,
-                    .confidence = Confidence::likely,
-                    .place = place_of(*queues_.by_rank().at(waiting_[0]).waits[0].event.record),
-                    .message = std::move(message),
-                    .advice = std::move(advice)};
-    std::map<std::pair<std::string, Ranks>, Ranks> heads;
-    for (const int64_t rank : waiting_) {
-      const std::vector<QueuedCall>& waits = queues_.by_rank().at(rank).waits;
-      const auto lacking = std::ranges::find_if(
-          waits, [](const QueuedCall& wait) { return !wait.meeting->absent.empty(); });
-      const QueuedCall& wait = lacking != waits.end() ? *lacking : waits.front();
-      heads[{call_text(wait.event), wait.meeting->absent}].push_back(rank);
-    }
+    Finding finding{
+        .kind = Kind::hang,
+        .confidence = Confidence::likely,
+        .place = place_of(*queues_.by_rank().at(graph_.waiting()[0]).waits[0].event.record),
+        .message = std::move(message),
+        .advice = std::move(advice)};
     std::vector<std::string> waits;
-    for (const auto& [head, ranks] : heads) {
-      waits.push_back(fmt::format("Waiting{}: {}, in {}.",
-                                  head.second.empty() ? "" : " for " + name_ranks(head.second),
-                                  name_ranks(ranks), head.first));
-    }
-    finding.evidence.emplace_back("waits", waits);
-    waits.resize(std::min(waits.size(), most_details));
-    finding.details = std::move(waits);
+    for (WaitGraph::Line& line : graph_.describe()) waits.push_back(std::move(line.text));
+    add_lines(finding, "waits", std::move(waits));
     return finding;
   }
 
   [[nodiscard]] Finding blame(const Ranks& silent) const {
     Finding finding = hang("", "");
     finding.details.clear();
-    std::set<const Meeting*> missed;
+    std::set<const DumpedExchange*> missed;
     std::vector<std::string> causes;
     std::vector<std::string> advice;
     for (const int64_t rank : silent) {
-      const QueuedCall& wait = *awaited_.at(rank);
-      if (!missed.insert(wait.meeting).second || missed.size() > most_details) continue;
-      const Ranks& absent = wait.meeting->absent;
+      const QueuedCall& wait = *missed_calls_.at(rank);
+      if (!missed.insert(wait.exchange).second || missed.size() > most_details) continue;
+      const Ranks& absent = wait.exchange->not_entered;
       finding.place = place_of(*wait.event.record);
       finding.details.push_back(fmt::format(
-          "Entered by {}, but never by {}: {}.", name_ranks(ranks_of(wait.meeting->calls)),
+          "Entered by {}, but never by {}: {}.", name_ranks(ranks_of(wait.exchange->calls)),
           name_ranks(without(absent, without(absent, silent))), call_text(wait.event)));
     }
     if (!silent.empty()) {
@@ -224,7 +175,7 @@ class Standstill {
       if (stalled.size() > most_details) continue;
       if (stalled.size() == 1) finding.place = place_of(*wait->event.record);
       finding.details.push_back(fmt::format("Completed by {}, but never by rank {}: {}.",
-                                            name_ranks(wait->meeting->finished), rank,
+                                            name_ranks(wait->exchange->finished), rank,
                                             call_text(wait->event)));
     }
     if (!stalled.empty()) {
@@ -237,7 +188,7 @@ class Standstill {
     }
     finding.ranks = silent;
     add_ranks(finding.ranks, stalled);
-    finding.victims = without(waiting_, finding.ranks);
+    finding.victims = without(graph_.waiting(), finding.ranks);
     finding.message = fmt::format("{}, and the others wait", fmt::join(causes, "; "));
     finding.message.front() = 'R';
     finding.advice =
@@ -245,28 +196,29 @@ class Standstill {
     return finding;
   }
 
-  [[nodiscard]] Finding without_witness(Ranks candidates) const {
+  [[nodiscard]] Finding without_dumps(Ranks candidates) const {
     // With many dumps missing, they were more likely not collected than not written.
     const int64_t missing = run_.world_size() - std::ssize(run_.ranks());
     const bool few = run_.ranks().size() > 1 && (missing == 1 || 8 * missing <= run_.world_size());
-    if (few && !lost_.empty()) {
-      Finding finding =
-          hang(fmt::format("The others wait only for {}, which left no dump", name_ranks(lost_)),
-               "A rank that crashes, is killed or loses its host writes none. Read its log.");
-      finding.ranks = lost_;
-      finding.victims = waiting_;
+    if (few && !undumped_.empty()) {
+      Finding finding = hang(
+          fmt::format("The others wait only for {}, which left no dump", name_ranks(undumped_)),
+          "A rank that crashes, is killed or loses its host writes none. Read its log.");
+      finding.ranks = undumped_;
+      finding.victims = graph_.waiting();
       return finding;
     }
     Finding finding = hang("Ranks wait, and the dumps do not show who waits for nobody",
                            "Put every rank's dump in one folder, and read the candidates' logs.");
     finding.confidence = Confidence::unknown;
     if (candidates.empty()) finding.severity = Severity::warning;
-    add_ranks(candidates, lost_);
-    for (const auto& [rank, wait] : awaited_) add_ranks(candidates, wait->meeting->unknown);
+    add_ranks(candidates, undumped_);
+    for (const auto& [rank, wait] : missed_calls_)
+      add_ranks(candidates, wait->exchange->without_dump);
     for (const int64_t rank : Ranks(candidates)) {
       const auto queue = queues_.by_rank().find(rank);
       if (queue != queues_.by_rank().end())
-        add_ranks(candidates, queue->second.unconfirmed.meeting->unknown);
+        add_ranks(candidates, queue->second.unconfirmed.exchange->without_dump);
     }
     finding.details.push_back(fmt::format("The candidates are {}.", name_ranks(candidates)));
     leave_open(finding, candidates);
@@ -275,15 +227,15 @@ class Standstill {
 
   // Two ranks have both of two calls queued, and each has the other's first.
   [[nodiscard]] bool orders_cross() const {
-    for (const int64_t rank : waiting_) {
+    for (const int64_t rank : graph_.waiting()) {
       const std::vector<QueuedCall>& waits = queues_.by_rank().at(rank).waits;
-      for (const Event& call : waits[0].meeting->calls) {
+      for (const Event& call : waits[0].exchange->calls) {
         const std::vector<QueuedCall>& theirs = queues_.by_rank().at(call.rank()).waits;
         const auto holds = [](const std::vector<QueuedCall>& queue, const QueuedCall& wait) {
-          return needs_every_member(wait.meeting->collective().kind()) &&
-                 std::ranges::find(queue, wait.meeting, &QueuedCall::meeting) != queue.end();
+          return waits_for_everyone(wait.exchange->calls.front()) &&
+                 std::ranges::find(queue, wait.exchange, &QueuedCall::exchange) != queue.end();
         };
-        if (!theirs.empty() && theirs[0].meeting != waits[0].meeting && holds(waits, theirs[0]) &&
+        if (!theirs.empty() && theirs[0].exchange != waits[0].exchange && holds(waits, theirs[0]) &&
             holds(theirs, waits[0]))
           return true;
       }
@@ -292,7 +244,7 @@ class Standstill {
   }
 
   [[nodiscard]] Finding without_culprit() const {
-    const bool cycle = !awaited_.empty() || orders_cross();
+    const bool cycle = !graph_.awaited().empty() || orders_cross();
     Finding finding =
         cycle ? hang("Ranks wait for each other in different collectives",
                      "Make all ranks call their groups' collectives in the same order.")
@@ -300,15 +252,17 @@ class Standstill {
                      "If the job was hanging, suspect the network or a device. Dumps of a running "
                      "job look the same.");
     if (!cycle) finding.severity = Severity::warning;
-    Ranks candidates = awaited_ranks();
-    std::erase_if(candidates, [&](int64_t rank) { return lateness_of(*awaited_.at(rank)).first; });
-    if (candidates.empty()) candidates = awaited_.empty() ? waiting_ : awaited_ranks();
+    Ranks candidates = graph_.awaited();
+    std::erase_if(candidates,
+                  [&](int64_t rank) { return priority_of(*missed_calls_.at(rank)).first; });
+    if (candidates.empty())
+      candidates = graph_.awaited().empty() ? graph_.waiting() : graph_.awaited();
     if (cycle) finding.details.push_back(fmt::format("Look first at {}.", name_ranks(candidates)));
     leave_open(finding, candidates);
     return finding;
   }
 
-  static Finding out_of_step(const Ranks& behind) {
+  static Finding of_different_moments(const Ranks& behind) {
     return {.kind = Kind::damaged_trace,
             .severity = Severity::warning,
             .message = fmt::format("The dumps are not of one moment: that of {} is older",
@@ -318,11 +272,11 @@ class Standstill {
             .advice = "Dump all ranks while the job hangs, into an empty folder."};
   }
 
-  [[nodiscard]] Finding at_rest() const {
+  [[nodiscard]] Finding without_waits() const {
     Ranks candidates;
     for (const auto& [rank, queue] : queues_.by_rank()) {
-      if (queue.unconfirmed.meeting != nullptr)
-        add_ranks(candidates, queue.unconfirmed.meeting->unknown);
+      if (queue.unconfirmed.exchange != nullptr)
+        add_ranks(candidates, queue.unconfirmed.exchange->without_dump);
     }
     if (!candidates.empty()) {
       return {.kind = Kind::damaged_trace,
@@ -333,28 +287,26 @@ class Standstill {
               .evidence = {{"candidate_ranks", candidates}},
               .advice = fmt::format("Read the log of {}.", name_ranks(candidates))};
     }
-    return {.kind = Kind::damaged_trace,
-            .severity = Severity::warning,
-            .message = "No rank is waiting in a collective, and the calls that they made match",
-            .advice = "If the job failed, its log or `rankscope record` can say why."};
+    return lack_of_evidence(
+        "No rank is waiting in a collective, and the calls that they made match",
+        "If the job failed, its log or `rankscope record` can say why.");
   }
 
   const Run& run_;
   const Queues& queues_;
-  Ranks waiting_;
-  // By rank: the first call at which it is awaited, and its first that peers have completed.
-  std::map<int64_t, const QueuedCall*> awaited_;
-  std::map<int64_t, const QueuedCall*> overtaken_;
+  WaitGraph graph_;
+  std::map<int64_t, const QueuedCall*> missed_calls_;  // the first call that awaits each rank
+  std::map<int64_t, const QueuedCall*> overtaken_;  // its first pending call that peers completed
   // Ranks without a dump, in calls that lack nobody else.
-  Ranks lost_;
+  Ranks undumped_;
 };
 
 }  // namespace
 
-Finding examine_standstill(const Run& run) {
+Finding examine_dumps(const Run& run) {
   const Queues queues(run);
   if (auto mismatch = find_mismatch(queues)) return std::move(*mismatch);
-  return Standstill(run, queues).judge();
+  return HangFinder(run, queues).judge();
 }
 
 }  // namespace rankscope::analysis

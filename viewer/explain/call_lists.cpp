@@ -1,5 +1,5 @@
-#include "viewer/explain/routines.h"
-
+// Finds the rank that is out of step within one operation, where calls have no site or recorded
+// input to tell them apart. It compares the operation's list of calls across layers and ranks.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
@@ -15,20 +16,20 @@ namespace {
 using Shape = std::tuple<trace::CollectiveKind, trace::DType, uint64_t>;
 
 // One rank's calls on one group, within one operation. Receives only mirror others' sends.
-struct Routine {
+struct CallList {
   Event operation;
   std::vector<Shape> calls;
   bool finished = false;
 
-  // Both could be the same routine, one of them cut short by a hang.
-  [[nodiscard]] bool fits(const Routine& other) const {
+  // Both could be the same list, one of them cut short by a hang.
+  [[nodiscard]] bool fits(const CallList& other) const {
     const auto [own, theirs] = std::ranges::mismatch(calls, other.calls);
     return (own == calls.end() && (!finished || theirs == other.calls.end())) ||
            (theirs == other.calls.end() && !other.finished);
   }
 
-  [[nodiscard]] bool doubles(const Routine& other) const {
-    Routine twice{.finished = other.finished};
+  [[nodiscard]] bool doubles(const CallList& other) const {
+    CallList twice{.finished = other.finished};
     for (const Shape& call : other.calls) twice.calls.insert(twice.calls.end(), 2, call);
     return calls.size() > 1 && !other.calls.empty() && fits(twice);
   }
@@ -44,8 +45,8 @@ bool same_pass(const Record& a, const Record& b) {
          a.recompute_pass() == b.recompute_pass();
 }
 
-// Null unless the rank has it exactly once.
-const Record* twin_of(const Record& operation, const RankStep& rank_step) {
+// The same operation on another rank; null unless that has it exactly once.
+const Record* counterpart_of(const Record& operation, const RankStep& rank_step) {
   const auto same = [&](const Record& other) {
     return other.site() == operation.site() && same_pass(other, operation);
   };
@@ -54,32 +55,32 @@ const Record* twin_of(const Record& operation, const RankStep& rank_step) {
   return first == records.end() || std::any_of(first + 1, records.end(), same) ? nullptr : &*first;
 }
 
-Routine routine_of(const Event& operation, const std::string& group) {
+CallList calls_within(const Event& operation, const std::string& group) {
   const RankStep& rank_step = *operation.rank_step;
-  Routine routine{operation, {}, rank_step.outcome_of(*operation.record) == trace::OUTCOME_DONE};
+  CallList list{operation, {}, rank_step.outcome_of(*operation.record) == trace::OUTCOME_DONE};
   for (const Record& record : rank_step.records()) {
     const trace::Collective& call = record.collective();
     if (record.has_collective() && call.group() == group &&
         call.kind() != trace::COLLECTIVE_KIND_RECEIVE &&
         rank_step.operation_of(record) == operation.record) {
-      routine.calls.emplace_back(call.kind(), call.dtype(), call.send_count());
+      list.calls.emplace_back(call.kind(), call.dtype(), call.send_count());
     }
   }
-  return routine;
+  return list;
 }
 
 // The same operation in an earlier layer, on the same rank and tokens.
-std::optional<Routine> earlier_routine(const Event& operation, const std::string& group) {
+std::optional<CallList> calls_in_earlier_layer(const Event& operation, const std::string& group) {
   const std::string family = site_family(operation.record->site());
   for (const Record* other = operation.rank_step->records().data(); other != operation.record;
        ++other) {
     if (same_pass(*other, *operation.record) && site_family(other->site()) == family)
-      return routine_of({operation.rank_step, other}, group);
+      return calls_within({operation.rank_step, other}, group);
   }
   return std::nullopt;
 }
 
-bool sizes_clash(const Exchange& exchange) {
+bool arguments_clash(const Exchange& exchange) {
   return std::ranges::any_of(exchange.calls, [&](const Event& call) {
     const trace::Collective& own = call.record->collective();
     const trace::Collective& first = exchange.collective();
@@ -109,92 +110,89 @@ const Record* disturbed_operation(const StepView& view, const Exchange& exchange
       operations.push_back(operation);
   }
   if (operations.size() == 1 && exchange.calls.size() == exchange.members.size())
-    return sizes_clash(exchange) ? operations.front() : nullptr;
+    return arguments_clash(exchange) ? operations.front() : nullptr;
   for (const Record* operation : operations) {
     for (const int64_t rank : exchange.members) {
       const RankStep& rank_step = *view.step.rank_step_of(rank);
-      const Record* twin = twin_of(*operation, rank_step);
-      if (twin == nullptr || rank_step.outcome_of(*twin) != trace::OUTCOME_DONE) continue;
+      const Record* counterpart = counterpart_of(*operation, rank_step);
+      if (counterpart == nullptr || rank_step.outcome_of(*counterpart) != trace::OUTCOME_DONE)
+        continue;
       const auto theirs = std::ranges::find(exchange.calls, rank, &Event::rank);
-      if (theirs == exchange.calls.end() || theirs->record > rank_step.end_of(*twin))
+      if (theirs == exchange.calls.end() || theirs->record > rank_step.end_of(*counterpart))
         return operation;
     }
   }
   return nullptr;
 }
 
-struct Suspects {
-  std::vector<Routine> routines;
-  Routine usual;
-  std::string measure;
+struct Outliers {
+  std::vector<CallList> lists;
+  CallList usual;
+  std::string baseline;  // where `usual` was seen
   Confidence confidence = Confidence::proven;
 };
 
-Suspects by_own_past(const std::vector<Routine>& routines, const std::string& group) {
-  Suspects suspects;
-  for (const Routine& routine : routines) {
-    const auto earlier = earlier_routine(routine.operation, group);
-    if (!earlier || routine.fits(*earlier)) continue;
-    suspects.routines.push_back(routine);
-    suspects.usual = *earlier;
-    suspects.measure = "at " + earlier->operation.record->site();
+Outliers by_earlier_layers(const std::vector<CallList>& lists, const std::string& group) {
+  Outliers outliers;
+  for (const CallList& list : lists) {
+    const auto earlier = calls_in_earlier_layer(list.operation, group);
+    if (!earlier || list.fits(*earlier)) continue;
+    outliers.lists.push_back(list);
+    outliers.usual = *earlier;
+    outliers.baseline = "at " + earlier->operation.record->site();
   }
-  // Then the calls depend on the layer's data, and the past is no measure.
-  if (suspects.routines.size() == routines.size()) return {};
-  return suspects;
+  // If all differ, the calls depend on the layer's data, and an earlier layer is no baseline.
+  if (outliers.lists.size() == lists.size()) return {};
+  return outliers;
 }
 
-Suspects by_peers(const std::vector<Routine>& routines) {
-  Suspects best;
-  for (const Routine& usual : routines) {
-    Suspects suspects{.usual = usual,
-                      .measure = fmt::format("on rank {}", usual.operation.rank()),
+Outliers by_peers(const std::vector<CallList>& lists) {
+  Outliers best;
+  for (const CallList& usual : lists) {
+    Outliers outliers{.usual = usual,
+                      .baseline = fmt::format("on rank {}", usual.operation.rank()),
                       .confidence = Confidence::likely};
-    std::ranges::copy_if(routines, std::back_inserter(suspects.routines),
-                         [&](const Routine& routine) { return !routine.fits(usual); });
+    std::ranges::copy_if(lists, std::back_inserter(outliers.lists),
+                         [&](const CallList& list) { return !list.fits(usual); });
     // Without a majority, only leaving out or doubling every call tells who is wrong.
-    const bool telling = std::ranges::all_of(suspects.routines, [&](const Routine& routine) {
-      return routine.calls.empty() || routine.doubles(usual);
+    const bool decisive = std::ranges::all_of(outliers.lists, [&](const CallList& list) {
+      return list.calls.empty() || list.doubles(usual);
     });
-    if (suspects.routines.empty() || !(telling || 2 * suspects.routines.size() < routines.size()))
-      continue;
-    if (best.routines.empty() || suspects.routines.size() < best.routines.size())
-      best = std::move(suspects);
+    if (outliers.lists.empty() || !(decisive || 2 * outliers.lists.size() < lists.size())) continue;
+    if (best.lists.empty() || outliers.lists.size() < best.lists.size()) best = std::move(outliers);
   }
   return best;
 }
 
-Clue describe(const StepView& view, const Exchange& exchange, const Suspects& suspects) {
+Clue describe(const StepView& view, const Exchange& exchange, const Outliers& outliers) {
   std::vector<Event> operations;
-  for (const Routine& routine : suspects.routines) operations.push_back(routine.operation);
+  for (const CallList& list : outliers.lists) operations.push_back(list.operation);
   Clue clue = clue_at(view, operations, Kind::collective_mismatch);
   Finding& finding = clue.finding;
-  const Routine& own = suspects.routines.front();
+  const CallList& own = outliers.lists.front();
   const std::string& group = exchange.collective().group();
-  const bool skips = own.finished && own.calls.size() < suspects.usual.calls.size();
-  finding.confidence = suspects.confidence;
+  const bool skips = own.finished && own.calls.size() < outliers.usual.calls.size();
+  finding.confidence = outliers.confidence;
   finding.victims = without(exchange.members, finding.ranks);
   finding.message = fmt::format("Within {}, calls over {} are {} by {}", finding.place.site, group,
                                 skips                         ? "skipped"
-                                : own.doubles(suspects.usual) ? "repeated"
+                                : own.doubles(outliers.usual) ? "repeated"
                                                               : "changed",
                                 who(view, finding.ranks));
-  const auto sizes = [](const Routine& routine) {
+  const auto sizes = [](const CallList& list) {
     std::vector<int64_t> counts;
-    for (const Shape& call : routine.calls)
-      counts.push_back(static_cast<int64_t>(std::get<2>(call)));
+    for (const Shape& call : list.calls) counts.push_back(static_cast<int64_t>(std::get<2>(call)));
     return counts;
   };
-  const auto text = [&](const Routine& routine) {
-    return routine.calls.empty() ? std::string("nothing")
-                                 : fmt::format("{} elements", fmt::join(sizes(routine), ", "));
+  const auto text = [&](const CallList& list) {
+    return list.calls.empty() ? std::string("nothing")
+                              : fmt::format("{} elements", fmt::join(sizes(list), ", "));
   };
   finding.details = {fmt::format("There it sends {}; {}, the same operation sends {}.", text(own),
-                                 suspects.measure, text(suspects.usual))};
-  finding.evidence = {{"group", group},
-                      {"sequence", static_cast<int64_t>(exchange.collective().sequence())},
-                      {"sent", sizes(own)},
-                      {"usually_sent", sizes(suspects.usual)}};
+                                 outliers.baseline, text(outliers.usual))};
+  finding.evidence = evidence_of(exchange.collective());
+  finding.evidence.emplace_back("sent", sizes(own));
+  finding.evidence.emplace_back("usually_sent", sizes(outliers.usual));
   finding.advice =
       "Every member must make the same calls in the same order. Look for a branch or a retry there "
       "that depends on the rank or on its data.";
@@ -203,23 +201,25 @@ Clue describe(const StepView& view, const Exchange& exchange, const Suspects& su
 
 }  // namespace
 
-std::optional<Clue> find_broken_routine(const StepView& view) {
+// Only for the first exchange that is provably paired wrongly, or can never be completed.
+std::optional<Clue> find_changed_call_list(const StepView& view) {
   for (const Exchange& exchange : view.causality.exchanges()) {
     const Record* operation = disturbed_operation(view, exchange);
     if (operation == nullptr) continue;
     const std::string& name = exchange.collective().group();
     const trace::Group* group = find_group(exchange.calls.front().rank_step->header(), name);
     if (group == nullptr || !view.run.is_whole()) return std::nullopt;
-    std::vector<Routine> routines;
+    std::vector<CallList> lists;
     for (const int64_t rank : group->ranks()) {
       const RankStep* rank_step = view.step.rank_step_of(rank);
-      if (const Record* twin = rank_step == nullptr ? nullptr : twin_of(*operation, *rank_step))
-        routines.push_back(routine_of({rank_step, twin}, name));
+      if (const Record* counterpart =
+              rank_step == nullptr ? nullptr : counterpart_of(*operation, *rank_step))
+        lists.push_back(calls_within({rank_step, counterpart}, name));
     }
-    Suspects suspects = by_own_past(routines, name);
-    if (suspects.routines.empty()) suspects = by_peers(routines);
-    if (suspects.routines.empty()) return std::nullopt;
-    return describe(view, exchange, suspects);
+    Outliers outliers = by_earlier_layers(lists, name);
+    if (outliers.lists.empty()) outliers = by_peers(lists);
+    if (outliers.lists.empty()) return std::nullopt;
+    return describe(view, exchange, outliers);
   }
   return std::nullopt;
 }

@@ -1,0 +1,3 @@
+add_library(rankscope_collectives STATIC blame.cpp calls.cpp)
+target_link_libraries(rankscope_collectives PUBLIC rankscope_findings rankscope_schema)
+rankscope_precompile(rankscope_collectives)
