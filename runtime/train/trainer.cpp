@@ -130,7 +130,7 @@ class Trainer {
   double total_loss(const Values& shares) {
     ScopeGuard place(context_);
     place.phase(Phase::forward);
-    Operation op(context_, "loss", "sum", shares, std::ssize(shares));
+    Operation op(context_, "loss", {"sum", RANKSCOPE_CLASS_SOFTMAX}, shares, std::ssize(shares));
     double own = 0;
     for (const Value& share : shares) own += kernels::to_floats(share.data).front();
     kernels::Device& device = context_.device();

@@ -24,17 +24,25 @@ struct Piece {
   double scale = 0;
 };
 
+struct OperationNames {
+  const char* name = "module";
+  int32_t operation_class = RANKSCOPE_CLASS_UNSTATED;
+  const char* output = "output";
+};
+
 class FakeRank {
  public:
   static constexpr int64_t positions = 4;
 
-  FakeRank(const std::filesystem::path& folder, int32_t rank, int32_t world, int32_t attempt = 0) {
+  FakeRank(const std::filesystem::path& folder, int32_t rank, int32_t world, int32_t attempt = 0,
+           int32_t recorded_by = RANKSCOPE_RECORDED_BY_UNSTATED) {
     auto options = sized<RankscopeOptions>();
     options.directory = folder.c_str();
     options.run_id = "run";
     options.rank = rank;
     options.world_size = world;
     options.attempt = attempt;
+    options.recorded_by = recorded_by;
     options.ring_bytes = 1 << 20;
     recorder_ = Recorder(options);
     std::vector<int32_t> everyone(world);
@@ -76,14 +84,15 @@ class FakeRank {
   }
 
   RankscopeId operation(const char* site, const std::vector<RankscopeId>& inputs,
-                        const Piece& output) {
+                        const Piece& output, const OperationNames& names = {}) {
     auto operation = sized<RankscopeScope>();
     operation.kind = RANKSCOPE_SCOPE_OPERATION;
-    operation.name = "module";
+    operation.name = names.name;
+    operation.operation_class = names.operation_class;
     operation.inputs = inputs.data();
     operation.input_count = inputs.size();
     const Scope scope(recorder_, at(site), operation);
-    return tensor(site, "output", output, scope.inside().scope);
+    return tensor(site, names.output, output, scope.inside().scope);
   }
 
   Scope all_reduce(const char* site, RankscopeId input, uint64_t count) {

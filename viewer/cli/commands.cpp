@@ -10,7 +10,6 @@
 #include "viewer/cli/output_file.h"
 #include "viewer/cli/terminal_style.h"
 #include "viewer/diff/diff.h"
-#include "viewer/diff/imported.h"
 #include "viewer/explain/explain.h"
 #include "viewer/logs/explain_logs.h"
 #include "viewer/model/run.h"

@@ -1,9 +1,9 @@
 add_library(rankscope_diff STATIC
-  diff.cpp imported.cpp rank_diff.cpp step_diff.cpp align/alignment.cpp align/merging.cpp
-  align/samples.cpp align/unknown_layout.cpp describe/actions.cpp describe/divergence.cpp
-  describe/holes.cpp describe/locate.cpp describe/settings.cpp measure/comparison.cpp
-  measure/elements.cpp measure/factors.cpp noise/after_gap.cpp noise/conditioning.cpp
-  noise/doubts.cpp noise/gates.cpp noise/judge.cpp noise/makers.cpp noise/overrides.cpp
-  noise/routing.cpp noise/spots.cpp)
+  diff.cpp imported.cpp missing_records.cpp rank_diff.cpp step_diff.cpp align/alignment.cpp
+  align/samples.cpp align/unknown_layout.cpp describe/actions.cpp describe/conclusion.cpp
+  describe/divergence.cpp describe/locate.cpp describe/settings.cpp describe/unproven.cpp
+  measure/comparison.cpp measure/elements.cpp measure/factors.cpp measure/rank_fit.cpp
+  measure/step_pair.cpp noise/conditioning.cpp noise/judge.cpp noise/outliers.cpp
+  noise/overrides.cpp noise/producers.cpp noise/routing.cpp noise/step_judge.cpp)
 target_link_libraries(rankscope_diff PUBLIC rankscope_explain)
 rankscope_precompile(rankscope_diff)

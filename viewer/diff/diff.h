@@ -3,9 +3,8 @@
 
 #include <functional>
 
-#include "formats/trace/reader.h"
 #include "viewer/diff/noise/overrides.h"
-#include "viewer/findings/report.h"
+#include "viewer/model/run.h"
 
 namespace rankscope::analysis {
 
@@ -29,5 +28,9 @@ Report diff(const trace::Reader& a, const trace::Reader& b, const DiffOptions& o
 // Replicas must agree in every bit; shards in their operations, launches and decisions. Throws
 // InputError if the run has no such ranks.
 Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second);
+
+// The first operation, kernel or collective in which two profiler traces differ, with steps paired
+// in order. Only a warning, since other data can lead to other kernels. Nothing for other traces.
+std::optional<Finding> compare_imported(const Run& a, const Run& b);
 
 }  // namespace rankscope::analysis

@@ -1,9 +1,8 @@
-#include "viewer/diff/imported.h"
-
 #include <fmt/format.h>
 
 #include "formats/trace/origin.h"
 #include "viewer/diff/describe/actions.h"
+#include "viewer/diff/diff.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {

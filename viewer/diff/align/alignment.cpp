@@ -6,8 +6,6 @@
 #include <cmath>
 
 #include "formats/trace/conventions.h"
-#include "viewer/diff/measure/comparison.h"
-#include "viewer/diff/step_diff.h"
 #include "viewer/model/keys.h"
 
 namespace rankscope::analysis {
@@ -103,23 +101,20 @@ std::optional<Ratio> ratio_of(const WholeTensor* a, const WholeTensor* b) {
   return Ratio{ab / aa, std::sqrt(std::max(1 - ab / aa * ab / bb, 0.0))};
 }
 
-// The median over the gradients that the optimizer got.
+// The median of b / a over the gradients that the optimizer got.
 std::optional<double> final_ratio(const Assembly& a, const Assembly& b) {
   std::vector<double> factors;
   for (const auto& [key, tensor] : b.tensors()) {
     TensorKey reduced = key;
     reduced.reduction = trace::REDUCTION_AFTER;
-    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
         (key != reduced && b.find(reduced) != nullptr)) {
       continue;
     }
     if (const auto ratio = ratio_of(counterpart(a, reduced), &tensor))
       factors.push_back(ratio->factor);
   }
-  if (factors.empty()) return std::nullopt;
-  const auto middle = factors.begin() + std::ssize(factors) / 2;
-  std::ranges::nth_element(factors, middle);
-  return *middle;
+  return factors.empty() ? std::nullopt : std::optional(upper_median(std::move(factors)));
 }
 
 // The nearest whole number, or inverse of one.
@@ -141,7 +136,8 @@ double cancelled_factor(const StepView& a, const StepView& b, bool open) {
   if (last && std::abs(std::log(*last)) < std::abs(std::log(first->factor)) / 4)
     return is_size ? size : first->factor;
   if (!open) return 1;
-  // Something is wrong. Whether the job sums or averages over its ranks is still not part of it.
+  // The factor does not cancel, so there is a bug. The trace leaves open whether the job sums or
+  // averages over its ranks, so a group's size is still divided out, and the rest is reported.
   const auto is_group_size = [&](double factor) {
     const auto ranks = static_cast<double>((factor >= 1 ? b : a).run.world_size());
     return std::fmod(ranks, std::round(std::max(factor, 1 / factor))) == 0;
@@ -168,20 +164,13 @@ bool has_reduced_gradients(const Assembly& assembly) {
   });
 }
 
-Finding note(std::string message, std::string detail, std::string advice = {}) {
-  return {.kind = Kind::config,
-          .severity = Severity::note,
-          .message = std::move(message),
-          .details = {std::move(detail)},
-          .advice = std::move(advice)};
-}
-
 }  // namespace
 
 // Leaves `match` empty unless its samples can be trusted.
 void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& y,
                            std::optional<SampleMatch>& match) {
-  // Two runs that both repeat their batch on several ranks would also agree in their samples.
+  // Equal samples confirm an assumed layout only against a known one: two runs that both repeat
+  // their batch on several ranks would agree too.
   const bool one_known = is_assumed(a.run) != is_assumed(b.run);
   const bool in_a = is_assumed(a.run);
   const auto is_confirmed = [&] {
@@ -209,13 +198,14 @@ void Aligner::infer_layout(const StepView& a, const StepView& b, Step& x, Step& 
   place_weights(y, whole_weights_->second, with_terms);
 }
 
-Aligned Aligner::align(const StepView& a, const StepView& b) {
-  if (!counts_samples(a.run) && !counts_samples(b.run)) return {};
+Aligned Aligner::align(const StepView& a, const StepView& b, bool whole) {
+  Aligned aligned{&a, &b, {same_layout_, whole && a.step.finished() && b.step.finished()}};
+  if (!counts_samples(a.run) && !counts_samples(b.run)) return aligned;
   std::optional<SampleMatch> match = match_samples(a.assembly, b.assembly);
   Step x = a.step;
   Step y = b.step;
-  cut_otherwise_ = cut_otherwise_ || (match && match->cut_otherwise);
-  if (match && match->cut_otherwise) match.reset();
+  cut_differently_ = cut_differently_ || (match && match->cut_differently);
+  if (match && match->cut_differently) match.reset();
   if (!same_layout_ && (is_assumed(a.run) || is_assumed(b.run))) infer_layout(a, b, x, y, match);
   if (match && !match->same_keys) {
     projected_ = true;
@@ -234,10 +224,11 @@ Aligned Aligner::align(const StepView& a, const StepView& b) {
   key_expert_rows(x, routes_a, routes_b);
   key_expert_rows(y, routes_b, routes_a);
 
-  Aligned aligned{.same_cut =
-                      !same_layout_ || samples_by_microbatch(x) == samples_by_microbatch(y)};
-  aligned.a = std::make_unique<StepView>(a.run, std::move(x));
-  aligned.b = std::make_unique<StepView>(b.run, std::move(y));
+  // Pieces pair up by rank only if each rank and microbatch had the same samples in both runs.
+  aligned.pairing.same_layout =
+      same_layout_ && samples_by_microbatch(x) == samples_by_microbatch(y);
+  aligned.a = (aligned.copy_a = std::make_unique<StepView>(a.run, std::move(x))).get();
+  aligned.b = (aligned.copy_b = std::make_unique<StepView>(b.run, std::move(y))).get();
 
   const bool open =
       !same_layout_ && (says(a.run, trace::layout_keys::gradient_scale, trace::layout_keys::open) ||
@@ -247,40 +238,44 @@ Aligned Aligner::align(const StepView& a, const StepView& b) {
   if (!open && !cancelled_factor_ && std::abs(factor - 1) > 0.1) cancelled_factor_ = factor;
   // Where a run has no reduced gradients, its terms are what the optimizer got.
   if (has_reduced_gradients(b.assembly)) {
-    scale_early_gradients(*aligned.b, factor);
+    scale_early_gradients(*aligned.copy_b, factor);
   } else {
-    scale_early_gradients(*aligned.a, 1 / factor);
+    scale_early_gradients(*aligned.copy_a, 1 / factor);
   }
   return aligned;
 }
 
 std::vector<Finding> Aligner::notes(bool diverged) const {
   std::vector<Finding> notes;
+  const auto note = [&](std::string message, const char* detail, const char* advice = "") {
+    notes.push_back({.kind = Kind::config,
+                     .severity = Severity::note,
+                     .message = std::move(message),
+                     .details = {detail},
+                     .advice = advice});
+  };
   if (projected_ && inferred_ != Inferred::shared_batch) {
-    notes.push_back(
-        note("The runs divide the batch differently, so samples were matched by their content",
-             "Activations were compared through one number a token, which is weaker evidence than "
-             "their sketches. Samples have the numbers that they have in A."));
+    note("The runs divide the batch differently, so samples were matched by their content",
+         "Activations were compared through one number a token, which is weaker evidence than "
+         "their sketches. Samples have the numbers that they have in A.");
   }
   if (inferred_ == Inferred::shared_batch) {
-    notes.push_back(note("No wrapper says what the ranks do, and each reads the whole batch",
-                         "A tensor of the full size was taken as a replica, or as a term of a sum "
-                         "where that fits. Smaller ones were left out."));
+    note("No wrapper says what the ranks do, and each reads the whole batch",
+         "A tensor of the full size was taken as a replica, or as a term of a sum where that fits. "
+         "Smaller ones were left out.");
+  } else if (inferred_ == Inferred::data_parallel) {
+    note("No wrapper says what the ranks do, so they were taken as data parallel",
+         "Together they read the other run's batch.");
   }
-  if (inferred_ == Inferred::data_parallel) {
-    notes.push_back(note("No wrapper says what the ranks do, so they were taken as data parallel",
-                         "Together they read the other run's batch."));
-  }
-  if (cut_otherwise_) {
-    notes.push_back(note("The runs read the same tokens, but cut into other sequences",
-                         "So their activations cannot be compared.",
-                         "If ranks split each sequence, say how: rankscope record --rules FILE."));
+  if (cut_differently_) {
+    note("The runs read the same tokens, but cut into other sequences",
+         "So their activations cannot be compared.",
+         "If ranks split each sequence, say how: rankscope record --rules FILE.");
   }
   if (cancelled_factor_ && !diverged) {
-    notes.push_back(
-        note(fmt::format("Within the backward pass, B's gradients are {:.4g} times A's",
-                         *cancelled_factor_),
-             "That is harmless: the factor has cancelled when the optimizer gets them."));
+    note(fmt::format("Within the backward pass, B's gradients are {:.4g} times A's",
+                     *cancelled_factor_),
+         "That is harmless: the factor has cancelled when the optimizer gets them.");
   }
   return notes;
 }

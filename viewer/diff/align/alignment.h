@@ -1,28 +1,30 @@
 // Makes comparable what the ranks of a PyTorch job could not place by themselves: which sample is
-// which, whose tokens an expert got, and when gradients are divided. See docs/placements.md.
+// which, whose tokens an expert got, and when gradients are divided.
 #pragma once
 
 #include <memory>
 
 #include "viewer/diff/align/samples.h"
 #include "viewer/diff/align/unknown_layout.h"
+#include "viewer/diff/measure/step_pair.h"
 
 namespace rankscope::analysis {
 
 struct Aligned {
-  // Copies of the step in the reference's terms. Null where the recorded ones will do.
-  std::unique_ptr<StepView> a;
-  std::unique_ptr<StepView> b;
-  // Each rank and microbatch worked on the same samples in both runs.
-  bool same_cut = true;
+  // The recorded steps, or else their copies in the reference's terms.
+  const StepView* a = nullptr;
+  const StepView* b = nullptr;
+  Pairing pairing;
+  std::unique_ptr<StepView> copy_a;
+  std::unique_ptr<StepView> copy_b;
 };
 
 class Aligner {
  public:
   explicit Aligner(bool same_layout) : same_layout_(same_layout) {}
 
-  // Steps come in order.
-  Aligned align(const StepView& a, const StepView& b);
+  // Steps come in order. `whole` says that neither trace lacks ranks or records.
+  Aligned align(const StepView& a, const StepView& b, bool whole);
 
   // Tokens were compared through one number each, so equal bits were not shown.
   [[nodiscard]] bool projected() const { return projected_; }
@@ -39,7 +41,7 @@ class Aligner {
   bool same_layout_;
   bool projected_ = false;
   Inferred inferred_ = Inferred::nothing;
-  bool cut_otherwise_ = false;
+  bool cut_differently_ = false;
   std::optional<double> cancelled_factor_;
   // Unplaced weights that turned out to be whole on every rank, in a and in b.
   std::optional<std::pair<Weights, Weights>> whole_weights_;

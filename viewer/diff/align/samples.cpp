@@ -55,7 +55,7 @@ Rows rows_of(const WholeTensor* tensor, bool exact = false) {
 
 const WholeTensor* find_data(const Assembly& assembly, std::string_view name) {
   for (const auto& [key, tensor] : assembly.tensors()) {
-    if (key.name == name && tensor.sample().role() == trace::TENSOR_ROLE_DATA && is_keyed(&tensor))
+    if (key.name == name && role_of(tensor) == trace::TENSOR_ROLE_DATA && is_keyed(&tensor))
       return &tensor;
   }
   return nullptr;
@@ -128,19 +128,20 @@ std::vector<Sequence> documents(const Assembly& assembly, const Rows& content) {
   return sequences;
 }
 
-struct Group {
+// Sequences of both runs that may be matched with each other.
+struct Candidates {
   std::vector<Sequence> a;
   std::vector<Sequence> b;
 };
 
-std::vector<Group> group_by_content(const Batch& a, const Batch& b) {
+std::vector<Candidates> group_by_content(const Batch& a, const Batch& b) {
   const auto before = [](std::span<const float> x, std::span<const float> y) {
     return std::ranges::lexicographical_compare(x, y);
   };
-  std::map<std::span<const float>, Group, decltype(before)> by_content;
+  std::map<std::span<const float>, Candidates, decltype(before)> by_content;
   for (const Sequence& one : a.sequences) by_content[part_of(a.content, one)].a.push_back(one);
   for (const Sequence& one : b.sequences) by_content[part_of(b.content, one)].b.push_back(one);
-  std::vector<Group> groups;
+  std::vector<Candidates> groups;
   for (auto& [content, group] : by_content) groups.push_back(std::move(group));
   return groups;
 }
@@ -148,7 +149,7 @@ std::vector<Group> group_by_content(const Batch& a, const Batch& b) {
 // The share of the larger batch that has an equal in the other.
 double share_in_common(const Batch& a, const Batch& b) {
   size_t common = 0;
-  for (const Group& group : group_by_content(a, b))
+  for (const Candidates& group : group_by_content(a, b))
     common += std::min(group.a.size(), group.b.size());
   return static_cast<double>(common) /
          static_cast<double>(std::max({a.sequences.size(), b.sequences.size(), size_t{1}}));
@@ -176,7 +177,7 @@ class Matcher {
   Matcher(const Batch& a, const Batch& b) : a_(a), b_(b) {}
 
   // Pairs of a's sequence and b's. Those without a partner are left in the group.
-  std::vector<std::pair<Sequence, Sequence>> match(Group& group) {
+  std::vector<std::pair<Sequence, Sequence>> match(Candidates& group) {
     const size_t count = group.a.size() * group.b.size();
     if (count == 0) return {};
     stride_ = 1 + static_cast<int64_t>(count) * group.a.front().length / most_work;
@@ -194,7 +195,7 @@ class Matcher {
  private:
   using Pairs = std::vector<std::pair<size_t, size_t>>;
 
-  static Pairs in_order(const Group& group) {
+  static Pairs in_order(const Candidates& group) {
     Pairs pairs;
     for (size_t i = 0; i < std::min(group.a.size(), group.b.size()); ++i) pairs.emplace_back(i, i);
     return pairs;
@@ -215,7 +216,7 @@ class Matcher {
       return p == q ? 0 : std::abs(p - q) < 0.02 * std::abs(p) ? 0.1 : 1;
     };
     Cost cost{mean(part_of(a_.content, x), part_of(b_.content, y), differs)};
-    // What unrelated samples have in common is chance.
+    // Samples that differ in most tokens are unrelated, and all such pairs cost the same.
     if (cost.content > 0.5) return {1};
     for (size_t i = 0; i < a_.other_data.size(); ++i)
       cost.other_data += mean(part_of(a_.other_data[i], x), part_of(b_.other_data[i], y), differs);
@@ -224,7 +225,7 @@ class Matcher {
     return cost;
   }
 
-  [[nodiscard]] Cost total(const Group& group, const Pairs& pairs) const {
+  [[nodiscard]] Cost total(const Candidates& group, const Pairs& pairs) const {
     Cost sum;
     for (const auto& [i, j] : pairs) {
       const Cost own = cost(group.a[i], group.b[j]);
@@ -234,7 +235,7 @@ class Matcher {
     return sum;
   }
 
-  [[nodiscard]] Pairs cheapest(const Group& group) const {
+  [[nodiscard]] Pairs cheapest(const Candidates& group) const {
     std::vector<std::tuple<Cost, bool, size_t, size_t>> options;
     for (size_t i = 0; i < group.a.size(); ++i) {
       for (size_t j = 0; j < group.b.size(); ++j)
@@ -266,14 +267,14 @@ class Matcher {
 void pair_up(const Batch& a, const Batch& b, SampleMatch& match) {
   match.same_keys = !match.trimmed && a.sequences == b.sequences;
   Matcher matcher(a, b);
-  const auto add = [&](Group& group) {
+  const auto add = [&](Candidates& group) {
     for (const auto& [to, from] : matcher.match(group)) {
       match.b.add(from, to);
       match.same_keys = match.same_keys && from == to;
     }
   };
-  Group rest;
-  for (Group& group : group_by_content(a, b)) {
+  Candidates rest;
+  for (Candidates& group : group_by_content(a, b)) {
     add(group);
     rest.a.insert(rest.a.end(), group.a.begin(), group.a.end());
     rest.b.insert(rest.b.end(), group.b.begin(), group.b.end());
@@ -320,7 +321,7 @@ std::optional<int64_t> KeyMap::sample(int64_t key) const {
 std::pair<const WholeTensor*, const WholeTensor*> first_shared(const Assembly& a, const Assembly& b,
                                                                trace::TensorRole role) {
   for (const WholeTensor* tensor : b.in_execution_order()) {
-    if (tensor->sample().role() == role && is_keyed(tensor) && is_keyed(a.find(tensor->key)))
+    if (role_of(*tensor) == role && is_keyed(tensor) && is_keyed(a.find(tensor->key)))
       return {a.find(tensor->key), tensor};
   }
   return {};
@@ -337,7 +338,7 @@ std::optional<SampleMatch> match_samples(const Assembly& a, const Assembly& b) {
   Batch y{.content = rows_of(content.second), .gradient = normalised(rows_of(gradient.second))};
   if (x.content.empty() || y.content.empty()) return std::nullopt;
   for (const auto& [key, tensor] : b.tensors()) {
-    if (tensor.sample().role() != trace::TENSOR_ROLE_DATA || &tensor == content.second ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_DATA || &tensor == content.second ||
         !is_keyed(&tensor) || !is_keyed(a.find(key))) {
       continue;
     }
@@ -360,7 +361,7 @@ std::optional<SampleMatch> match_samples(const Assembly& a, const Assembly& b) {
   }
   const bool as_many = x.sequences.size() == y.sequences.size();
   match.same_batch = as_many && common > 0;
-  match.cut_otherwise = !as_many && hold_same_tokens(x.content, y.content);
+  match.cut_differently = !as_many && hold_same_tokens(x.content, y.content);
   pair_up(x, y, match);
   return match;
 }

@@ -42,7 +42,7 @@ struct SampleMatch {
   // The ranks that read samples in each run.
   std::pair<Ranks, Ranks> readers;
   // They hold the same tokens, but cut into other sequences.
-  bool cut_otherwise = false;
+  bool cut_differently = false;
   // Every token has the same key in both runs already.
   bool same_keys = false;
   // Padding was left out and packs were split, so a sample's length says nothing.

@@ -1,12 +1,14 @@
 #include "viewer/diff/align/unknown_layout.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
 
 #include "formats/trace/conventions.h"
 #include "formats/trace/values.h"
-#include "viewer/diff/step_diff.h"
+#include "viewer/diff/measure/step_pair.h"
 #include "viewer/model/keys.h"
 
 namespace rankscope::analysis {
@@ -35,15 +37,30 @@ Share share_of(const WholeTensor& tensor, const WholeTensor& reference, bool cut
   Sketch sum;
   bool equal = true;
   for (const Shard& shard : tensor.shards) {
-    equal = equal && variants_of(shard).size() == 1;
+    equal = equal && shard.copies_agree();
     one.add(Sketch(shard.first().tensor()));
     for (const Event& copy : shard.copies) sum.add(Sketch(copy.tensor()));
   }
   if (equal && tensor.key.phase != Phase::backward) return Share::copy;
   if (trace::is_integer(tensor.sample().dtype())) return Share::unknown;
+  // Terms of a sum, if adding them up comes 5 times closer to the reference than one copy does.
   if (squared_norm(sum - whole) < squared_norm(one - whole) / 25) return Share::term;
-  // A share of an embedding gives any row for the ids that it lacks, to be masked afterwards.
+  // A shard of an embedding returns arbitrary rows for ids that it lacks, and masks them later.
   return equal || !cut ? Share::copy : Share::unknown;
+}
+
+// If `other` has a weight that `own` lacks, and whose name differs from this one's only in its
+// numbers, then ranks may be numbering their own layers or experts from 0.
+bool may_be_numbered_locally(const TensorKey& weight, const Assembly& own, const Assembly& other) {
+  const auto family_of = [](const TensorKey& key) {
+    std::string family = key.site + "." + key.name;
+    std::erase_if(family, absl::ascii_isdigit);
+    return family;
+  };
+  return std::ranges::any_of(other.tensors(), [&](const auto& entry) {
+    return entry.first.phase == weight.phase && own.find(entry.first) == nullptr &&
+           family_of(entry.first) == family_of(weight);
+  });
 }
 
 }  // namespace
@@ -52,7 +69,7 @@ Weights find_whole_weights(const StepView& view, const Assembly& other, bool dat
   Weights weights;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     const WholeTensor* reference = other.find(key);
-    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER || key.phase == Phase::optimizer ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER || key.phase == Phase::optimizer ||
         !tensor.sample().placement().unknown() || reference == nullptr) {
       continue;
     }
@@ -66,7 +83,7 @@ Weights find_whole_weights(const StepView& view, const Assembly& other, bool dat
           return shard.first().fingerprint().hash() == tensor.sample().fingerprint().hash();
         });
     if (!equal && !data_parallel) return {};
-    if (equal || (everywhere && key.site.find("expert") == std::string::npos))
+    if (equal || (everywhere && !may_be_numbered_locally(key, view.assembly, other)))
       weights.emplace(key.site, key.name);
   }
   return weights;

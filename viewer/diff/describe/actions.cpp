@@ -80,6 +80,11 @@ bool is_same_action(const Record& a, const Record& b) {
          std::ranges::equal(a.launch().block(), b.launch().block());
 }
 
+bool is_same_action_and_place(const Record* a, const Record* b) {
+  if (a == nullptr || b == nullptr) return a == b;
+  return is_same_action(*a, *b) && a->microbatch() == b->microbatch() && a->phase() == b->phase();
+}
+
 std::string sentence(const Action* action, bool sizes) {
   if (action == nullptr) return "does nothing more";
   return fmt::format("{}{} at {}", action->what, sizes ? action->sizes : "",
@@ -126,10 +131,6 @@ std::optional<ActionComparison> compare_launch_shapes(const RankStep& a, const R
 
 }  // namespace
 
-bool act_alike(const RankStep& a, const RankStep& b) {
-  return std::ranges::equal(a.records(), b.records(), is_same_action);
-}
-
 ActionComparison compare_actions(const RankStep& a, const RankStep& b, const ActionRules& rules) {
   const std::vector<Action> first = actions_of(a, rules);
   const std::vector<Action> second = actions_of(b, rules);
@@ -150,12 +151,37 @@ ActionComparison compare_actions(const RankStep& a, const RankStep& b, const Act
     return result;
   }
   result.at = {&b, b_ends ? second.back().record : right->record};
+  result.in_a = a_ends ? nullptr : left->record;
+  result.in_b = b_ends ? nullptr : right->record;
   result.difference =
       difference_of(a_ends ? nullptr : &*left, b_ends ? nullptr : &*right, b, rules);
   return result;
 }
 
-std::vector<Clue> compare_decisions(const StepView& a, const StepView& b) {
+std::optional<Clue> first_differing_action(const StepView& a, const StepView& b) {
+  ActionComparison first;
+  for (const RankStep& rank_step : b.step.rank_steps) {
+    const RankStep* reference = a.step.rank_step_of(rank_step.rank());
+    // This test spares ranks that agree the wording of every action.
+    if (reference == nullptr ||
+        std::ranges::equal(reference->records(), rank_step.records(), is_same_action))
+      continue;
+    ActionComparison own =
+        compare_actions(*reference, rank_step, {.same_data = true, .same_rank = true});
+    if (!own.difference) continue;
+    if (first.difference && is_same_action_and_place(first.in_a, own.in_a) &&
+        is_same_action_and_place(first.in_b, own.in_b)) {
+      add_rank(first.difference->ranks, rank_step.rank());
+    } else if (!first.difference || b.causality.time_of(own.at) < b.causality.time_of(first.at)) {
+      first = std::move(own);
+    }
+  }
+  if (!first.difference) return std::nullopt;
+  return Clue{std::move(*first.difference), b.causality.time_of(first.at)};
+}
+
+void compare_decisions(const StepView& a, const StepView& b, std::set<ChangedChoice>& reported,
+                       std::vector<Finding>& findings) {
   std::map<std::pair<std::string, std::string>, std::vector<const trace::Decision*>> reference;
   for (const RankStep& rank_step : a.step.rank_steps) {
     for (const Record& record : rank_step.records()) {
@@ -163,7 +189,7 @@ std::vector<Clue> compare_decisions(const StepView& a, const StepView& b) {
         reference[{record.site(), record.decision().subject()}].push_back(&record.decision());
     }
   }
-  std::map<std::string, Clue> clues;
+  std::map<std::string, std::pair<ChangedChoice, Finding>> by_subject;
   for (const RankStep& rank_step : b.step.rank_steps) {
     for (const Record& record : rank_step.records()) {
       const trace::Decision& decision = record.decision();
@@ -177,10 +203,10 @@ std::vector<Clue> compare_decisions(const StepView& a, const StepView& b) {
         continue;
       }
       const trace::Decision& other = *theirs->second.front();
-      const auto [entry, added] = clues.try_emplace(decision.subject());
-      Finding& finding = entry->second.finding;
+      const auto [entry, added] = by_subject.try_emplace(decision.subject());
+      auto& [change, finding] = entry->second;
       if (added) {
-        entry->second.time = b.causality.time_of({&rank_step, &record});
+        change = {decision.subject(), other.chosen(), decision.chosen()};
         const bool asked = other.requested() != decision.requested();
         finding = {.kind = asked ? Kind::config : Kind::backend_fallback,
                    .severity = asked ? Severity::note : Severity::warning,
@@ -198,9 +224,9 @@ std::vector<Clue> compare_decisions(const StepView& a, const StepView& b) {
       if (finding.severity != Severity::note) add_rank(finding.ranks, rank_step.rank());
     }
   }
-  std::vector<Clue> result;
-  for (auto& [subject, clue] : clues) result.push_back(std::move(clue));
-  return result;
+  for (auto& [subject, entry] : by_subject) {
+    if (reported.insert(entry.first).second) findings.push_back(std::move(entry.second));
+  }
 }
 
 }  // namespace rankscope::analysis

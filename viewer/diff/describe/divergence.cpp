@@ -85,23 +85,18 @@ bool at_shard_edges(const Location& location) {
          std::ranges::all_of(location.tokens, [&](int64_t key) { return edges.contains(key); });
 }
 
-// The global rows or columns of the wrong pieces that fall into the wrong bands.
+// The global rows or columns of the wrong pieces that fall into the wrong bands. Empty if they are
+// more than half, which says nothing.
 std::vector<int64_t> within_bands(const Location& location, const trace::SketchParameters& sketch,
-                                  bool rows, size_t& total) {
-  const std::vector<size_t>& bands = rows ? location.row_bands : location.column_bands;
-  std::set<int64_t> all;
+                                  bool rows) {
+  std::map<int64_t, size_t> bands;
+  for (const Event& piece : location.pieces) bands.merge(bands_of(piece, sketch, rows));
   std::vector<int64_t> within;
-  for (const Event& piece : location.pieces) {
-    const trace::Placement& placement = piece.tensor().placement();
-    for (const int64_t key : rows ? row_keys(placement) : column_numbers(placement)) {
-      if (key < 0 || !all.insert(key).second) continue;
-      const size_t band =
-          rows ? row_band(placement, sketch, key) : column_band(placement, sketch, key);
-      if (std::ranges::binary_search(bands, band)) within.push_back(key);
-    }
+  for (const auto& [key, band] : bands) {
+    if (std::ranges::binary_search(rows ? location.row_bands : location.column_bands, band))
+      within.push_back(key);
   }
-  total = all.size();
-  std::ranges::sort(within);
+  if (2 * within.size() > bands.size()) within.clear();
   return within;
 }
 
@@ -109,8 +104,7 @@ void describe_extent(const StepView& view, const Comparison& comparison, const L
                      Finding& finding) {
   const trace::Placement& placement = comparison.b->sample().placement();
   const trace::SketchParameters& sketch = view.run.header().sketch();
-  size_t total = 0;
-  const std::vector<int64_t> rows = within_bands(location, sketch, true, total);
+  const std::vector<int64_t> rows = within_bands(location, sketch, true);
   if (!location.tokens.empty()) {
     const bool edges = at_shard_edges(location);
     finding.details.push_back(
@@ -121,13 +115,13 @@ void describe_extent(const StepView& view, const Comparison& comparison, const L
                                                      {"sample", first.sample},
                                                      {"position", first.position},
                                                      {"at_shard_edges", int64_t{edges}}});
-  } else if (!rows.empty() && 2 * rows.size() <= total) {
+  } else if (!rows.empty()) {
     finding.details.push_back(
         fmt::format("The difference lies within {}.",
                     has_tokens(placement) ? describe_tokens(rows) : numbered("row", rows)));
   }
-  const std::vector<int64_t> columns = within_bands(location, sketch, false, total);
-  if (location.elements.empty() && !columns.empty() && 2 * columns.size() <= total) {
+  const std::vector<int64_t> columns = within_bands(location, sketch, false);
+  if (location.elements.empty() && !columns.empty()) {
     finding.details.push_back(
         fmt::format("The difference lies within {}.", numbered("column", columns)));
   }
@@ -182,18 +176,8 @@ std::string appearance(const StepView& view, const Judgement& judgement, const L
   return fmt::format("differs from the reference by {:.2g} of its norm", judgement.error);
 }
 
-bool draws_random_numbers(const WholeTensor& tensor) {
-  const Event& piece = tensor.shards.front().first();
-  const Record* operation = piece.rank_step->operation_of(*piece.record);
-  return operation != nullptr && operation->scope_begin().name().starts_with("Drop");
-}
-
-bool is_source(const WholeTensor& tensor) {
-  return tensor.inputs.empty() && tensor.earlier_inputs.empty();
-}
-
 bool is_initial_weight(const WholeTensor& tensor) {
-  return tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER && is_source(tensor);
+  return role_of(tensor) == trace::TENSOR_ROLE_PARAMETER && has_no_inputs(tensor);
 }
 
 void describe_cause(const Comparison& comparison, const Judgement& judgement, Finding& finding) {
@@ -222,11 +206,12 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
     finding.details.push_back(
         fmt::format("The difference is within the noise of {:.1g}, but noise has no common factor "
                     "above {:.2g}.",
-                    judgement.allowed, judgement.allowed_factor));
-  } else if (judgement.symptom == Symptom::spot) {
+                    judgement.tolerance, judgement.factor_tolerance));
+  } else if (judgement.symptom == Symptom::outlier_tokens) {
     finding.details.emplace_back(
         "The tensor as a whole is within the noise, but a few of its tokens are far outside.");
   }
+  const Record* operation = tensor.shards.front().operation;
   const auto shape_of = [](const WholeTensor& whole) {
     return std::pair(whole_rows(whole.sample().placement()),
                      whole_columns(whole.sample().placement()));
@@ -236,7 +221,8 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
     finding.details.push_back(fmt::format("As a whole it is {} x {} in A, and {} x {} in B.",
                                           a.first, a.second, b.first, b.second));
     advice = "Give both runs the same sizes. Megatron pads the vocabulary by the TP size.";
-  } else if (draws_random_numbers(tensor)) {
+  } else if (operation != nullptr &&
+             operation->scope_begin().operation_class() == trace::OPERATION_CLASS_DROPOUT) {
     advice =
         "Dropout draws other masks in another layout or from another seed. Set it to 0 in both "
         "runs.";
@@ -246,70 +232,8 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
 
 bool is_near_the_limit(const Judgement& judgement) {
   return (judgement.symptom == Symptom::distance || judgement.symptom == Symptom::factor) &&
-         judgement.error < 3 * judgement.allowed && judgement.factor < 3 * judgement.allowed_factor;
-}
-
-// Replicas that disagree, and of which even the closest is far from the reference.
-struct Discord {
-  std::vector<Event> copies;
-  // They add up to the reference, or to a multiple of it: they are the terms of a sum.
-  bool are_terms = true;
-};
-
-Discord find_discord(const Comparison& comparison, const Judgement& judgement) {
-  Discord discord;
-  for (const Part& part : comparison.parts) {
-    const double squares = squared_norm(part.a.sketch);
-    const auto agrees = [](const SketchedShard& piece) {
-      return variants_of(*piece.shard).size() == 1;
-    };
-    if (std::ranges::any_of(part.b.pieces, agrees)) continue;
-    Sketch sum;
-    for (const SketchedShard& piece : part.b.pieces) {
-      for (const auto& variant : variants_of(*piece.shard))
-        sum.add(Sketch(variant.front().tensor()));
-    }
-    const auto unexplained_in = [&](const Sketch& sketch) {
-      const double product = dot(sketch, part.a.sketch);
-      return 1 - product / squares * product / squared_norm(sketch);
-    };
-    const double unexplained = unexplained_in(sum);
-    // In 16 bits the limit can be so wide that one term of a sum passes for the whole.
-    const bool sum_fits_better = unexplained_in(part.b.sketch) > std::max(25 * unexplained, 1e-4);
-    if (!sum_fits_better &&
-        part.squared_error <= std::pow(3 * std::max(judgement.allowed, 1e-6), 2) * squares) {
-      continue;
-    }
-    for (const SketchedShard& piece : part.b.pieces) {
-      discord.copies.insert(discord.copies.end(), piece.shard->copies.begin(),
-                            piece.shard->copies.end());
-    }
-    discord.are_terms =
-        discord.are_terms && unexplained <= std::pow(std::min(judgement.allowed, 0.1), 2);
-  }
-  return discord;
-}
-
-// Replicas are compared with each other, so the finding needs no search.
-Location locate_strays(const Comparison& comparison) {
-  Location location{.pieces = comparison.strays, .certain = !comparison.strays_unsure};
-  const Event& stray = comparison.strays.front();
-  for (const Part& part : comparison.parts) {
-    for (const SketchedShard& piece : part.b.pieces) {
-      const auto& copies = piece.shard->copies;
-      if (std::ranges::find(copies, stray.record, &Event::record) == copies.end()) continue;
-      const Sketch own(stray.tensor());
-      const double squares = squared_norm(piece.sketch);
-      if (squares == 0) return location;
-      const double factor = dot(own, piece.sketch) / squares;
-      Sketch rest = own;
-      rest.add(piece.sketch, -factor);
-      const double gap = squared_norm(own - piece.sketch);
-      if (gap > 0 && squared_norm(rest) < gap / 4) location.factor = factor;
-      return location;
-    }
-  }
-  return location;
+         judgement.error < 3 * judgement.tolerance &&
+         judgement.factor < 3 * judgement.factor_tolerance;
 }
 
 }  // namespace
@@ -317,17 +241,14 @@ Location locate_strays(const Comparison& comparison) {
 Clue describe_divergence(const StepView& view, const Comparison& comparison,
                          const Judgement& judgement, const std::vector<Comparison>& later) {
   const WholeTensor& tensor = *comparison.b;
-  // Another shard can be wrong on all of its copies while this one is wrong on one.
-  const bool strays = !comparison.strays.empty() && judgement.symptom != Symptom::non_finite;
-  Location location = strays ? locate_strays(comparison)
-                             : locate(comparison, judgement, view.run.header().sketch(), later);
-  const Discord discord = strays ? find_discord(comparison, judgement) : Discord();
-  if (!discord.copies.empty()) location = {.pieces = discord.copies, .certain = true};
+  const Location location = locate(comparison, judgement, view.run.header().sketch(), later);
+  const bool replicas = location.replicas != Replicas::agree;
+  const bool all_wrong = replicas && location.replicas != Replicas::some_wrong;
+  // A piece stands for all of its equal copies.
   std::vector<Event> culprits = location.pieces;
   for (const Part& part : comparison.parts) {
     for (const SketchedShard& piece : part.b.pieces) {
-      if (strays || std::ranges::find(location.pieces, piece.event.record, &Event::record) ==
-                        location.pieces.end())
+      if (replicas || std::ranges::count(location.pieces, piece.event.record, &Event::record) == 0)
         continue;
       for (const Event& copy : piece.shard->copies) {
         if (copy.fingerprint().hash() == piece.event.fingerprint().hash()) culprits.push_back(copy);
@@ -342,7 +263,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
       culprits.empty() ? tensor.shards.front().first() : std::ranges::min(culprits, {}, time_of);
   clue.time = time_of(first);
   finding.place = origin_of(first);
-  finding.evidence = {{"relative_error", judgement.error}, {"allowed_error", judgement.allowed}};
+  finding.evidence = {{"relative_error", judgement.error}, {"allowed_error", judgement.tolerance}};
 
   const Ranks suspects = ranks_of(culprits);
   std::string where;
@@ -356,21 +277,21 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
     finding.evidence.emplace_back("candidate_ranks", suspects);
   }
   std::string looks = appearance(view, judgement, location, finding);
-  if (strays && !location.factor) looks = "differs from its replicas";
-  if (strays && (!location.certain || !discord.copies.empty()))
-    looks = "differs between its replicas";
+  if (replicas && !location.factor) looks = "differs from its replicas";
+  if (replicas && (!location.certain || all_wrong)) looks = "differs between its replicas";
   finding.message = fmt::format("{}{} {}", subject_of(tensor, finding.place), where, looks);
   describe_cause(comparison, judgement, finding);
-  if (!discord.copies.empty()) {
+  if (all_wrong) {
+    const bool are_terms = location.replicas == Replicas::terms;
     finding.kind = Kind::replica_mismatch;
-    finding.details.emplace_back(discord.are_terms
+    finding.details.emplace_back(are_terms
                                      ? "None agrees with the reference, but their sum or mean does."
                                      : "None of them agrees with the reference.");
-    if (discord.are_terms) finding.advice = "The all-reduce over these ranks is missing there.";
-  } else if (strays && location.certain) {
+    if (are_terms) finding.advice = "The all-reduce over these ranks is missing there.";
+  } else if (replicas && location.certain) {
     finding.details.emplace_back(
         "The other ranks that hold the same elements agree with the reference.");
-  } else if (!strays && !location.factor) {
+  } else if (!replicas && !location.factor) {
     describe_extent(view, comparison, location, finding);
   }
   if (!location.certain) {
@@ -379,15 +300,47 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
         name_ranks(suspects)));
   }
   if ((tensor.inputs_guessed && judgement.symptom != Symptom::replicas) ||
-      judgement.symptom == Symptom::spot || (judgement.drifted && is_near_the_limit(judgement)))
+      judgement.symptom == Symptom::outlier_tokens ||
+      (judgement.drifted && is_near_the_limit(judgement)))
     finding.confidence = Confidence::likely;
   return clue;
+}
+
+Clue describe_misrouting(const StepView& view, const Misrouting& misrouting) {
+  const Token first = Token::from_key(misrouting.tokens.front());
+  const Event& holder = misrouting.holders.front();
+  return {
+      {.kind = Kind::divergence,
+       .ranks = ranks_of(misrouting.holders),
+       .place = place_of(*holder.record),
+       .message = fmt::format(
+           "{} sends {} to other experts than the reference, although the choice was clear",
+           holder.record->site(), counted(std::ssize(misrouting.tokens), "token")),
+       .details = {fmt::format(
+           "The first is sample {}, position {}, with a margin of about {:.2g}; "
+           "noise flips margins up to {:.2g}.",
+           first.sample, first.position, misrouting.first_margin, misrouting.tolerance)},
+       .evidence = {{"misrouted_tokens", std::ssize(misrouting.tokens)},
+                    {"harmless_flips", misrouting.harmless_flips},
+                    {"sample", first.sample},
+                    {"position", first.position}},
+       .advice = "Check the router's top-k, its bias, and the order of the rows that it is given."},
+      view.causality.time_of(holder)};
+}
+
+void describe_earlier_causes(bool uncompared, const std::optional<Suspicion>& suspicion,
+                             Finding& finding) {
+  if (!uncompared && !suspicion) return;
+  finding.confidence = Confidence::likely;
+  finding.details.push_back(
+      uncompared ? "Tensors before it could not be compared, so the cause may lie earlier."
+                 : suspicion->place.site + " is in doubt before it, so the cause may lie there.");
 }
 
 void describe_inputs(const WholeTensor& tensor, const Judgement& judgement, Finding& finding) {
   finding.evidence.emplace_back("input_error", judgement.input_error);
   if (is_initial_weight(tensor) || tensor.key.phase == Phase::data) return;
-  if (judgement.symptom == Symptom::bits && !is_source(tensor)) {
+  if (judgement.symptom == Symptom::bits && !has_no_inputs(tensor)) {
     finding.details.emplace(finding.details.begin(),
                             "Its inputs are identical in every bit, so it should be too.");
   } else if (judgement.symptom == Symptom::distance) {
@@ -396,7 +349,7 @@ void describe_inputs(const WholeTensor& tensor, const Judgement& judgement, Find
         fmt::format("Relative error {:.1e}, from inputs that agree to {:.1e}; {} rounding explains "
                     "up to {:.1e}.",
                     judgement.error, judgement.input_error, name_of(tensor.sample().dtype()),
-                    judgement.allowed));
+                    judgement.tolerance));
   }
 }
 

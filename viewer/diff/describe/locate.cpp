@@ -4,13 +4,13 @@
 #include <cmath>
 #include <numeric>
 #include <set>
-#include <utility>
+
+#include "viewer/diff/measure/factors.h"
 
 namespace rankscope::analysis {
 namespace {
 
-using Parts = std::vector<const Part*>;
-using Matrix = std::vector<std::vector<double>>;
+using Parts = std::vector<Part>;
 
 // Parts whose difference stands out from the rounding that the others show.
 Parts wrong_parts(const Comparison& comparison, const Judgement& judgement) {
@@ -22,111 +22,23 @@ Parts wrong_parts(const Comparison& comparison, const Judgement& judgement) {
   for (const Part& part : comparison.parts) worst = std::max(worst, error_of(part));
   Parts parts;
   for (const Part& part : comparison.parts) {
-    bool wrong = error_of(part) >= std::min(judgement.allowed, worst / 2) && error_of(part) > 0;
+    bool wrong = error_of(part) >= std::min(judgement.tolerance, worst / 2) && error_of(part) > 0;
     if (judgement.symptom == Symptom::bits) wrong = !part.identical;
-    if (judgement.symptom == Symptom::factor) wrong = true;
+    if (judgement.symptom == Symptom::factor || judgement.symptom == Symptom::outlier_tokens)
+      wrong = true;
     if (judgement.symptom == Symptom::non_finite) {
       wrong = (part.a.non_finite > 0) != (part.b.non_finite > 0);
     }
-    if (wrong) parts.push_back(&part);
+    if (wrong) parts.push_back(part);
   }
   return parts;
-}
-
-// Inverts a positive definite matrix in place. False if it is singular.
-bool invert(Matrix& m) {
-  for (size_t k = 0; k < m.size(); ++k) {
-    const double pivot = m[k][k];
-    if (!(pivot > 1e-9)) return false;
-    m[k][k] = 1;
-    for (double& value : m[k]) value /= pivot;
-    for (size_t i = 0; i < m.size(); ++i) {
-      if (i == k) continue;
-      const double factor = std::exchange(m[i][k], 0);
-      for (size_t j = 0; j < m.size(); ++j) m[i][j] -= factor * m[k][j];
-    }
-  }
-  return true;
-}
-
-// The difference as a sum of multiples of each rank's pieces, by least squares.
-struct Fit {
-  Ranks ranks;
-  std::vector<double> shares;
-  std::vector<double> deviations;
-  std::vector<double> sizes;  // the norm of each rank's part of the difference
-  double squared_error = 0;
-  double squared_rest = 0;
-};
-
-std::optional<Fit> fit_ranks(const Parts& parts) {
-  Fit fit;
-  double freedom = 0;
-  for (const Part* part : parts) {
-    for (const SketchedShard& piece : part->b.pieces) {
-      if (squared_norm(piece.sketch) > 0) add_rank(fit.ranks, piece.event.rank());
-    }
-    fit.squared_error += part->squared_error;
-    freedom += static_cast<double>(std::min<uint64_t>(
-        part->b.sketch.lanes.size(),
-        part->b.pieces.empty() ? 0 : part->b.count / part->b.pieces.front().shard->terms));
-  }
-  const size_t n = fit.ranks.size();
-  // With few numbers to explain, any difference would fit.
-  if (n == 0 || n > 256 || (n > 1 && freedom < 2 * static_cast<double>(n))) return std::nullopt;
-  const auto column_of = [&](const SketchedShard& piece) -> size_t {
-    return std::ranges::find(fit.ranks, piece.event.rank()) - fit.ranks.begin();
-  };
-  Matrix gram(n, std::vector<double>(n));
-  std::vector<double> products(n);
-  for (const Part* part : parts) {
-    for (const SketchedShard& piece : part->b.pieces) {
-      if (column_of(piece) == n) continue;
-      products[column_of(piece)] += dot(part->difference, piece.sketch);
-      for (const SketchedShard& other : part->b.pieces) {
-        if (column_of(other) < n)
-          gram[column_of(piece)][column_of(other)] += dot(piece.sketch, other.sketch);
-      }
-    }
-  }
-  std::vector<double> norms(n);
-  for (size_t i = 0; i < n; ++i) norms[i] = std::sqrt(gram[i][i]);
-  for (size_t i = 0; i < n; ++i) {
-    for (size_t j = 0; j < n; ++j) gram[i][j] /= norms[i] * norms[j];
-  }
-  if (!invert(gram)) return std::nullopt;
-  fit.shares.resize(n);
-  for (size_t i = 0; i < n; ++i) {
-    for (size_t j = 0; j < n; ++j)
-      fit.shares[i] += gram[i][j] * products[j] / (norms[i] * norms[j]);
-  }
-  std::vector<double> variances(n);
-  for (const Part* part : parts) {
-    Sketch rest = part->difference;
-    for (const SketchedShard& piece : part->b.pieces) {
-      if (column_of(piece) < n) rest.add(piece.sketch, -fit.shares[column_of(piece)]);
-    }
-    fit.squared_rest += squared_norm(rest);
-    for (const SketchedShard& piece : part->b.pieces) {
-      if (column_of(piece) == n) continue;
-      const auto lanes = static_cast<double>(piece.sketch.lanes.size());
-      const auto count = static_cast<double>(piece.event.fingerprint().count());
-      variances[column_of(piece)] +=
-          squared_norm(rest) * squared_norm(piece.sketch) * (1 / lanes + 1 / count);
-    }
-  }
-  for (size_t i = 0; i < n; ++i) {
-    fit.sizes.push_back(std::abs(fit.shares[i]) * norms[i]);
-    fit.deviations.push_back(std::sqrt(variances[i] * gram[i][i]) / (norms[i] * norms[i]));
-  }
-  return fit;
 }
 
 // Finds ranks whose pieces the difference is made of: scaled ones, and ones replaced by other
 // values.
 void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool terms,
                            Location& location) {
-  const std::optional<Fit> fit = fit_ranks(parts);
+  const std::optional<RankFit> fit = fit_ranks(parts);
   if (!fit) return;
   double largest = 0;
   for (size_t i = 0; i < fit->ranks.size(); ++i) {
@@ -136,8 +48,8 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool 
   }
   if (largest == 0) return;
   double squares = 0;
-  for (const Part* part : parts) squares += squared_norm(part->a.sketch);
-  const double rounding = std::max(std::min(judgement.allowed, 0.5), 16 * judgement.epsilon);
+  for (const Part& part : parts) squares += squared_norm(part.a.sketch);
+  const double rounding = std::max(std::min(judgement.tolerance, 0.5), 16 * judgement.epsilon);
   const bool explained =
       fit->squared_rest <= rounding * rounding * squares &&
       (judgement.symptom == Symptom::factor || fit->squared_rest < fit->squared_error / 2);
@@ -151,13 +63,13 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool 
     // Below the noise every rank carries some factor; above it, any rank that does is wrong.
     const double least = judgement.symptom == Symptom::factor
                              ? largest / 2
-                             : std::min(largest / 2, judgement.allowed);
+                             : std::min(largest / 2, judgement.tolerance);
     if (share < least || share < 4 * fit->deviations[i]) continue;
     // A term that was replaced is missing from the sum, and resembles the other ranks' terms.
     if (!explained && terms &&
         (fit->shares[i] < 0 || fit->sizes[i] < std::ranges::max(fit->sizes) / 4))
       continue;
-    // Beside a huge term, the others only stand in for what it has replaced.
+    // Beside a huge wrong term, the others' small shares only fit the term that it replaced.
     if (terms && fit->sizes[i] < std::ranges::max(fit->sizes) / 32) continue;
     ranks.push_back(fit->ranks[i]);
     shares.push_back(fit->shares[i]);
@@ -166,6 +78,7 @@ void locate_by_correlation(const Parts& parts, const Judgement& judgement, bool 
   const auto [low, high] = std::ranges::minmax(shares);
   const double mean =
       std::reduce(shares.begin(), shares.end()) / static_cast<double>(shares.size());
+  // b - a = x b, so b = a / (1 - x).
   if (explained && high - low <= std::abs(mean) / 2 && mean < 1) location.factor = 1 / (1 - mean);
   if (location.certain) return;
   std::erase_if(location.pieces,
@@ -178,9 +91,9 @@ std::vector<size_t> wrong_bands(const Parts& parts, std::vector<double> Sketch::
                                 const Judgement& judgement) {
   std::vector<double> errors;
   std::vector<double> sizes;
-  for (const Part* part : parts) {
-    const auto& difference = part->difference.*profile;
-    const auto& reference = part->a.sketch.*profile;
+  for (const Part& part : parts) {
+    const auto& difference = part.difference.*profile;
+    const auto& reference = part.a.sketch.*profile;
     errors.resize(std::max({errors.size(), difference.size(), reference.size()}));
     sizes.resize(errors.size());
     for (size_t i = 0; i < difference.size(); ++i) errors[i] += difference[i] * difference[i];
@@ -201,16 +114,6 @@ std::vector<size_t> wrong_bands(const Parts& parts, std::vector<double> Sketch::
   return bands;
 }
 
-std::set<size_t> bands_of(const Event& piece, const trace::SketchParameters& sketch, bool rows) {
-  const trace::Placement& placement = piece.tensor().placement();
-  std::set<size_t> bands;
-  for (const int64_t key : rows ? row_keys(placement) : column_numbers(placement)) {
-    if (key < 0) continue;
-    bands.insert(rows ? row_band(placement, sketch, key) : column_band(placement, sketch, key));
-  }
-  return bands;
-}
-
 // The token of each wrong band that differs most in the nearest later tensor with row projections.
 std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location& location,
                                     const trace::SketchParameters& sketch,
@@ -223,7 +126,7 @@ std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location
     samples.insert(coverage.samples.begin(), coverage.samples.end());
   }
   for (const Comparison& next : later) {
-    const auto errors = token_errors(next);
+    const auto errors = token_errors(next.parts);
     if (errors.empty()) continue;
     std::map<size_t, std::pair<double, int64_t>> worst;
     for (const auto& [key, error] : errors) {
@@ -259,30 +162,32 @@ void narrow(std::vector<Event>& pieces, size_t wanted, const Holds& holds) {
 void narrow_to_bands(Location& location, const trace::SketchParameters& sketch, bool rows) {
   const std::vector<size_t>& wrong = rows ? location.row_bands : location.column_bands;
   narrow(location.pieces, wrong.size(), [&](const Event& piece) {
-    std::set<size_t> bands = bands_of(piece, sketch, rows);
-    std::erase_if(bands, [&](size_t band) { return !std::ranges::binary_search(wrong, band); });
+    std::set<size_t> bands;
+    for (const auto& [key, band] : bands_of(piece, sketch, rows)) {
+      if (std::ranges::binary_search(wrong, band)) bands.insert(band);
+    }
     return bands;
   });
 }
 
 // In a sparse sum, such as an embedding's gradient, a term that fills a band which is empty in the
 // reference is wrong. Returns whether there is one.
-bool narrow_to_intruders(const Parts& parts, Location& location) {
-  std::vector<Event> intruders;
-  for (const Part* part : parts) {
-    const std::vector<double>& reference = part->a.sketch.row_profile;
-    for (const SketchedShard& piece : part->b.pieces) {
+bool narrow_to_extra_rows(const Parts& parts, Location& location) {
+  std::vector<Event> wrong;
+  for (const Part& part : parts) {
+    const std::vector<double>& reference = part.a.sketch.row_profile;
+    for (const SketchedShard& piece : part.b.pieces) {
       const std::vector<double>& own = piece.sketch.row_profile;
       if (std::ranges::any_of(location.row_bands, [&](size_t band) {
             return band < std::min(reference.size(), own.size()) && reference[band] == 0 &&
                    own[band] != 0;
           })) {
-        intruders.push_back(piece.event);
+        wrong.push_back(piece.event);
       }
     }
   }
-  if (!intruders.empty()) location.pieces = intruders;
-  return !intruders.empty();
+  if (!wrong.empty()) location.pieces = wrong;
+  return !wrong.empty();
 }
 
 void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& tokens) {
@@ -290,9 +195,7 @@ void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& to
     std::set<size_t> held;
     for (const int64_t key : row_keys(piece.tensor().placement())) {
       if (key < 0) continue;
-      Token token = Token::from_key(key);
-      token.copy = 0;
-      for (const int64_t name : {key, token.key()}) {
+      for (const int64_t name : {key, original_token(key)}) {
         if (std::ranges::binary_search(tokens, name)) held.insert(name);
       }
     }
@@ -305,11 +208,11 @@ void locate_by_elements(const Comparison& comparison, const Parts& parts, double
                         Location& location) {
   std::vector<ElementDifference> elements;
   std::vector<Event> holders;
-  for (const Part* part : parts) {
-    const auto wrong = differing_elements(*part, tolerance);
+  for (const Part& part : parts) {
+    const auto wrong = differing_elements(part, tolerance);
     if (!wrong) return;
     elements.insert(elements.end(), wrong->begin(), wrong->end());
-    for (const SketchedShard& piece : part->b.pieces) {
+    for (const SketchedShard& piece : part.b.pieces) {
       std::vector<int64_t> rows = row_keys(piece.event.tensor().placement());
       std::vector<int64_t> columns = column_numbers(piece.event.tensor().placement());
       std::ranges::sort(rows);
@@ -346,33 +249,90 @@ bool has_same_values(const Comparison& comparison, const Parts& parts) {
     return sums;
   };
   // Other values would move both by a fair share of the difference.
-  return !parts.empty() && std::ranges::all_of(parts, [&](const Part* part) {
-    const auto [a_sum, a_squares] = sums_of(part->a);
-    const auto [b_sum, b_squares] = sums_of(part->b);
-    return part->squared_error > 0 &&
-           std::abs(b_sum - a_sum) < 1e-3 * std::sqrt(part->squared_error) &&
-           std::abs(b_squares - a_squares) < 1e-3 * part->squared_error;
+  return !parts.empty() && std::ranges::all_of(parts, [&](const Part& part) {
+    const auto [a_sum, a_squares] = sums_of(part.a);
+    const auto [b_sum, b_squares] = sums_of(part.b);
+    return part.squared_error > 0 &&
+           std::abs(b_sum - a_sum) < 1e-3 * std::sqrt(part.squared_error) &&
+           std::abs(b_squares - a_squares) < 1e-3 * part.squared_error;
   });
+}
+
+// Replicas that disagree, and of which even the closest is far from the reference.
+Location locate_wrong_replicas(const Comparison& comparison, const Judgement& judgement) {
+  Location location{.certain = true, .replicas = Replicas::terms};
+  for (const Part& part : comparison.parts) {
+    const auto agrees = [](const SketchedShard& piece) { return piece.shard->copies_agree(); };
+    if (std::ranges::any_of(part.b.pieces, agrees)) continue;
+    Sketch sum;
+    for (const SketchedShard& piece : part.b.pieces) {
+      for (const auto& variant : variants_of(*piece.shard))
+        sum.add(Sketch(variant.front().tensor()));
+    }
+    const double squares = squared_norm(part.a.sketch);
+    // 1 - cos^2 of its angle with the reference.
+    const auto unexplained_in = [&](const Sketch& sketch) {
+      const double product = dot(sketch, part.a.sketch);
+      return 1 - product / squares * product / squared_norm(sketch);
+    };
+    const double unexplained = unexplained_in(sum);
+    // In 16 bits the tolerance can be so wide that one term of a sum passes for the whole.
+    const bool sum_fits_better = unexplained_in(part.b.sketch) > std::max(25 * unexplained, 1e-4);
+    if (!sum_fits_better &&
+        part.squared_error <= std::pow(3 * std::max(judgement.tolerance, 1e-6), 2) * squares)
+      continue;
+    for (const SketchedShard& piece : part.b.pieces)
+      std::ranges::copy(piece.shard->copies, std::back_inserter(location.pieces));
+    if (!(unexplained <= std::pow(std::min(judgement.tolerance, 0.1), 2)))
+      location.replicas = Replicas::all_wrong;
+  }
+  return location;
+}
+
+// The factor between a replica and the one that agrees with the reference, if that is most of the
+// difference.
+std::optional<double> factor_of_replica(const Comparison& comparison, const Event& odd) {
+  for (const Part& part : comparison.parts) {
+    for (const SketchedShard& piece : part.b.pieces) {
+      if (std::ranges::count(piece.shard->copies, odd.record, &Event::record) == 0) continue;
+      Sketch rest(odd.tensor());
+      const double gap = squared_distance(rest, piece.sketch);
+      const double factor = dot(rest, piece.sketch) / squared_norm(piece.sketch);
+      rest.add(piece.sketch, -factor);
+      return squared_norm(rest) < gap / 4 ? std::optional(factor) : std::nullopt;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
+std::map<int64_t, size_t> bands_of(const Event& piece, const trace::SketchParameters& sketch,
+                                   bool rows) {
+  const trace::Placement& placement = piece.tensor().placement();
+  std::map<int64_t, size_t> bands;
+  for (const int64_t key : rows ? row_keys(placement) : column_numbers(placement)) {
+    if (key >= 0) bands[key] = (rows ? row_band : column_band)(placement, sketch, key);
+  }
+  return bands;
+}
+
 Location locate(const Comparison& comparison, const Judgement& judgement,
                 const trace::SketchParameters& sketch, const std::vector<Comparison>& later) {
-  Location location;
-  if (judgement.symptom == Symptom::spot) {
-    location.tokens = judgement.tokens;
-    for (const Part& part : comparison.parts) {
-      for (const SketchedShard& piece : part.b.pieces) location.pieces.push_back(piece.event);
-    }
-    narrow_to_tokens(location.pieces, location.tokens);
-    location.certain = !comparison.b->has_terms();
-    return location;
+  if (!comparison.odd_replicas.empty() && judgement.symptom != Symptom::non_finite) {
+    // Another shard can be wrong on all of its copies while this one is wrong on one.
+    if (Location all = locate_wrong_replicas(comparison, judgement); !all.pieces.empty())
+      return all;
+    return {.pieces = comparison.odd_replicas,
+            .certain = !comparison.replicas_tied,
+            .factor = factor_of_replica(comparison, comparison.odd_replicas.front()),
+            .replicas = Replicas::some_wrong};
   }
+  Location location;
   const Parts parts = wrong_parts(comparison, judgement);
-  for (const Part* part : parts) {
-    for (const SketchedShard& piece : part->b.pieces) {
-      const bool innocent = judgement.symptom == Symptom::non_finite && part->b.non_finite > 0 &&
+  for (const Part& part : parts) {
+    for (const SketchedShard& piece : part.b.pieces) {
+      const bool innocent = judgement.symptom == Symptom::non_finite && part.b.non_finite > 0 &&
                             count_non_finite(piece.event.tensor()) == 0;
       if (!innocent) location.pieces.push_back(piece.event);
     }
@@ -381,8 +341,14 @@ Location locate(const Comparison& comparison, const Judgement& judgement,
     location.certain = true;
     return location;
   }
+  if (judgement.symptom == Symptom::outlier_tokens) {
+    location.tokens = judgement.tokens;
+    narrow_to_tokens(location.pieces, location.tokens);
+    location.certain = !comparison.b->has_terms();
+    return location;
+  }
   location.certain = comparison.by_shard && judgement.symptom != Symptom::factor;
-  const double token_noise = std::max(judgement.allowed, 16 * judgement.epsilon);
+  const double token_noise = std::max(judgement.tolerance, 16 * judgement.epsilon);
   for (const auto& [key, error] : token_errors(parts)) {
     if (error > token_noise) location.tokens.push_back(key);
   }
@@ -396,7 +362,7 @@ Location locate(const Comparison& comparison, const Judgement& judgement,
                        location);
   }
   locate_by_correlation(parts, judgement, comparison.b->has_terms(), location);
-  if (!location.certain) location.certain = narrow_to_intruders(parts, location);
+  if (!location.certain) location.certain = narrow_to_extra_rows(parts, location);
   if (!location.certain) {
     const auto several = [&] { return ranks_of(location.pieces).size() > 1; };
     narrow_to_bands(location, sketch, false);

@@ -1,10 +1,12 @@
 #include "viewer/diff/describe/settings.h"
 
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
@@ -55,21 +57,21 @@ bool describes_launch(const std::string& variable) {
   constexpr std::string_view marks[] = {"RANK",    "WORLD",   "SLURM",   "OMPI_",       "PMI",
                                         "MASTER_", "ELASTIC", "VISIBLE", "_NUM_THREADS"};
   return std::ranges::any_of(
-      marks, [&](std::string_view mark) { return variable.find(mark) != std::string::npos; });
+      marks, [&](std::string_view mark) { return absl::StrContains(variable, mark); });
 }
 
 // The attributes that decide which rank computes what, in which microbatch.
 bool cuts_the_work(const Difference& difference) {
-  constexpr std::string_view keys[] = {"tp",
-                                       "cp",
-                                       "dp",
-                                       "pp",
-                                       "ep",
-                                       "sp",
-                                       "cp_comm_type",
-                                       "micro_batch_size",
-                                       "distributed_optimizer"};
-  return std::ranges::find(keys, difference.key) != std::end(keys);
+  static const std::set<std::string_view> keys = {"tp",
+                                                  "cp",
+                                                  "dp",
+                                                  "pp",
+                                                  "ep",
+                                                  "sp",
+                                                  "cp_comm_type",
+                                                  "micro_batch_size",
+                                                  "distributed_optimizer"};
+  return keys.contains(difference.key);
 }
 
 // A header holds only its own rank's groups, and either trace may lack a rank.

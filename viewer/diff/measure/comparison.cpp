@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "viewer/diff/measure/factors.h"
 #include "viewer/model/keys.h"
@@ -12,7 +13,7 @@ namespace {
 
 using Shards = std::vector<const Shard*>;
 
-struct Pair {
+struct ShardPair {
   Shards a;
   Shards b;
 };
@@ -35,8 +36,8 @@ bool same_regions(Shards a, Shards b) {
   return std::ranges::equal(a, b, {}, &Shard::region, &Shard::region);
 }
 
-std::vector<Pair> pair_by_region(const Shards& a, const Shards& b) {
-  std::vector<Pair> pairs;
+std::vector<ShardPair> pair_by_region(const Shards& a, const Shards& b) {
+  std::vector<ShardPair> pairs;
   std::map<Region, size_t> known;
   for (const Shard* shard : b) {
     known[shard->region] = pairs.size();
@@ -50,7 +51,8 @@ std::vector<Pair> pair_by_region(const Shards& a, const Shards& b) {
   return pairs;
 }
 
-std::vector<Pair> pair_by_samples(const Shards& a, const Shards& b) {
+// Joins samples that share a shard in either run, by union-find. Each set of them is one pair.
+std::vector<ShardPair> pair_by_samples(const Shards& a, const Shards& b) {
   std::map<int64_t, int64_t> joined;
   const auto root = [&](int64_t sample) {
     for (auto at = joined.find(sample); at != joined.end(); at = joined.find(sample)) {
@@ -67,29 +69,32 @@ std::vector<Pair> pair_by_samples(const Shards& a, const Shards& b) {
       }
     }
   }
-  std::map<int64_t, Pair> by_root;
-  const auto pair_of = [&](const Shard* shard) -> Pair& {
+  std::map<int64_t, ShardPair> by_root;
+  const auto pair_of = [&](const Shard* shard) -> ShardPair& {
     return by_root[shard->samples.empty() ? -1 : root(shard->samples.front())];
   };
   for (const Shard* shard : a) pair_of(shard).a.push_back(shard);
   for (const Shard* shard : b) pair_of(shard).b.push_back(shard);
-  std::vector<Pair> pairs;
+  std::vector<ShardPair> pairs;
   for (auto& [sample, pair] : by_root) pairs.push_back(std::move(pair));
   return pairs;
 }
 
+// The sum of the shards' signatures, which counts each element once for each of its terms.
+template <typename Range>
+uint64_t signature_of(const Range& shards) {
+  uint64_t sum = 0;
+  for (const auto& shard : shards) sum += std::invoke(&Shard::region, shard).signature;
+  return sum;
+}
+
 // Whether both sides hold the same elements, each with all of its terms.
-bool covers_alike(const Pair& pair) {
+bool covers_alike(const ShardPair& pair) {
   if (pair.a.empty() || pair.b.empty()) return false;
-  const auto signature = [](const Shards& shards) {
-    uint64_t sum = 0;
-    for (const Shard* shard : shards) sum += shard->region.signature;
-    return sum;
-  };
   // A sum over microbatches cannot show that one of them is missing.
   const Shard& first = *pair.b.front();
   if (first.samples.empty() && first.first().record->microbatch() >= 0) return false;
-  return signature(pair.a) * first.terms == signature(pair.b) * pair.a.front()->terms;
+  return signature_of(pair.a) * first.terms == signature_of(pair.b) * pair.a.front()->terms;
 }
 
 Side side_of(const Shards& shards, bool with_profiles) {
@@ -116,7 +121,7 @@ void replace_copy(Side& side, SketchedShard& piece, const Event& copy) {
   side.sketch.add(piece.sketch);
 }
 
-// Where b's replicas disagree, keeps the one that the reference bears out and lists the others.
+// Where b's replicas disagree, keeps the one closest to the reference and lists the others.
 void choose_replicas(Part& part, Comparison& comparison) {
   for (SketchedShard& piece : part.b.pieces) {
     if (piece.shard->copies_agree()) continue;
@@ -137,8 +142,8 @@ void choose_replicas(Part& part, Comparison& comparison) {
           std::get<1>(scores[i]) != std::get<1>(scores[best])) {
         continue;
       }
-      // By chance alone, two squared distances differ by this much: twice the inner product of the
-      // gap between the copies with an unrelated error, at four standard deviations.
+      // The two squared distances differ by 2 <gap, error>. For an unrelated error, a sketch gives
+      // that a standard deviation of 2 |gap| |error| / sqrt(lanes), and four of those are chance.
       const double gap = squared_distance(Sketch(variants[i].front().tensor()), best_sketch);
       const double chance = 8 * std::sqrt(gap * std::get<2>(scores[best]) /
                                           static_cast<double>(best_sketch.lanes.size()));
@@ -146,16 +151,18 @@ void choose_replicas(Part& part, Comparison& comparison) {
     }
     if (!clear) best = 0;
     const bool unsure = !clear && variants[0].size() == variants[1].size();
-    comparison.strays_unsure = comparison.strays_unsure || unsure;
+    comparison.replicas_tied = comparison.replicas_tied || unsure;
     replace_copy(part.b, piece, variants[best].front());
     for (size_t i = 0; i < variants.size(); ++i) {
       if (i == best && !unsure) continue;
-      comparison.strays.insert(comparison.strays.end(), variants[i].begin(), variants[i].end());
+      comparison.odd_replicas.insert(comparison.odd_replicas.end(), variants[i].begin(),
+                                     variants[i].end());
     }
   }
 }
 
-// What rows have in common gets one projection for them all, which may come out near zero.
+// A rekeyed sketch sees one projection a row. If the rows are alike, so are their projections,
+// which may then all be near zero. The sum of squares gives the true norm.
 double squared_norm_of_rekeyed(const Side& side, bool terms) {
   double squares = 0;
   for (const SketchedShard& piece : side.pieces) {
@@ -172,18 +179,11 @@ double squared_norm_of_terms(const Side& side) {
   return squares;
 }
 
-void keep_only_sums(Part& part) {
-  part.difference = {};
-  for (Side* side : {&part.a, &part.b}) {
-    for (SketchedShard& piece : side->pieces) piece.sketch = {};
-  }
-}
-
 }  // namespace
 
-bool is_activation(const WholeTensor& tensor) {
-  return tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION ||
-         tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+bool hold_same_elements(const WholeTensor& a, const WholeTensor& b) {
+  return signature_of(a.shards) * b.shards.front().terms ==
+         signature_of(b.shards) * a.shards.front().terms;
 }
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing) {
@@ -196,13 +196,13 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
   comparison.by_shard = (alike && (b.is_local() || !pairing.whole)) ||
                         ((alike || !terms) && same_regions(a_shards, b_shards));
 
-  Fitter fitter;
+  FactorFitter fitter;
   double errors = 0;
   double norms = 0;
   double sketch_norms = 0;
   double term_norms = 0;
-  for (const Pair& pair : comparison.by_shard ? pair_by_region(a_shards, b_shards)
-                                              : pair_by_samples(a_shards, b_shards)) {
+  for (const ShardPair& pair : comparison.by_shard ? pair_by_region(a_shards, b_shards)
+                                                   : pair_by_samples(a_shards, b_shards)) {
     const bool covered =
         comparison.by_shard ? !pair.a.empty() && !pair.b.empty() : covers_alike(pair);
     if (!covered && (!pairing.whole || a.pending || b.pending)) {
@@ -222,14 +222,19 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
     norms += std::max(sketch_norm, squared_norm_of_rekeyed(part.a, a_terms));
     fitter.add(part);
     if (terms) term_norms += std::max(squared_norm_of_terms(part.a), squared_norm_of_terms(part.b));
-    if (!pairing.with_profiles) keep_only_sums(part);
+    if (!pairing.with_profiles) {
+      part.difference = {};
+      for (Side* side : {&part.a, &part.b}) {
+        for (SketchedShard& piece : side->pieces) piece.sketch = {};
+      }
+    }
     comparison.parts.push_back(std::move(part));
   }
   comparison.fits = fitter.finish();
   comparison.norm = std::sqrt(norms);
   comparison.sketch_norm = std::sqrt(sketch_norms);
   comparison.error = norms > 0 ? std::sqrt(errors / norms) : errors > 0 ? 1 : 0;
-  // Only as far as the reference's own terms could explain: a huge wrong term excuses nothing.
+  // At most 8, so that a huge wrong term cannot widen its own tolerance.
   if (terms && norms > 0)
     comparison.cancellation = std::clamp(std::sqrt(term_norms / norms), 1.0, 8.0);
   return comparison;
@@ -242,12 +247,12 @@ bool Comparison::non_finite_differs() const {
       parts, [](const Part& part) { return (part.a.non_finite > 0) != (part.b.non_finite > 0); });
 }
 
-std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {
+std::map<int64_t, double> token_errors(std::span<const Part> parts) {
   std::map<int64_t, double> errors;
   double squares = 0;
-  for (const Part* part : parts) {
-    const auto a = token_projections(part->a);
-    for (const auto& [key, value] : token_projections(part->b)) {
+  for (const Part& part : parts) {
+    const auto a = token_projections(part.a);
+    for (const auto& [key, value] : token_projections(part.b)) {
       const auto reference = a.find(key);
       if (reference == a.end()) continue;
       errors[key] = std::abs(value - reference->second);
@@ -260,10 +265,10 @@ std::map<int64_t, double> token_errors(std::span<const Part* const> parts) {
   return errors;
 }
 
-std::map<int64_t, double> token_errors(const Comparison& comparison) {
-  std::vector<const Part*> parts;
-  for (const Part& part : comparison.parts) parts.push_back(&part);
-  return token_errors(parts);
+double upper_median(std::vector<double> values) {
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
 }
 
 std::map<int64_t, double> token_projections(const Side& side) {

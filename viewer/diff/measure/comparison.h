@@ -1,4 +1,5 @@
-// Measures the distance between one tensor's recordings in two runs.
+// Measures the distance between one tensor's recordings in two runs. a is the reference, and a
+// piece is what one rank recorded of the tensor in one microbatch.
 #pragma once
 
 #include <map>
@@ -35,12 +36,12 @@ struct Part {
   bool identical = false;
 };
 
-// Sums for fitting a difference as a multiple of some of b's pieces.
-struct Fit {
-  double product = 0;
-  double squares = 0;
-  double rest = 0;
-  double variance = 0;
+// The least-squares fit of the difference d as x s, where s is the sketch of some of b's pieces.
+struct FactorFit {
+  double product = 0;   // <d, s>
+  double squares = 0;   // |s|^2, so that x = product / squares
+  double rest = 0;      // |d - x s|^2
+  double variance = 0;  // of `product`, if the rest is unrelated to s
 };
 
 struct Comparison {
@@ -53,15 +54,15 @@ struct Comparison {
   bool by_shard = false;
   // Copies in b that differ from the replica closest to the reference.
   std::vector<Event> strays;
-  // There are strays, but neither the reference nor a majority shows which copy is right.
-  bool strays_unsure = false;
+  // Replicas differ, but neither the reference nor a majority shows which copy is right.
+  bool replicas_tied = false;
 
   double norm = 0;   // of a
   double error = 0;  // |b - a| / |a|
   // The norm of the terms that were summed over that of the sum; at least 1. It magnifies rounding.
   double cancellation = 1;
-  std::map<int64_t, Fit> fits;  // by rank, and -1 for all of b
-  double sketch_norm = 0;       // of a, by its sketches alone
+  std::map<int64_t, FactorFit> fits;  // by rank, and -1 for all of b
+  double sketch_norm = 0;             // of a, by its sketches alone
 
   [[nodiscard]] bool identical() const;
   [[nodiscard]] bool non_finite_differs() const;
@@ -74,18 +75,43 @@ struct Pairing {
   // Without them, a comparison says how far apart the tensors are, and not where. It then also
   // keeps no sketch of a piece or of a difference.
   bool with_profiles = true;
+
+  // Pieces without a placement can be compared only within one layout.
+  [[nodiscard]] bool can_relate(const WholeTensor& a, const WholeTensor& b) const {
+    return a.is_local() == b.is_local() && (!b.is_local() || same_layout);
+  }
 };
 
+inline trace::TensorRole role_of(const WholeTensor& tensor) { return tensor.sample().role(); }
+
 // An activation or its gradient.
-bool is_activation(const WholeTensor& tensor);
+inline bool is_activation(const WholeTensor& tensor) {
+  return role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION ||
+         role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+}
+
+inline bool has_no_inputs(const WholeTensor& tensor) {
+  return tensor.inputs.empty() && tensor.earlier_inputs.empty();
+}
+
+// However they are cut.
+bool hold_same_elements(const WholeTensor& a, const WholeTensor& b);
 
 Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pairing);
 
 // Each token's row projection, summed over a side's pieces. Empty unless all of them have some.
 std::map<int64_t, double> token_projections(const Side& side);
 
-// How much each token's projection differs, in units of the typical projection.
-std::map<int64_t, double> token_errors(std::span<const Part* const> parts);
-std::map<int64_t, double> token_errors(const Comparison& comparison);
+// How much each token's projection differs, in typical projections: the reference's rms.
+std::map<int64_t, double> token_errors(std::span<const Part> parts);
+
+// The key of the token that an expert's row is a copy of.
+inline int64_t original_token(int64_t key) {
+  const Token token = Token::from_key(key);
+  return Token{0, token.sample, token.position}.key();
+}
+
+// `values` is not empty.
+double upper_median(std::vector<double> values);
 
 }  // namespace rankscope::analysis

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <span>
 
 #include "viewer/model/keys.h"
 
@@ -11,10 +10,11 @@ namespace {
 
 // Among fewer numbers, any error looks like a factor. Such pieces share one fit.
 constexpr double fewest_elements = 16;
-constexpr double even_purity = 0.5;
+constexpr double uniform_rest_weight = 0.5;
 
-// How many elements carry the norm. Trained models have a few outliers that dwarf the rest.
-double weighty_elements(const trace::Tensor& tensor) {
+// n = 4 |x|^2 / max |x|^2, and at most the count: how many elements carry the norm. Trained models
+// have a few outliers that dwarf the rest. A rekeyed sketch has seen only one number a row.
+double effective_elements(const trace::Tensor& tensor) {
   const trace::Fingerprint& print = tensor.fingerprint();
   const double peak = peak_of(print);
   if (peak == 0) return 0;
@@ -31,17 +31,17 @@ double weighty_elements(const trace::Tensor& tensor) {
   return std::min(static_cast<double>(print.count()), 4 * print.sum_of_squares() / (peak * peak));
 }
 
-double beyond_chance(const Fit& fit, double purity) {
-  constexpr double sigmas = 6;
-  // Noise also correlates with the values that hold it, by its own square.
+// |x| less 6 standard deviations. Noise is also part of the s that it is fitted to, which adds its
+// own square, `rest`, to the product.
+double beyond_chance(const FactorFit& fit, double rest_weight) {
   const double chance =
-      sigmas * std::sqrt(fit.variance) + fit.rest + purity * std::sqrt(fit.rest * fit.squares);
+      6 * std::sqrt(fit.variance) + fit.rest + rest_weight * std::sqrt(fit.rest * fit.squares);
   return (std::abs(fit.product) - chance) / fit.squares;
 }
 
-// Whether the bands of rows carry the factor each, whatever their size. Of bands that have only
-// noise, at most a sixth come within half of it.
-bool is_even(const std::vector<Part>& parts, int64_t rank, double factor) {
+// Whether 40% of the bands of rows, whatever their size, show the factor to within half of it. Of
+// bands that hold only noise, at most a sixth do.
+bool is_uniform(const std::vector<Part>& parts, int64_t rank, double factor) {
   constexpr size_t fewest_bands = 12;
   size_t bands = 0;
   size_t close = 0;
@@ -63,29 +63,26 @@ bool is_even(const std::vector<Part>& parts, int64_t rank, double factor) {
 
 }  // namespace
 
-void Fitter::Sums::add(double own_squares, double own_count) {
+void FactorFitter::Sums::add(double own_squares, double own_count) {
   squares += own_squares;
   if (own_count > 0) unevenness += own_squares * own_squares / own_count;
 }
 
-double Fitter::Sums::count() const { return unevenness > 0 ? squares * squares / unevenness : 0; }
+double FactorFitter::Sums::count() const {
+  return unevenness > 0 ? squares * squares / unevenness : 0;
+}
 
 // A rank's pieces are fitted together, or each would count as the others' noise.
-void Fitter::add(const Part& part) {
-  std::vector<const SketchedShard*> pieces;
-  for (const SketchedShard& piece : part.b.pieces) pieces.push_back(&piece);
-  const auto rank_of = [](const SketchedShard* piece) { return piece->event.rank(); };
-  std::ranges::stable_sort(pieces, {}, rank_of);
+void FactorFitter::add(const Part& part) {
+  std::map<int64_t, std::vector<const SketchedShard*>> by_rank;
+  for (const SketchedShard& piece : part.b.pieces) by_rank[piece.event.rank()].push_back(&piece);
   double most = 0;
-  for (std::span rest(pieces); !rest.empty();) {
-    const int64_t rank = rank_of(rest.front());
-    const std::span own(rest.begin(), std::ranges::upper_bound(rest, rank, {}, rank_of));
-    rest = rest.subspan(own.size());
+  for (const auto& [rank, own] : by_rank) {
     Sums together;
     Sketch sum;
     double count = 0;
     for (const SketchedShard* piece : own) {
-      const double elements = weighty_elements(piece->event.tensor());
+      const double elements = effective_elements(piece->event.tensor());
       count = std::max(count, elements);
       if (own.size() == 1) break;
       sum.add(piece->sketch);
@@ -99,14 +96,14 @@ void Fitter::add(const Part& part) {
   add(part, -1, part.b.sketch, most);
 }
 
-std::map<int64_t, Fit> Fitter::finish() {
+std::map<int64_t, FactorFit> FactorFitter::finish() {
   for (const auto& [rank, pool] : pools_) {
     if (pool.count() >= fewest_elements) fit(rank, pool);
   }
   return std::move(fits_);
 }
 
-void Fitter::add(const Part& part, int64_t rank, const Sketch& sketch, double count) {
+void FactorFitter::add(const Part& part, int64_t rank, const Sketch& sketch, double count) {
   const double squares = squared_norm(sketch);
   if (squares == 0 || count <= 0) return;
   Sums own;
@@ -118,62 +115,60 @@ void Fitter::add(const Part& part, int64_t rank, const Sketch& sketch, double co
   if (count >= fewest_elements) fit(rank, own);
 }
 
-void Fitter::fit(int64_t rank, const Sums& sums) {
+void FactorFitter::fit(int64_t rank, const Sums& sums) {
   const double rest = std::max(sums.errors - sums.product * sums.product / sums.squares, 0.0);
-  Fit& own = fits_[rank];
+  FactorFit& own = fits_[rank];
   own.product += sums.product;
   own.squares += sums.squares;
   own.rest += rest;
-  // Chance correlates the rest with the piece once in the tensor and once more in the sketch.
+  // Unrelated vectors of n elements have a squared cosine near 1 / n. That holds once for the
+  // tensors, and once more for their sketches.
   own.variance += rest * sums.squares * (1 / sums.count() + 1 / sums.lanes);
 }
 
 bool has_dominant_token(const WholeTensor& tensor) {
-  if (tensor.sample().role() != trace::TENSOR_ROLE_ACTIVATION_GRADIENT) return false;
-  struct Size {
-    double squares = 0;
-    double peak = 0;
-  };
-  std::map<int64_t, Size> sizes;
+  if (role_of(tensor) != trace::TENSOR_ROLE_ACTIVATION_GRADIENT) return false;
+  std::map<int64_t, std::pair<double, double>> by_rank;
   for (const Shard& shard : tensor.shards) {
-    const trace::Fingerprint& print = shard.first().fingerprint();
-    Size& size = sizes[shard.first().rank()];
-    size.squares += print.sum_of_squares();
-    size.peak = std::max(size.peak, peak_of(print));
+    auto& [squares, peak] = by_rank[shard.first().rank()];
+    squares += shard.first().fingerprint().sum_of_squares();
+    peak = std::max(peak, peak_of(shard.first().fingerprint()));
   }
   const auto columns = static_cast<double>(whole_columns(tensor.sample().placement()));
-  return std::ranges::any_of(sizes, [&](const auto& entry) {
-    return 4 * entry.second.squares < columns * std::pow(entry.second.peak, 2);
+  return std::ranges::any_of(by_rank, [&](const auto& entry) {
+    const auto [squares, peak] = entry.second;
+    return 4 * squares < columns * std::pow(peak, 2);
   });
 }
 
-double certain_factor(const Comparison& comparison, double purity) {
+double significant_factor(const Comparison& comparison, double rest_weight) {
   double largest = 0;
   for (const auto& [rank, fit] : comparison.fits)
-    largest = std::max(largest, beyond_chance(fit, purity));
-  // By the same chance, a small error along such a projection looks like a large factor.
+    largest = std::max(largest, beyond_chance(fit, rest_weight));
+  // A rekeyed sketch can be much smaller than its tensor, and then a small error along it looks
+  // like a large factor. So the factor is scaled to the tensor's true norm.
   return comparison.norm > 0 ? largest * comparison.sketch_norm / comparison.norm : largest;
 }
 
-double apparent_factor(const Comparison& comparison) {
+double fitted_factor(const Comparison& comparison) {
   double largest = 0;
   for (const auto& [rank, fit] : comparison.fits)
     largest = std::max(largest, std::abs(fit.product) / fit.squares);
   return largest;
 }
 
-double even_factor(const Comparison& comparison) {
+double uniform_factor(const Comparison& comparison) {
   double largest = 0;
   for (const auto& [rank, fit] : comparison.fits) {
-    const double factor = beyond_chance(fit, even_purity);
-    if (factor > largest && is_even(comparison.parts, rank, fit.product / fit.squares))
+    const double factor = beyond_chance(fit, uniform_rest_weight);
+    if (factor > largest && is_uniform(comparison.parts, rank, fit.product / fit.squares))
       largest = factor;
   }
   return largest;
 }
 
-bool may_have_even_factor(const Comparison& comparison, double least) {
-  return certain_factor(comparison, even_purity) > least;
+bool may_have_uniform_factor(const Comparison& comparison, double least) {
+  return significant_factor(comparison, uniform_rest_weight) > least;
 }
 
 }  // namespace rankscope::analysis

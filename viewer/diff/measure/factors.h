@@ -1,18 +1,15 @@
 // Measures how much of a difference is a multiple of one rank's pieces, or of all of them.
 #pragma once
 
-#include <map>
-#include <vector>
-
 #include "viewer/diff/measure/comparison.h"
 
 namespace rankscope::analysis {
 
 // Takes a comparison's parts while they still have their sketches.
-class Fitter {
+class FactorFitter {
  public:
   void add(const Part& part);
-  std::map<int64_t, Fit> finish();
+  std::map<int64_t, FactorFit> finish();
 
  private:
   struct Sums {
@@ -23,7 +20,7 @@ class Fitter {
     double unevenness = 0;
 
     void add(double own_squares, double own_count);
-    // How many elements carry the norm of all pieces together.
+    // The effective elements of all pieces together: (sum |s|^2)^2 / sum (|s|^4 / n).
     [[nodiscard]] double count() const;
   };
 
@@ -31,22 +28,34 @@ class Fitter {
   void fit(int64_t rank, const Sums& sums);
 
   std::map<int64_t, Sums> pools_;
-  std::map<int64_t, Fit> fits_;
+  std::map<int64_t, FactorFit> fits_;
 };
 
-// On some rank, about one token may carry the whole norm of this gradient of an activation.
+// On some rank this gradient of an activation has fewer effective elements than one token has
+// columns, so a single token may carry its whole norm.
 bool has_dominant_token(const WholeTensor& tensor);
 
-// The largest common factor, less 1, on all of b or on one rank's pieces, as far as chance cannot
-// explain it. What is left of the difference counts against it `purity` times.
-double certain_factor(const Comparison& comparison, double purity);
+// The largest |x| of the comparison's fits: by how much a factor differs from 1.
+double fitted_factor(const Comparison& comparison);
 
-// The same, whatever chance could explain.
-double apparent_factor(const Comparison& comparison);
+// The same less what chance explains, and less `rest_weight` times the rest's relative size.
+double significant_factor(const Comparison& comparison, double rest_weight);
 
-// The same for a factor that stands out of the rest and that the tokens carry alike, as no
-// magnified noise does. It needs the profiles, which are worth making if `may_have_even_factor`.
-double even_factor(const Comparison& comparison);
-bool may_have_even_factor(const Comparison& comparison, double least);
+// The same for a factor that the tokens carry alike, as magnified noise does not. It needs the
+// profiles, which are worth making only if `may_have_uniform_factor`.
+double uniform_factor(const Comparison& comparison);
+bool may_have_uniform_factor(const Comparison& comparison, double least);
+
+// The difference as a sum of multiples of all ranks' pieces at once, by least squares.
+struct RankFit {
+  Ranks ranks;
+  std::vector<double> shares;
+  std::vector<double> deviations;  // standard, of the shares
+  std::vector<double> sizes;       // the norm of each rank's part of the difference
+  double squared_error = 0;
+  double squared_rest = 0;
+};
+// Nothing if the parts do not determine it.
+std::optional<RankFit> fit_ranks(const std::vector<Part>& parts);
 
 }  // namespace rankscope::analysis

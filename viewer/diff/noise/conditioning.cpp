@@ -2,21 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "formats/trace/conventions.h"
 #include "formats/trace/values.h"
-#include "viewer/diff/noise/makers.h"
-#include "viewer/model/events.h"
+#include "viewer/diff/noise/producers.h"
 
 namespace rankscope::analysis {
 namespace {
 
-// The ordinary allowance already covers this much magnification.
+// The base tolerance already covers this much magnification.
 constexpr double ordinary = 3;
-// Scores far beyond this saturate the softmax, which then magnifies no further.
-constexpr double largest_score = 100;
-// A router's weight gradient holds the backward pass of its softmax, out of the trace's sight.
-constexpr double hidden_cancellation = 8;
 
 // For terms of a sum, that of the sum if they do not cancel.
 double root_mean_square(const WholeTensor& tensor) {
@@ -35,7 +31,7 @@ const WholeTensor* largest_input(const WholeTensor& tensor, trace::TensorRole ro
   const WholeTensor* largest = nullptr;
   for (const TensorKey& key : tensor.inputs) {
     const WholeTensor* input = assembly.find(key);
-    if (input->sample().role() == role &&
+    if (role_of(*input) == role &&
         (largest == nullptr || root_mean_square(*input) > root_mean_square(*largest))) {
       largest = input;
     }
@@ -43,35 +39,33 @@ const WholeTensor* largest_input(const WholeTensor& tensor, trace::TensorRole ro
   return largest;
 }
 
-// A softmax turns the absolute error of its scores into a relative one, so large scores magnify.
-double score_size(const WholeTensor& tensor, const Assembly& assembly) {
-  if (tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
-    return ordinary * hidden_cancellation;
+// A softmax turns the absolute error of its scores, e max |score|, into a relative one. Beyond 100
+// it saturates. A router's weight gradient holds the softmax's backward pass, which cancels out of
+// the trace's sight, so it gets c = 8.
+double softmax_gain(const WholeTensor& tensor, const Assembly& assembly) {
+  if (role_of(tensor) == trace::TENSOR_ROLE_PARAMETER_GRADIENT) return ordinary * 8;
   const WholeTensor* scores = largest_input(tensor, trace::TENSOR_ROLE_ACTIVATION, assembly);
-  return scores == nullptr ? 0 : std::min(peak_of_all(*scores), largest_score);
+  return scores == nullptr ? 0 : std::min(peak_of_all(*scores), 100.0);
 }
 
-// A rectifier drops most of a trained layer's output, which is negative, but passes on the error of
-// the rest as it is.
-double shrinking_by_rectifier(const WholeTensor& tensor, const Assembly& assembly) {
-  if (tensor.sample().role() != trace::TENSOR_ROLE_ACTIVATION ||
-      !is_named(tensor, {"relu", "gelu", "silu", "swish", "mish"}))
-    return 1;
+// rms(input) / rms(output). A rectifier drops most of a trained layer's output, which is negative,
+// but passes on the absolute error of the rest.
+double rectifier_gain(const WholeTensor& tensor, const Assembly& assembly) {
   const WholeTensor* x = largest_input(tensor, trace::TENSOR_ROLE_ACTIVATION, assembly);
   const double size = root_mean_square(tensor);
   return x != nullptr && size > 0 ? root_mean_square(*x) / size : 1;
 }
 
-// Backward passes subtract nearly equal terms. That shrinks the result but not its error, which
-// keeps the size that the incoming gradient would have after the forward pass's gain.
+// Backward passes subtract nearly equal terms, which shrinks the result but not its error. The
+// error scales with rms(incoming gradient) rms(y) / rms(x), where the forward pass made y of x.
 double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
-  const Record* maker = hooked_maker(gradient);
-  const std::string& site = maker != nullptr ? maker->site() : gradient.key.site;
-  const uint32_t call = maker != nullptr ? maker->call() : gradient.key.call;
+  const Record* producer = hooked_producer(gradient);
+  const std::string& site = producer != nullptr ? producer->site() : gradient.key.site;
+  const uint32_t call = producer != nullptr ? producer->call() : gradient.key.call;
   // Hooks also list the gradients around a module, in case a residual connection adds them.
   const TensorKey own{Phase::backward, site, trace::tensor_names::grad_output, call};
   const WholeTensor* incoming =
-      maker != nullptr && gradient.inputs.contains(own)
+      producer != nullptr && gradient.inputs.contains(own)
           ? assembly.find(own)
           : largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION_GRADIENT, assembly);
   const auto forward =
@@ -91,22 +85,24 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
   double forward_gain = root_mean_square(y) / input * std::min(1.0, width(y) / width(*x));
   // What passes through attention's scores is multiplied by the values, and then by the keys or
   // queries.
-  if (gradient.key.name == trace::tensor_names::grad_query ||
-      gradient.key.name == trace::tensor_names::grad_key) {
-    if (holds_softmax(gradient)) forward_gain = std::min(forward_gain, input * input);
-  }
+  if ((gradient.key.name == trace::tensor_names::grad_query ||
+       gradient.key.name == trace::tensor_names::grad_key) &&
+      has_softmax(class_of(gradient, assembly)))
+    forward_gain = std::min(forward_gain, input * input);
   return root_mean_square(*incoming) * forward_gain;
 }
 
-// A weight's gradient is a sum over tokens, which can cancel to nothing, as that of a key's bias
-// does. PyTorch's CPU kernels for norms and embeddings also add it up in the tensor's own dtype.
-double summing_over_tokens(const Comparison& comparison, const Assembly& assembly) {
+// A weight's gradient is a sum over t tokens, whose error scales with sqrt(t) rms(gradient) rms(x)
+// even if the sum cancels to nothing. PyTorch's CPU kernels for norms and embeddings also add it up
+// in the tensor's own 16 bits, which rounds 1 + sqrt(t) times as much. Only for hooked runs.
+double token_sum_gain(const Comparison& comparison, const Assembly& assembly) {
   const WholeTensor& gradient = *comparison.a;
   const WholeTensor* incoming =
       assembly.find({Phase::backward, gradient.key.site, trace::tensor_names::grad_output});
   const Event& piece = gradient.shards.front().first();
   const Record* operation = gradient.shards.front().operation;
-  if (incoming == nullptr || operation == nullptr || !has_inferred_inputs(*operation)) return 1;
+  if (incoming == nullptr || operation == nullptr || !operation->scope_begin().inputs_inferred())
+    return 1;
   double tokens = 0;
   for (const Shard& shard : incoming->shards)
     tokens +=
@@ -126,7 +122,70 @@ double summing_over_tokens(const Comparison& comparison, const Assembly& assembl
   return std::max(size > 0 ? uncancelled / size : 1, 1.0) * (coarse ? 1 + std::sqrt(tokens) : 1);
 }
 
+// Tokens that the loss does not reach are all zero, with or without a gate, so they do not count.
+double share_of_zeros(const WholeTensor& tensor) {
+  double zeros = 0;
+  double count = 0;
+  for (const Shard& shard : tensor.shards) {
+    const trace::Fingerprint& print = shard.first().fingerprint();
+    const auto& rows = print.row_projections();
+    const auto all = static_cast<double>(print.count());
+    const double idle =
+        rows.empty() ? 0 : all * static_cast<double>(std::ranges::count(rows, 0)) / rows.size();
+    zeros += static_cast<double>(print.zero_count()) - idle;
+    count += all - idle;
+  }
+  return count > 0 ? zeros / count : 0;
+}
+
+// The relative error without the largest `elements` differences, each of which lies in one lane.
+double error_without_largest(const Comparison& comparison, double elements) {
+  std::vector<double> squares;
+  for (const Part& part : comparison.parts) {
+    for (const double lane : part.difference.lanes) squares.push_back(lane * lane);
+  }
+  if (elements >= static_cast<double>(squares.size())) return 0;
+  const auto end = squares.end() - static_cast<ptrdiff_t>(elements);
+  std::ranges::nth_element(squares, end);
+  return std::sqrt(std::accumulate(squares.begin(), end, 0.0)) / comparison.norm;
+}
+
 }  // namespace
+
+bool has_passed_gates(const WholeTensor& gradient, const Assembly& reference) {
+  if (role_of(gradient) != trace::TENSOR_ROLE_ACTIVATION_GRADIENT) return false;
+  const trace::OperationClass kind = class_of(gradient, reference);
+  if (kind == trace::OPERATION_CLASS_RELU || kind == trace::OPERATION_CLASS_GATE) return true;
+  if (hooked_producer(gradient) == nullptr || has_softmax(kind)) return false;
+  constexpr double least_added_zeros = 0.1;
+  const double zeros = share_of_zeros(gradient);
+  return zeros > least_added_zeros &&
+         std::ranges::any_of(gradient.inputs, [&](const TensorKey& key) {
+           const WholeTensor& input = *reference.find(key);
+           return role_of(input) == trace::TENSOR_ROLE_ACTIVATION_GRADIENT &&
+                  zeros > share_of_zeros(input) + least_added_zeros;
+         });
+}
+
+// 2 (sqrt(e) + max |a| / |a|). An input error e flips about e of the gates, each by a whole
+// element, which is a distance near sqrt(e); and even one flip may hit the largest element.
+double gate_tolerance(const Comparison& comparison, double input_error, double tolerance) {
+  double flips = 0;  // expected
+  for (const Part& part : comparison.parts)
+    flips += static_cast<double>(part.a.count) * input_error;
+  // A maximum's flip changes two elements, and there may be twice as many flips as expected.
+  if (comparison.norm == 0 || !(flips >= 1e-3) ||
+      error_without_largest(comparison, 4 * (flips + 1)) > tolerance)
+    return 0;
+  return 2 * (std::sqrt(input_error) + peak_of_all(*comparison.a) / comparison.norm);
+}
+
+// An attention module may hold its projections' weights itself.
+bool may_be_key_bias(const WholeTensor& weight, const Assembly& assembly) {
+  if (!weight.key.name.ends_with("bias")) return false;
+  const trace::OperationClass kind = class_at(weight.key.site, assembly);
+  return kind == trace::OPERATION_CLASS_KEY_PROJECTION || kind == trace::OPERATION_CLASS_ATTENTION;
+}
 
 double peak_of_all(const WholeTensor& tensor) {
   double peak = 0;
@@ -157,16 +216,19 @@ double largest_possible_score(const WholeTensor& choices, const Assembly& assemb
 
 double conditioning_of(const Comparison& comparison, const Assembly& reference) {
   const WholeTensor& tensor = *comparison.a;
-  double magnification = holds_softmax(tensor) ? score_size(tensor, reference)
-                                               : shrinking_by_rectifier(tensor, reference);
-  if (tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
+  const trace::OperationClass kind = class_of(tensor, reference);
+  double magnification = has_softmax(kind) ? softmax_gain(tensor, reference) : 1;
+  if (role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION &&
+      (kind == trace::OPERATION_CLASS_RELU || kind == trace::OPERATION_CLASS_SMOOTH_RELU))
+    magnification = rectifier_gain(tensor, reference);
+  if (role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) {
     // The error is relative to the reference, unless that is exactly zero.
     const double size = root_mean_square(comparison.norm > 0 ? tensor : *comparison.b);
     if (size > 0)
       magnification = std::max(magnification, uncancelled_size(tensor, reference) / size);
   }
-  if (tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
-    magnification = std::max(magnification, summing_over_tokens(comparison, reference));
+  if (role_of(tensor) == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
+    magnification = std::max(magnification, token_sum_gain(comparison, reference));
   return std::max(magnification / ordinary, 1.0);
 }
 

@@ -9,10 +9,21 @@ namespace rankscope::analysis {
 // `reference` holds `comparison.a`: a wrong value in the other run must not excuse itself.
 double conditioning_of(const Comparison& comparison, const Assembly& reference);
 
+// Rounding opens and shuts some gates of a ReLU or a maximum, and each changes a whole element of
+// the gradient. Such an operation is known by its class, or by the zeros that it adds.
+bool has_passed_gates(const WholeTensor& gradient, const Assembly& reference);
+
+// The relative error that gates explain in such a gradient; 0 unless the rest of the difference is
+// within `tolerance`. It needs a comparison with profiles.
+double gate_tolerance(const Comparison& comparison, double input_error, double tolerance);
+
+// Softmax ignores what all keys have in common, so the true gradient of their bias is 0.
+bool may_be_key_bias(const WholeTensor& weight, const Assembly& assembly);
+
 // The largest magnitude on any rank.
 double peak_of_all(const WholeTensor& tensor);
 
-// The largest score that a router could make of its inputs, were they aligned.
+// n rms(input) rms(weight): the score that a router would make if all n terms added up.
 double largest_possible_score(const WholeTensor& choices, const Assembly& assembly);
 
 // The most terms that any rank summed into one of its elements; 0 if unknown.

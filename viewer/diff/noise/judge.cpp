@@ -3,53 +3,30 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "formats/trace/values.h"
 #include "viewer/diff/measure/factors.h"
 #include "viewer/diff/noise/conditioning.h"
-#include "viewer/diff/noise/gates.h"
-#include "viewer/diff/noise/makers.h"
+#include "viewer/diff/noise/outliers.h"
 
 namespace rankscope::analysis {
 namespace {
 
-// How many times an operation may magnify the relative error of its worst input.
+constexpr double unlimited = HUGE_VAL;
+// How many times a well-conditioned operation may magnify e.
 constexpr double gain = 6;
 // The same where unrecorded operations lie between two tensors.
 constexpr double sparse_gain = 20;
-// The same for the worst error further upstream.
+// A few huge rows can dominate an input's norm and hide the error of its other rows, so this many
+// times the worst error further upstream passes.
 constexpr double upstream_gain = 2;
-// Once the weights differ, errors are no longer spread evenly, and single tokens can dominate.
-constexpr double drift_gain = 4;
-// How much an operation's magnification may grow from one step to the next.
-constexpr double growth = 4;
-// However ill-conditioned an operation is, unrelated values, at 1.4, must still show.
+// However ill-conditioned an operation is, unrelated values, at a distance of sqrt(2), must show.
 constexpr double most_magnified = 0.6;
-constexpr double resumed_drift = 0.1;
-// Not even runs that have parted make this of inputs that still agree.
-constexpr double absurd_error = 1000;
-// In drifted runs magnification has a long tail, first in the backward pass. There a distance must
-// be this many times the usual limit, and a factor this many times what it leaves unexplained.
-constexpr double wild_gain = 32;
-constexpr double wild_purity = 6;
-// Short of that, an error is in doubt at these multiples of the usual limit and of the worst so
-// far.
-constexpr double sudden_gain = 3;
-constexpr double sudden_rise = 10;
-// Arithmetic is fp32 whatever the storage. In its epsilons, before the reduction's share.
+// Arithmetic is fp32 whatever the storage. Its rounding in u32, without that of a long sum.
 constexpr double arithmetic_roundings = 64;
-// A rerun with nudged inputs comes within about 2.3 times of the true noise.
-constexpr double noise_margin = 6;
 
-bool is_discrete(const trace::Tensor& tensor) {
-  return trace::is_integer(tensor.dtype()) || tensor.role() == trace::TENSOR_ROLE_DATA;
-}
-
-// Healthy layouts of a dense model differ by up to 2 epsilons in bf16, and by 1e-6 in fp32.
-constexpr double unseen_epsilons = 4;
-constexpr double least_unseen_error = 1e-5;
+size_t pass_of(const WholeTensor& tensor) { return tensor.key.phase >= Phase::backward ? 1 : 0; }
 
 Sketch reference_sketch(const Comparison& comparison) {
   Sketch sum;
@@ -57,40 +34,25 @@ Sketch reference_sketch(const Comparison& comparison) {
   return sum;
 }
 
+// r = u + u32 (64 + sqrt(n)): one rounding to the stored dtype, the operation's arithmetic, and the
+// random walk of a sum of n terms.
 double rounding_of(const Comparison& comparison, const Judgement& inputs) {
   const auto terms = static_cast<double>(
       std::max(reduction_length_of(*comparison.b), reduction_length_of(*comparison.a)));
   return inputs.epsilon + FLT_EPSILON * (arithmetic_roundings + std::sqrt(terms));
 }
 
-// Nothing averages out in a gradient that one token carries. In 16 bits, to allow for that costs
-// too much sensitivity until the errors show that the pass has been magnifying.
+// Errors do not average out in a gradient that one token carries. In 16 bits, allowing for that
+// would cost too much sensitivity until e > 2% shows that the pass has been magnifying.
 bool may_magnify_a_token(const Judgement& inputs, const Hints& hints) {
-  constexpr double magnified_error = 0.02;
-  return hints.dominant_token && (inputs.epsilon <= FLT_EPSILON || inputs.error > magnified_error);
-}
-
-// Drift and flips can hide any distance, but do not make a large factor in one operation.
-bool is_gross_factor(const Comparison& comparison, const Judgement& result, const Judgement& inputs,
-                     const Hints& hints) {
-  if (!result.drifted || hints.limit || !is_activation(*comparison.b)) return false;
-  if (result.factor > std::max({blinding_error, sudden_rise * inputs.error * hints.conditioning,
-                                gain * inputs.factor}))
-    return true;
-  // Drifted weights make factors too, but in the forward pass or from inputs that are far off.
-  return comparison.b->key.phase == Phase::backward && inputs.error < 1.0 / 3 &&
-         result.apparent_factor > sudden_gain * inputs.apparent_factor * hints.conditioning &&
-         even_factor(comparison) > gross_factor;
+  return hints.dominant_token && (inputs.epsilon <= FLT_EPSILON || inputs.error > 0.02);
 }
 
 void take_worst(Judgement& worst, const Judgement& other) {
-  worst.error = std::max(worst.error, other.error);
-  worst.upstream_error = std::max(worst.upstream_error, other.upstream_error);
-  worst.steady_error = std::max(worst.steady_error, other.steady_error);
-  worst.steady_upstream_error = std::max(worst.steady_upstream_error, other.steady_upstream_error);
-  worst.factor = std::max(worst.factor, other.factor);
-  worst.apparent_factor = std::max(worst.apparent_factor, other.apparent_factor);
-  worst.epsilon = std::max(worst.epsilon, other.epsilon);
+  for (const auto figure : {&Judgement::error, &Judgement::upstream_error,
+                            &Judgement::unflipped_error, &Judgement::unflipped_upstream_error,
+                            &Judgement::factor, &Judgement::fitted_factor, &Judgement::epsilon})
+    worst.*figure = std::max(worst.*figure, other.*figure);
 }
 
 }  // namespace
@@ -104,75 +66,71 @@ void Judge::begin_step(const Circumstances& circumstances) {
 
 Judgement Judge::worst_input(const WholeTensor& tensor) const {
   Judgement worst;
-  bool unknown = tensor.inputs_guessed || circumstances_.sparse;
+  if (tensor.inputs_guessed || circumstances_.sparse) take_worst(worst, worst_so_far_);
   const auto add = [&](const auto& keys, const std::map<TensorKey, Judgement>& judged) {
     for (const TensorKey& key : keys) {
-      if (const auto input = judged.find(key); input != judged.end()) {
-        take_worst(worst, input->second);
-      } else {
-        unknown = true;
-      }
+      const auto input = judged.find(key);
+      take_worst(worst, input != judged.end() ? input->second : worst_so_far_);
     }
   };
   add(tensor.inputs, current_);
   add(tensor.earlier_inputs, previous_);
-  if (unknown) take_worst(worst, worst_so_far_);
   return worst;
 }
 
-// Once the weights have drifted, an error as large as one that the last step had anywhere proves
-// nothing.
-double Judge::drift_seen(const WholeTensor& tensor) const {
-  return drifted_ ? previous_worst_errors_[tensor.key.phase >= Phase::backward ? 1 : 0] : 0;
+double Judge::drift_of(const WholeTensor& tensor) const {
+  return drifted_ ? previous_worst_errors_[pass_of(tensor)] : 0;
 }
 
-bool Judge::is_wild(const WholeTensor& tensor) const {
+// With drift, healthy operations sometimes magnify far more than usual: at once in the backward
+// pass, and from the next step on in the forward pass too.
+bool Judge::has_heavy_tail(const WholeTensor& tensor) const {
   return drifted_ && (tensor.key.phase == Phase::backward ||
                       (tensor.key.phase == Phase::forward && drifted_before_));
 }
 
-bool Judge::has_parted(const WholeTensor& tensor) const {
-  const size_t pass = tensor.key.phase >= Phase::backward ? 1 : 0;
-  return drifted_ && std::max(previous_worst_errors_[pass], worst_errors_[pass]) > blinding_error;
+bool Judge::is_past_drift_limit(const WholeTensor& tensor) const {
+  return drifted_ && std::max(drift_of(tensor), worst_errors_[pass_of(tensor)]) > drift_limit;
 }
 
-double Judge::factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
+// max(rounding, s e, 2 D) + 64 u32 + 6 f, where f is the inputs' factor and s the share of their
+// error that can look like a factor.
+double Judge::factor_tolerance(const WholeTensor& tensor, const Judgement& inputs,
                                const Hints& hints) const {
-  // Flips and drift fall on a few tokens, and one token can dominate a gradient. The noise of one
-  // token is a factor.
-  double share = tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT ? 2 : 0.5;
-  if (hints.routing->any_flip() || drifted_ || may_magnify_a_token(inputs, hints)) share = 3;
+  // Noise that is spread over all tokens averages out, whereas the noise of one token is a factor.
+  // One token can dominate a weight's gradient, and flips and drift fall on a few tokens.
+  const bool of_weight = role_of(tensor) == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
+  const bool uneven = drifted_ || hints.routing->any_flip();
+  const double share = uneven || may_magnify_a_token(inputs, hints) ? 3 : of_weight ? 2 : 0.5;
   double from_noise = inputs.error * std::max(share, hints.conditioning * (drifted_ ? 3 : 0.5));
   // Factors are measured against b, so an error of e that has shrunk b looks like e / (1 - e).
-  if (!drifted_ && !hints.routing->any_flip()) from_noise /= 1 - std::min(inputs.error, 0.9);
-  // What has cancelled to nothing but rounding can be any multiple of the other run's rounding.
-  double from_rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
-  // Each token of an activation is rounded apart, so together they make a factor only of the
-  // rounding's square.
-  if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT)
-    from_rounding = std::max(inputs.epsilon, from_rounding * std::min(from_rounding, 1.0));
-  return std::max({from_rounding, from_noise, 2 * drift_seen(tensor)}) +
+  if (!uneven) from_noise /= 1 - std::min(inputs.error, 0.9);
+  // A module's result that cancels keeps the rounding c u of its terms. Each token of an activation
+  // is rounded independently, so together they make a factor of only (c u)^2.
+  double rounding = inputs.epsilon * (circumstances_.hooked ? hints.conditioning : 1);
+  if (!of_weight) rounding = std::max(inputs.epsilon, rounding * std::min(rounding, 1.0));
+  return std::max({rounding, from_noise, 2 * drift_of(tensor)}) +
          FLT_EPSILON * arithmetic_roundings + gain * inputs.factor;
 }
 
-// Adam acts like a sign. A gradient error of e flips about e of the signs, each by the whole step,
-// and the moments remember it.
-double Judge::update_allowance(const WholeTensor& tensor, double gradient_error) {
+// 6 max(g, sqrt(g)) + 4 / sqrt(elements). Adam acts like a sign: a gradient error g flips about g
+// of the signs, each by a whole step, which is a distance near sqrt(g). The moments remember it, so
+// g is the worst so far. The second term is a few flips, which matter in a small tensor.
+double Judge::update_tolerance(const WholeTensor& tensor, double gradient_error) {
   double& remembered = moment_errors_[tensor.key];
   remembered = std::max({remembered, gradient_error, double{FLT_EPSILON}});
-  // In a small tensor, a few flips are already a large share.
   const trace::Placement& placement = tensor.sample().placement();
   const double few_flips = 4 / std::sqrt(static_cast<double>(whole_rows(placement)) *
                                          static_cast<double>(whole_columns(placement)));
   return gain * std::max(remembered, std::sqrt(remembered)) + few_flips;
 }
 
-// The reference's update is the difference of its weights' sketches.
-double Judge::stepped_weight_allowance(const Comparison& comparison) {
+// Hooks see no update, only the weight before it (w, with the error d) and after it (w'). This is
+// (2 d |w| + |w' - w| * the update's tolerance) / |w'|, by the reference's sketches.
+double Judge::updated_weight_tolerance(const Comparison& comparison, const Hints& hints) {
   const WholeTensor& tensor = *comparison.b;
   const auto before = weights_.find({tensor.key.site, tensor.key.name});
-  if (before == weights_.end() || comparison.norm == 0)
-    return std::numeric_limits<double>::infinity();
+  if (before == weights_.end() || comparison.norm == 0) return unlimited;
   const auto& [sketch, error] = before->second;
   double gradient_error = 0;
   bool coarse = false;
@@ -186,102 +144,113 @@ double Judge::stepped_weight_allowance(const Comparison& comparison) {
     }
   }
   const double step = std::sqrt(squared_norm(reference_sketch(comparison) - sketch));
-  // The gradient of the keys' bias is nothing but rounding. In 16 bits that is beyond Adam's
-  // epsilon, so a third of a fused bias can take its steps at random.
-  const double at_random = coarse && may_hold_key_bias(tensor) ? std::sqrt(2.0 / 3) : 0;
+  // The gradient of the keys' bias is only rounding. In 16 bits that exceeds Adam's epsilon, so the
+  // keys' third of a fused bias steps at random: a distance of sqrt(2 / 3) steps.
+  const double at_random = coarse && hints.key_bias ? std::sqrt(2.0 / 3) : 0;
   return (2 * error * std::sqrt(squared_norm(sketch)) +
-          step * (update_allowance(tensor, gradient_error) + at_random)) /
+          step * (update_tolerance(tensor, gradient_error) + at_random)) /
          comparison.norm;
 }
 
-double Judge::usual_error(const Comparison& comparison, const Judgement& inputs) const {
+// T = k (6 e + r), where k is the cancellation among ranks' terms: what a well-conditioned
+// operation may reach while the weights agree.
+double Judge::base_tolerance(const Comparison& comparison, const Judgement& inputs) const {
   const double rounding = rounding_of(comparison, inputs);
   const bool sparse = circumstances_.sparse || comparison.b->inputs_guessed;
   return comparison.cancellation *
          (sparse ? sparse_gain * (inputs.error + rounding / 4) : gain * inputs.error + rounding);
 }
 
-bool Judge::is_sudden(const Comparison& comparison, const Judgement& inputs,
-                      const Hints& hints) const {
-  return is_wild(*comparison.b) && !hints.noise && !hints.limit && !hints.gated &&
-         comparison.error > sudden_gain * usual_error(comparison, inputs) * hints.conditioning &&
-         comparison.error > sudden_rise * std::max(previous_worst_errors_[1], worst_errors_[1]);
-}
-
-// Flips widen every later limit, so the tokens that kept their experts are judged again by
-// themselves.
-void Judge::judge_beside_flips(const Comparison& comparison, const Judgement& inputs,
-                               const Hints& hints, Judgement& result) const {
+// Of the distance: the largest of T and of what each known source of noise explains.
+double Judge::tolerance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
   const WholeTensor& tensor = *comparison.b;
-  const bool flips = hints.routing->any_flip() && !drifted_;
-  const auto measured = flips ? hints.routing->error_beside_flips(comparison) : std::nullopt;
-  result.steady_error =
-      measured.value_or(flips ? std::min(result.error, inputs.steady_error) : result.error);
-  const bool activation = tensor.sample().role() == trace::TENSOR_ROLE_ACTIVATION;
-  result.steady_upstream_error =
-      std::max(inputs.steady_upstream_error, activation ? result.steady_error : 0);
-  if (!flips || result.symptom != Symptom::none || hints.limit || hints.noise || hints.gated)
-    return;
-  const double upstream = upstream_gain * inputs.steady_upstream_error;
-  if (is_activation(tensor) &&
-      result.error > std::max(usual_error(comparison, inputs) * hints.conditioning, upstream)) {
-    result.beyond_flips = {result.error, inputs.error};
-  }
-  Judgement steady = inputs;
-  steady.error = inputs.steady_error;
-  // Attention passes the error of a flipped token on to others.
-  const bool mixes = holds_attention(tensor) || circumstances_.hooked || circumstances_.sparse ||
-                     tensor.inputs_guessed;
-  const double own = std::max(usual_error(comparison, steady), mixes ? 3 * inputs.error : 0);
-  if (measured > std::max(own * hints.conditioning, upstream))
-    result.beyond_flips = {*measured, steady.error};
-}
-
-double Judge::allowance(const Comparison& comparison, const Judgement& inputs, const Hints& hints) {
-  const WholeTensor& tensor = *comparison.b;
-  const trace::TensorRole role = tensor.sample().role();
-  if (circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER &&
-      tensor.key.phase == Phase::optimizer) {
-    return inputs.epsilon + 8 * FLT_EPSILON + stepped_weight_allowance(comparison);
-  }
-  if (role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty() &&
-      tensor.earlier_inputs.empty()) {
-    if (circumstances_.first_step) return inputs.epsilon;
-    // Without the step before, nothing says how far the weights may have drifted. A checkpoint that
-    // was loaded wrongly is still much further off.
-    return circumstances_.resumed ? resumed_drift : std::numeric_limits<double>::infinity();
+  if (role_of(tensor) == trace::TENSOR_ROLE_PARAMETER) {
+    if (circumstances_.hooked && tensor.key.phase == Phase::optimizer)
+      return inputs.epsilon + 8 * FLT_EPSILON + updated_weight_tolerance(comparison, hints);
+    // Without the step before, nothing says how far weights have drifted. But a checkpoint that
+    // was loaded wrongly is off by much more than 10%.
+    if (has_no_inputs(tensor))
+      return circumstances_.first_step ? inputs.epsilon : circumstances_.resumed ? 0.1 : unlimited;
   }
   const double rounding = rounding_of(comparison, inputs);
-  if (role == trace::TENSOR_ROLE_UPDATE) return rounding + update_allowance(tensor, inputs.error);
-  const double usual = usual_error(comparison, inputs);
+  if (role_of(tensor) == trace::TENSOR_ROLE_UPDATE)
+    return rounding + update_tolerance(tensor, inputs.error);
+  const double base = base_tolerance(comparison, inputs);
+  const double conditioned = base * hints.conditioning;
   const double gates =
-      hints.gated ? std::min(gate_allowance(comparison, inputs.error, usual * hints.conditioning),
-                             most_magnified)
+      hints.gated ? std::min(gate_tolerance(comparison, inputs.error, conditioned), most_magnified)
                   : 0;
-  if (hints.noise) return std::max({usual, gates, noise_margin * *hints.noise});
-  // A few huge rows can dominate an input's norm, and hide the error that its other rows have
-  // already shown upstream.
-  double magnified = std::max(usual * hints.conditioning, upstream_gain * inputs.upstream_error);
-  if (drifted_ || may_magnify_a_token(inputs, hints))
-    magnified = std::max(magnified, usual * drift_gain);
-  const double wild =
-      is_wild(tensor)
-          ? std::max(std::min(wild_gain * usual * hints.conditioning, 2.0), 10 * drift_seen(tensor))
-          : 0;
-  // Conditioning changes gradually as a model trains, whereas a bug sets in at once.
+  // A rerun with nudged inputs comes within about 2.3 times of the true noise.
+  if (hints.noise) return std::max({base, gates, 6 * *hints.noise});
+
+  double magnified = std::max(conditioned, upstream_gain * inputs.upstream_error);
+  // Errors that lie in single tokens are magnified by those tokens' gain, not by the average.
+  if (drifted_ || may_magnify_a_token(inputs, hints)) magnified = std::max(magnified, 4 * base);
+  // Conditioning changes gradually as a model trains, so 4 times the last step's gain passes.
   if (const auto before = previous_.find(tensor.key); before != previous_.end()) {
-    const double magnification = before->second.error / (before->second.input_error + rounding);
-    magnified = std::max(magnified, growth * magnification * (inputs.error + rounding));
+    const double last_gain = before->second.error / (before->second.input_error + rounding);
+    magnified = std::max(magnified, 4 * last_gain * (inputs.error + rounding));
   }
-  // The last is for a result that cancels to nothing but rounding.
-  return std::max({usual, std::min(magnified, most_magnified), 3 * drift_seen(tensor), wild, gates,
+  const double tail =
+      has_heavy_tail(tensor) ? std::max(std::min(32 * conditioned, 2.0), 10 * drift_of(tensor)) : 0;
+  // The last, c r, has no cap: it is for a result that cancels to nothing but rounding.
+  return std::max({base, std::min(magnified, most_magnified), 3 * drift_of(tensor), tail, gates,
                    hints.conditioning * rounding});
+}
+
+// Drift's tolerances would let real bugs pass. These three signs prove none, but are not healthy.
+bool Judge::is_beyond_drift(const Comparison& comparison, const Judgement& inputs,
+                            const Hints& hints, const Judgement& result) const {
+  const WholeTensor& tensor = *comparison.b;
+  if (!drifted_ || hints.limit) return false;
+  // A distance above 3 c T, and 10 times the worst of this step and the last.
+  if (has_heavy_tail(tensor) && !hints.noise && !hints.gated &&
+      is_sudden(comparison.error, 3 * base_tolerance(comparison, inputs) * hints.conditioning,
+                std::max(previous_worst_errors_[1], worst_errors_[1])))
+    return true;
+  if (!is_activation(tensor)) return false;
+  // A large factor that the inputs lack: drift hides distances, but makes none in one operation.
+  if (is_sudden(result.factor, std::max(drift_limit, gain * inputs.factor),
+                inputs.error * hints.conditioning))
+    return true;
+  // A smaller one that all tokens carry. Drifted weights make those too, but only in the forward
+  // pass or from inputs that are far off.
+  return tensor.key.phase == Phase::backward && inputs.error < 1.0 / 3 &&
+         is_sudden(result.fitted_factor, 0, inputs.fitted_factor * hints.conditioning, 3) &&
+         uniform_factor(comparison) > gross_factor;
+}
+
+// A router's flips raise e for everything after them, which would hide a bug. So the tokens that
+// kept their experts are held to the tolerance that their own inputs give.
+void Judge::judge_unflipped(const Comparison& comparison, const Judgement& inputs,
+                            const Hints& hints, Judgement& result) const {
+  const WholeTensor& tensor = *comparison.b;
+  const bool flips = hints.routing->any_flip() && !drifted_;
+  const auto measured = flips ? hints.routing->unflipped_error(comparison) : std::nullopt;
+  result.unflipped_error =
+      measured.value_or(flips ? std::min(result.error, inputs.unflipped_error) : result.error);
+  result.unflipped_upstream_error =
+      std::max(inputs.unflipped_upstream_error,
+               role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION ? result.unflipped_error : 0);
+  if (!flips || result.symptom != Symptom::none || hints.limit || hints.noise || hints.gated)
+    return;
+  const double upstream = upstream_gain * inputs.unflipped_upstream_error;
+  if (is_activation(tensor) &&
+      result.error > std::max(base_tolerance(comparison, inputs) * hints.conditioning, upstream))
+    result.beyond_flips = {result.error, inputs.error};
+  // Attention, which may also lie in unseen code, passes a flipped token's error on to others.
+  const bool mixes =
+      hints.attention || circumstances_.hooked || circumstances_.sparse || tensor.inputs_guessed;
+  const Judgement unflipped{.error = inputs.unflipped_error, .epsilon = inputs.epsilon};
+  const double own = std::max(base_tolerance(comparison, unflipped), mixes ? 3 * inputs.error : 0);
+  if (measured > std::max(own * hints.conditioning, upstream))
+    result.beyond_flips = {*measured, unflipped.error};
 }
 
 const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) {
   const std::optional<double>& limit = hints.limit;
   const WholeTensor& tensor = *comparison.b;
-  const trace::TensorRole role = tensor.sample().role();
+  const trace::TensorRole role = role_of(tensor);
   const double own_epsilon =
       std::max(epsilon_of(tensor.sample().dtype()), epsilon_of(comparison.a->sample().dtype()));
   Judgement inputs = worst_input(tensor);
@@ -295,88 +264,91 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
       .input_error = inputs.error,
       .upstream_error = std::max(inputs.upstream_error,
                                  role == trace::TENSOR_ROLE_ACTIVATION ? comparison.error : 0),
-      .factor = certain_factor(comparison, is_wild(tensor) ? wild_purity : 0),
-      .apparent_factor = apparent_factor(comparison),
+      // In a heavy tail, only what exceeds 6 times the unexplained rest counts as a factor.
+      .factor = significant_factor(comparison, has_heavy_tail(tensor) ? 6 : 0),
+      .fitted_factor = fitted_factor(comparison),
       .epsilon = inputs.epsilon,
       .drifted = drifted_};
   const bool hooked_weight = circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER;
-  const bool stepped = hooked_weight && tensor.key.phase == Phase::optimizer;
-  const bool must_be_identical = !limit && (is_discrete(tensor.sample()) || circumstances_.exact);
-  if (!must_be_identical && !limit && has_parted(tensor) && role != trace::TENSOR_ROLE_PARAMETER) {
-    result.allowed = result.allowed_factor = std::numeric_limits<double>::infinity();
-    if (is_activation(tensor) && inputs.error < blinding_error)
-      result.allowed = absurd_error * hints.conditioning;
-  } else if (!must_be_identical) {
-    result.allowed = limit ? *limit : allowance(comparison, inputs, hints);
-    result.allowed_factor = limit ? *limit : factor_allowance(tensor, inputs, hints);
-    if (stepped) result.allowed_factor = result.allowed;
-    if (!limit && !drifted_ && is_activation(tensor) &&
-        (hints.conditioning > 1 || hints.dominant_token)) {
-      const double plain = factor_allowance(tensor, inputs, {.routing = hints.routing});
-      if (const double even = even_factor(comparison); even > plain) {
-        result.factor = std::max(result.factor, even);
-        result.allowed_factor = plain;
+  const bool updated = hooked_weight && tensor.key.phase == Phase::optimizer;
+  const bool must_be_identical =
+      !limit && (circumstances_.exact || role == trace::TENSOR_ROLE_DATA ||
+                 trace::is_integer(tensor.sample().dtype()));
+  if (limit || must_be_identical) {
+    result.tolerance = result.factor_tolerance = limit.value_or(0);
+  } else if (is_past_drift_limit(tensor) && role != trace::TENSOR_ROLE_PARAMETER) {
+    result.tolerance = result.factor_tolerance = unlimited;
+    // No drift makes a thousand times the norm out of inputs that still agree.
+    if (is_activation(tensor) && inputs.error < drift_limit)
+      result.tolerance = 1000 * hints.conditioning;
+  } else {
+    result.tolerance = tolerance(comparison, inputs, hints);
+    result.factor_tolerance = updated ? result.tolerance : factor_tolerance(tensor, inputs, hints);
+    // Magnified noise falls unevenly, so a factor that all tokens carry gets no widening.
+    if (!drifted_ && is_activation(tensor) && (hints.conditioning > 1 || hints.dominant_token)) {
+      const double plain = factor_tolerance(tensor, inputs, {.routing = hints.routing});
+      if (const double uniform = uniform_factor(comparison); uniform > plain) {
+        result.factor = std::max(result.factor, uniform);
+        result.factor_tolerance = plain;
       }
     }
   }
   // The hashes of a sum's terms say nothing about the sum.
   const bool hashed = comparison.by_shard || !(tensor.has_terms() || comparison.a->has_terms());
 
-  if (limit && std::isinf(*limit)) {
+  if (limit == unlimited) {
     result.symptom = Symptom::none;
   } else if (comparison.non_finite_differs()) {
     result.symptom = Symptom::non_finite;
-  } else if (!comparison.strays.empty() && !limit) {
+  } else if (!comparison.odd_replicas.empty() && !limit) {
     result.symptom = Symptom::replicas;
   } else if (must_be_identical) {
     const bool same = hashed ? comparison.identical() : comparison.error <= FLT_EPSILON;
     if (!same) result.symptom = Symptom::bits;
-  } else if (result.error > result.allowed) {
+  } else if (result.error > result.tolerance) {
     result.symptom = Symptom::distance;
-  } else if (result.factor > result.allowed_factor && std::isfinite(result.allowed)) {
+  } else if (result.factor > result.factor_tolerance && std::isfinite(result.tolerance)) {
     result.symptom = Symptom::factor;
   } else if (!limit && !drifted_ && tensor.key.phase == Phase::forward &&
              tensor.key.recompute_pass == 0) {
     result.tokens = hints.routing->unexplained_tokens(comparison);
-    if (!result.tokens.empty()) result.symptom = Symptom::spot;
+    if (!result.tokens.empty()) result.symptom = Symptom::outlier_tokens;
   }
+  const bool passes = result.symptom == Symptom::none;
+  result.beyond_drift = passes && !state && is_beyond_drift(comparison, inputs, hints, result);
+  judge_unflipped(comparison, inputs, hints, result);
 
-  result.sudden =
-      result.symptom == Symptom::none && !state &&
-      (is_sudden(comparison, inputs, hints) || is_gross_factor(comparison, result, inputs, hints));
-  judge_beside_flips(comparison, inputs, hints, result);
-
-  // Each step's activations start afresh.
-  if (state) result.upstream_error = result.steady_upstream_error = 0;
-  // Weights that the optimizer has changed are first used in the next step.
+  // Weights lead to the next step, whose activations start afresh.
+  if (state) result.upstream_error = result.unflipped_upstream_error = 0;
   if (role == trace::TENSOR_ROLE_PARAMETER && result.error > 0)
-    (stepped ? weights_differ_ : drifted_) = true;
+    (updated ? weights_differ_ : drifted_) = true;
   if (hooked_weight)
     weights_[{tensor.key.site, tensor.key.name}] = {reference_sketch(comparison), result.error};
-  // A result that cancels to nothing but rounding says nothing about drift.
-  if ((role == trace::TENSOR_ROLE_ACTIVATION || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT) &&
-      result.symptom == Symptom::none && hints.conditioning < 100) {
+  // With c >= 100 a result is mostly rounding, and its error says nothing about drift.
+  if (is_activation(tensor) && passes && hints.conditioning < 100) {
     double& worst = worst_errors_[role == trace::TENSOR_ROLE_ACTIVATION ? 0 : 1];
     worst = std::max(worst, result.error);
     worst_errors_[1] = std::max(worst_errors_[0], worst_errors_[1]);
   }
   const bool feeds_only_the_optimizer =
       circumstances_.hooked && role == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
-  if (role != trace::TENSOR_ROLE_UPDATE && !stepped && !feeds_only_the_optimizer)
+  if (role != trace::TENSOR_ROLE_UPDATE && !updated && !feeds_only_the_optimizer)
     take_worst(worst_so_far_, result);
   return current_[tensor.key] = result;
 }
 
+// Healthy layouts of a dense model differ by up to 2 u in bf16, and by 1e-6 in fp32.
 void Judge::assume_healthy(const WholeTensor& tensor) {
   Judgement result = worst_input(tensor);
   result.epsilon = std::max(result.epsilon, epsilon_of(tensor.sample().dtype()));
-  result.error = std::max({result.error, unseen_epsilons * result.epsilon, least_unseen_error});
-  result.steady_error = std::max(result.steady_error, unseen_epsilons * result.epsilon);
+  result.error = std::max({result.error, 4 * result.epsilon, 1e-5});
+  result.unflipped_error = std::max(result.unflipped_error, 4 * result.epsilon);
   current_[tensor.key] = result;
 }
 
+// Noise of the relative size x correlates with the values that hold it by x^2.
 const Judgement& Judge::excuse(const TensorKey& key, double error) {
-  const Judgement result{.error = error, .allowed = error, .factor = error * error};
+  const Judgement result{.error = error, .tolerance = error, .factor = error * error};
   take_worst(worst_so_far_, result);
   return current_[key] = result;
 }

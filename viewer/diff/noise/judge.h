@@ -1,55 +1,57 @@
-// Bug, or rounding? Judges each tensor by the error that its operation adds to that of its inputs.
-// docs/diff.md gives the model and the measurements behind its constants.
+// Bug, or rounding? No fixed threshold can tell: correct layouts differ by 1e-6 in fp32 and by 1e-1
+// in a bf16 MoE. So each tensor is judged by the error that its operation adds to its inputs'.
+//
+// Two things are tested: the distance |b - a| / |a|, and a common factor on one rank or on all,
+// which shows a scale error that is smaller than the distance's noise. The formulas use:
+//   e  the largest relative error among the tensor's inputs
+//   u  the epsilon of the coarsest dtype that went into it; u32 is that of fp32
+//   c  its operation's conditioning, at least 1 (conditioning.h)
+//   D  once the runs' weights differ ("drift"), the worst error of the step before; else 0
 #pragma once
 
 #include <array>
 #include <map>
 #include <optional>
 
-#include "viewer/diff/measure/comparison.h"
 #include "viewer/diff/noise/routing.h"
 
 namespace rankscope::analysis {
 
-// Runs whose healthy tensors differ by this much have gone separate ways.
-inline constexpr double blinding_error = 0.25;
-// In drifted runs, an even factor is in doubt from here on.
+// Once healthy tensors differ by this much, distances prove nothing.
+inline constexpr double drift_limit = 0.25;
+// In drifted runs, a gradient with a uniform factor above this is suspicious.
 inline constexpr double gross_factor = 0.15;
 
 enum class Symptom {
   none,
-  non_finite,  // finite in one run only
-  replicas,    // copies within b differ
-  bits,        // had to be identical
-  distance,    // further apart than rounding explains
-  factor,      // a common factor, though below the noise
-  spot,        // a few tokens are far off, though the whole is within the noise
+  non_finite,      // finite in one run only
+  replicas,        // copies within b differ
+  bits,            // had to be identical
+  distance,        // further apart than rounding explains
+  factor,          // a common factor, though the distance passes
+  outlier_tokens,  // a few tokens are far off, though the whole passes
 };
 
 struct Judgement {
   Symptom symptom = Symptom::none;
   double error = 0;
-  double allowed = 0;
-  double input_error = 0;
+  double tolerance = 0;
+  double input_error = 0;  // e
   // The largest error of any activation that it was made from, however indirectly.
   double upstream_error = 0;
-  // The same two for the tokens that kept their experts.
-  double steady_error = 0;
-  double steady_upstream_error = 0;
-  // The largest common factor, minus 1, that the tensor is known to carry on any rank.
+  // `error` and `upstream_error` of the tokens that kept their experts.
+  double unflipped_error = 0;
+  double unflipped_upstream_error = 0;
+  // As `significant_factor` and `fitted_factor` measure them.
   double factor = 0;
-  // The same without regard to chance.
-  double apparent_factor = 0;
-  double allowed_factor = 0;
-  // For a spot: the keys of its tokens.
-  std::vector<int64_t> tokens;
-  // Of the coarsest dtype that went into it.
-  double epsilon = 0;
-  // The runs' weights no longer agree in every bit.
+  double fitted_factor = 0;
+  double factor_tolerance = 0;
+  std::vector<int64_t> tokens;  // the keys of the outliers
+  double epsilon = 0;           // u
   bool drifted = false;
-  // It passes only because drift has a long tail, and stands far out from all that came before.
-  bool sudden = false;
-  // Its error and its inputs', if it passes only by the limits that flips elsewhere have widened.
+  // It passes only because drift has widened the tolerances, and is sudden.
+  bool beyond_drift = false;
+  // Its error and its inputs', if it passes only because flips have widened the tolerances.
   std::optional<std::pair<double, double>> beyond_flips;
 };
 
@@ -64,59 +66,56 @@ struct Circumstances {
   // Recorded by hooks on a framework's modules: weights only after each step, and no updates.
   bool hooked = false;
   // Either trace lacks ranks or records.
-  bool holes = false;
+  bool incomplete = false;
+  // A size limit deleted the steps before this one.
+  bool after_gap = false;
 };
 
 // What else is known about one tensor.
 struct Hints {
-  // The user's own allowance, which replaces the model's.
-  std::optional<double> limit;
-  // Its error in a rerun with nudged inputs, which calibrates the allowance.
-  std::optional<double> noise;
-  // What harmless flips in its own operation add to its error.
-  double flip_error = 0;
-  // How much more than usual its operation can magnify an error; at least 1.
-  double conditioning = 1;
-  // As `has_passed_gates` and `has_dominant_token` say.
+  std::optional<double> limit;  // the user's own tolerance, which replaces the model's
+  std::optional<double> noise;  // its error in a rerun with nudged inputs
+  double flip_error = 0;        // what harmless flips in its own operation add to e
+  double conditioning = 1;      // c
+  bool attention = false;       // its operation mixes tokens
+  // As `has_passed_gates`, `has_dominant_token` and `may_be_key_bias` say.
   bool gated = false;
   bool dominant_token = false;
+  bool key_bias = false;
   const Routing* routing = nullptr;
 };
 
 class Judge {
  public:
   void begin_step(const Circumstances& circumstances);
+  [[nodiscard]] const Circumstances& circumstances() const { return circumstances_; }
 
   // Tensors come in execution order.
   const Judgement& judge(const Comparison& comparison, const Hints& hints);
-
-  // Notes a tensor that is excused, and the error that it passes on.
+  // Lets a tensor pass unjudged, and notes the error that it passes on.
   const Judgement& excuse(const TensorKey& key, double error);
-
   // Notes a tensor that cannot be compared, with the error that healthy ones reach in its dtype.
   void assume_healthy(const WholeTensor& tensor);
 
-  // The runs have drifted so far apart by this tensor that distances prove nothing.
-  [[nodiscard]] bool has_parted(const WholeTensor& tensor) const;
   [[nodiscard]] bool drifted() const { return drifted_; }
-
-  // The largest of each figure over the tensor's inputs.
+  // In this step or the one before, in the tensor's pass or an earlier one.
+  [[nodiscard]] bool is_past_drift_limit(const WholeTensor& tensor) const;
+  // The largest of each figure over the tensor's inputs; over all tensors, if some are unknown.
   [[nodiscard]] Judgement worst_input(const WholeTensor& tensor) const;
 
  private:
-  [[nodiscard]] double allowance(const Comparison& comparison, const Judgement& inputs,
-                                 const Hints& hints);
-  [[nodiscard]] double factor_allowance(const WholeTensor& tensor, const Judgement& inputs,
+  double tolerance(const Comparison& comparison, const Judgement& inputs, const Hints& hints);
+  double update_tolerance(const WholeTensor& tensor, double gradient_error);
+  double updated_weight_tolerance(const Comparison& comparison, const Hints& hints);
+  [[nodiscard]] double base_tolerance(const Comparison& comparison, const Judgement& inputs) const;
+  [[nodiscard]] double factor_tolerance(const WholeTensor& tensor, const Judgement& inputs,
                                         const Hints& hints) const;
-  [[nodiscard]] double update_allowance(const WholeTensor& tensor, double gradient_error);
-  [[nodiscard]] double stepped_weight_allowance(const Comparison& comparison);
-  [[nodiscard]] double usual_error(const Comparison& comparison, const Judgement& inputs) const;
-  [[nodiscard]] bool is_sudden(const Comparison& comparison, const Judgement& inputs,
-                               const Hints& hints) const;
-  void judge_beside_flips(const Comparison& comparison, const Judgement& inputs, const Hints& hints,
-                          Judgement& result) const;
-  [[nodiscard]] bool is_wild(const WholeTensor& tensor) const;
-  [[nodiscard]] double drift_seen(const WholeTensor& tensor) const;
+  [[nodiscard]] bool is_beyond_drift(const Comparison& comparison, const Judgement& inputs,
+                                     const Hints& hints, const Judgement& result) const;
+  void judge_unflipped(const Comparison& comparison, const Judgement& inputs, const Hints& hints,
+                       Judgement& result) const;
+  [[nodiscard]] bool has_heavy_tail(const WholeTensor& tensor) const;
+  [[nodiscard]] double drift_of(const WholeTensor& tensor) const;  // D
 
   Circumstances circumstances_;
   std::map<TensorKey, Judgement> current_;
@@ -126,10 +125,10 @@ class Judge {
   // Each weight of a as it was last seen, by site and name, and its error then.
   std::map<std::pair<std::string, std::string>, std::pair<Sketch, double>> weights_;
   Judgement worst_so_far_;
-  bool weights_differ_ = false;
+  bool weights_differ_ = false;  // after an update, which the next step is the first to use
   bool drifted_ = false;
   bool drifted_before_ = false;
-  // The worst error of a forward and of a backward tensor, in this step and in the one before.
+  // The worst error of a healthy activation in the forward pass, and in either pass.
   std::array<double, 2> worst_errors_{};
   std::array<double, 2> previous_worst_errors_{};
 };

@@ -1,11 +1,11 @@
 #include "viewer/diff/noise/overrides.h"
 
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 
 #include <charconv>
-#include <iterator>
-#include <limits>
-#include <sstream>
+#include <cmath>
 
 #include "formats/base/input_error.h"
 #include "formats/base/selection.h"
@@ -16,7 +16,7 @@ namespace rankscope::analysis {
 namespace {
 
 std::optional<double> parse_limit(std::string_view word) {
-  if (word == "ignore") return std::numeric_limits<double>::infinity();
+  if (word == "ignore") return HUGE_VAL;
   const bool percent = word.ends_with('%');
   if (percent) word.remove_suffix(1);
   double limit = 0;
@@ -28,15 +28,13 @@ std::optional<double> parse_limit(std::string_view word) {
 }  // namespace
 
 Overrides::Overrides(const std::filesystem::path& file) {
-  std::istringstream lines{std::string(text::TextFile(file).text())};
+  // Pasted from a web page, a space is often a no-break space.
+  const std::string all = absl::StrReplaceAll(text::TextFile(file).text(), {{"\u00a0", " "}});
   size_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string_view line : absl::StrSplit(all, '\n')) {
     ++number;
-    // Pasted from a web page, a space is often a no-break space.
-    for (size_t at = 0; (at = line.find("\u00a0", at)) != std::string::npos;)
-      line.replace(at, 2, " ");
-    std::istringstream fields(line.substr(0, line.find('#')));
-    const std::vector<std::string> words{std::istream_iterator<std::string>(fields), {}};
+    const std::vector<std::string> words = absl::StrSplit(
+        line.substr(0, line.find('#')), absl::ByAsciiWhitespace(), absl::SkipEmpty());
     if (words.empty()) continue;
     const std::optional<double> limit = parse_limit(words.back());
     if (words.size() < 2 || words.size() > 3 || !limit) {

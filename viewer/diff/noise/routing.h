@@ -6,15 +6,22 @@
 #include <set>
 
 #include "viewer/diff/measure/comparison.h"
-#include "viewer/model/step_view.h"
 
 namespace rankscope::analysis {
+
+// Tokens that changed expert although their margins were far above the noise.
+struct Misrouting {
+  std::vector<int64_t> tokens;
+  std::vector<Event> holders;
+  double first_margin = 0;
+  double tolerance = 0;
+  int64_t harmless_flips = 0;
+};
 
 struct Flips {
   int64_t tokens = 0;
   int64_t flipped = 0;
-  // Set if some token changed expert although its margin was far above the noise.
-  std::optional<Clue> bug;
+  std::optional<Misrouting> misrouting;
 };
 
 // Follows one step's flips through the layers.
@@ -26,8 +33,8 @@ class Routing {
   // `margins` compares the same site's `margin`, if both runs have it. `score_error` bounds what
   // the router's input errors can do to a score. Nothing if choices or margins are not in the
   // traces.
-  std::optional<Flips> examine(const StepView& view, const Comparison& choices,
-                               const Comparison* margins, double score_error);
+  std::optional<Flips> examine(const Comparison& choices, const std::optional<Comparison>& margins,
+                               double score_error);
 
   // Flips can hide a few wrong tokens from the sketch, but not from row projections. These are the
   // tokens that are far off although they did not flip.
@@ -35,12 +42,14 @@ class Routing {
 
   // The relative error of the tokens that did not flip, from row projections or else from the bands
   // of the row profile that hold no flip. Nothing if too few are left.
-  [[nodiscard]] std::optional<double> error_beside_flips(const Comparison& comparison) const;
+  [[nodiscard]] std::optional<double> unflipped_error(const Comparison& comparison) const;
 
   [[nodiscard]] bool any_flip() const { return !flipped_.empty(); }
 
  private:
-  [[nodiscard]] bool has_flipped(int64_t key) const;
+  [[nodiscard]] bool has_flipped(int64_t key) const {
+    return flipped_.contains(original_token(key));
+  }
 
   bool causal_;
   std::set<int64_t> flipped_;

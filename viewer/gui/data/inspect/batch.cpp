@@ -7,7 +7,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
-#include "viewer/gui/data/inspect/batch_lanes.h"
+#include "viewer/gui/data/inspect/batch_share.h"
 #include "viewer/gui/data/inspect/grid.h"
 #include "viewer/gui/data/inspect/slices.h"
 #include "viewer/model/whole_values.h"

@@ -1,5 +1,3 @@
-#include "viewer/gui/data/inspect/batch_lanes.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +6,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/gui/data/inspect/batch_share.h"
 #include "viewer/gui/data/inspect/grid.h"
 
 namespace rankscope::inspect {
@@ -84,7 +83,7 @@ Lane offsets_lane(const std::vector<Slot>& slots, const std::vector<int64_t>& of
 
 std::optional<Lane> mask_lane(const std::vector<Slot>& slots,
                               const std::vector<BatchShare>& shares) {
-  std::map<int64_t, std::string> spoilt;
+  std::map<int64_t, std::string> invalid;
   std::map<int64_t, std::string> totals;
   for (const BatchShare& share : shares) {
     for (const Event& mask : share.all(trace::tensor_names::loss_mask)) {
@@ -93,18 +92,15 @@ std::optional<Lane> mask_lane(const std::vector<Slot>& slots,
           mask.rank(),
           fmt::format("{} of {} count", print.count() - print.zero_count(), print.count()));
       if (is_valid_mask(mask)) continue;
-      spoilt.try_emplace(mask.rank(), fmt::format("{} to {} at {}", number_text(print.min()),
-                                                  number_text(print.max()), mask.record->site()));
+      invalid.try_emplace(mask.rank(), fmt::format("{} to {} at {}", number_text(print.min()),
+                                                   number_text(print.max()), mask.record->site()));
     }
   }
   Lane lane = lane_of("Loss mask", slots.size(), [&](size_t i) -> std::optional<Span> {
     const Slot& slot = slots[i];
-    if (slot.mask && *slot.mask != 0 && *slot.mask != 1) {
+    if (slot.mask ? *slot.mask != 0 && *slot.mask != 1
+                  : !slot.padding && invalid.contains(slot.rank))
       return Span{.ink = Ink::wrong, .text = "not 0 or 1", .rank = slot.rank};
-    }
-    if (!slot.mask && !slot.padding && spoilt.contains(slot.rank)) {
-      return Span{.ink = Ink::wrong, .text = "not 0 or 1", .rank = slot.rank};
-    }
     if (slot.counts) {
       return *slot.counts ? Span{.ink = Ink::counted, .text = "counted"}
                           : Span{.ink = Ink::ignored, .text = "ignored"};
@@ -116,7 +112,7 @@ std::optional<Lane> mask_lane(const std::vector<Slot>& slots,
   lane.summary = slots_in(lane, Ink::unknown) > 0
                      ? "--level full records which tokens count"
                      : counted(std::ranges::count(slots, true, &Slot::counts), "counted token");
-  for (const auto& [rank, range] : spoilt) {
+  for (const auto& [rank, range] : invalid) {
     lane.summary += fmt::format("; on rank {} the mask spans {}", rank, range);
   }
   return lane;

@@ -6,6 +6,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/explain/batch.h"
+#include "viewer/gui/data/inspect/batch.h"
 #include "viewer/model/whole_values.h"
 
 namespace rankscope::inspect {
@@ -57,5 +58,9 @@ struct BatchShare {
 inline bool is_valid_mask(const analysis::Event& mask) {
   return analysis::count_non_finite(mask.tensor()) == 0 && analysis::is_binary(mask.fingerprint());
 }
+
+// From the strip's slots. `starts` holds the first slot of each sequence.
+void add_lanes(BatchStrip& strip, const std::vector<BatchShare>& shares,
+               const std::vector<size_t>& starts);
 
 }  // namespace rankscope::inspect

@@ -9,7 +9,6 @@
 #include <set>
 
 #include "viewer/diff/diff.h"
-#include "viewer/diff/step_diff.h"
 #include "viewer/gui/data/inspect/both_steps.h"
 #include "viewer/gui/data/inspect/measures.h"
 
@@ -46,7 +45,7 @@ class TokenMapper {
     const WholeTensor& tensor = *comparison.b;
     if (!runs_along_tokens(tensor) || samples_.empty()) return;
     Row row{index, false, Grid::blank({.size = samples_.size() * width_}, {})};
-    const std::map<int64_t, double> errors = analysis::token_errors(comparison);
+    const std::map<int64_t, double> errors = analysis::token_errors(comparison.parts);
     row.exact = !errors.empty();
     for (const auto& [key, error] : errors) {
       raise(row, Token::from_key(key), comparison.identical() ? 0 : error);
@@ -151,7 +150,7 @@ class TokenMapper {
 
 // Set only where one piece, on one rank, stands for the largest part of the difference.
 std::optional<int64_t> rank_of(const Comparison& comparison) {
-  if (!comparison.strays.empty()) return comparison.strays.front().rank();
+  if (!comparison.odd_replicas.empty()) return comparison.odd_replicas.front().rank();
   const auto worst = std::ranges::max_element(comparison.parts, {}, [](const analysis::Part& part) {
     return std::pair(part.b.non_finite > 0, part.squared_error);
   });
@@ -159,9 +158,9 @@ std::optional<int64_t> rank_of(const Comparison& comparison) {
   return worst->b.pieces.front().event.rank();
 }
 
-class Collector {
+class ErrorCollector {
  public:
-  Collector(const analysis::Assembly& assembly, int64_t step)
+  ErrorCollector(const analysis::Assembly& assembly, int64_t step)
       : order_(assembly.in_execution_order()), mapper_(order_), errors_{.step = step} {
     std::ranges::stable_sort(order_, {}, [](const WholeTensor* one) { return one->key.phase; });
   }
@@ -176,7 +175,7 @@ class Collector {
          .error = comparison.error,
          .non_finite = comparison.non_finite_differs(),
          .rank = rank_of(comparison),
-         .is_weight = comparison.b->sample().role() == trace::TENSOR_ROLE_PARAMETER});
+         .is_weight = analysis::role_of(*comparison.b) == trace::TENSOR_ROLE_PARAMETER});
   }
 
   StepErrors finish() {
@@ -202,7 +201,7 @@ StepErrors compare_ranks(const Pair& pair, int64_t step, const Effort& effort) {
   const analysis::Step records =
       load_slice(run, processes_of(run, std::array{first, second}), step, slice, effort);
   const analysis::Assembly assembly(records);
-  Collector collector(assembly, step);
+  ErrorCollector collector(assembly, step);
   for (const WholeTensor* tensor : collector.order()) {
     const WholeTensor a = shared_replicas(*tensor, first, second);
     const WholeTensor b = shared_replicas(*tensor, second, first);
@@ -250,15 +249,15 @@ StepErrors from_verdicts(const std::vector<analysis::TensorAgreement>& verdicts,
 StepErrors measure_runs(const analysis::Run& run_a, const analysis::Run& run_b, int64_t step,
                         const Effort& effort) {
   const BothSteps both(run_a, run_b, step);
-  if (!both.has_same_sketches()) {
+  if (!both.settings.comparable) {
     return {.step = step, .note = "The traces' sketches were made with different keys."};
   }
-  Collector collector(both.b(), step);
+  ErrorCollector collector(both.aligned.b->assembly, step);
   for (const WholeTensor* tensor : collector.order()) {
     effort.check();
-    const WholeTensor* reference = analysis::counterpart(both.a(), tensor->key);
-    if (reference != nullptr && both.can_compare(*reference, *tensor)) {
-      collector.add(analysis::compare(*reference, *tensor, both.pairing()));
+    const WholeTensor* reference = analysis::counterpart(both.aligned.a->assembly, tensor->key);
+    if (reference != nullptr && both.aligned.pairing.can_relate(*reference, *tensor)) {
+      collector.add(analysis::compare(*reference, *tensor, both.aligned.pairing));
     }
   }
   StepErrors errors = collector.finish();

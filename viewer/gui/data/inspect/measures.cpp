@@ -60,9 +60,27 @@ Statistics pooled(std::span<const Event> pieces) {
   return all;
 }
 
+// One copy of each shard: the one with most NaN and Inf, or else the rank's, or one of the
+// majority.
+std::vector<Event> representative_copies(const WholeTensor& tensor, std::optional<int64_t> rank) {
+  const auto wrong = [](const Event& copy) {
+    return std::pair(analysis::count_non_finite(copy.tensor()),
+                     copy.fingerprint().padding_non_finite_count());
+  };
+  std::vector<Event> pieces;
+  for (const analysis::Shard& shard : tensor.shards) {
+    Event piece = analysis::chosen_copy(shard, rank);
+    for (const Event& copy : shard.copies) {
+      if (wrong(copy) > wrong(piece)) piece = copy;
+    }
+    pieces.push_back(piece);
+  }
+  return pieces;
+}
+
 std::vector<Event> profiled_pieces(const WholeTensor& tensor, const Query& query) {
   return tensor.is_local() ? std::vector{nearest_piece(tensor, query)}
-                           : telling_copies(tensor, query.rank);
+                           : representative_copies(tensor, query.rank);
 }
 
 analysis::Sketch sum_of_sketches(std::span<const Event> pieces) {
@@ -189,26 +207,10 @@ Grid local_projections(const Event& piece) {
 
 }  // namespace
 
-std::vector<Event> telling_copies(const WholeTensor& tensor, std::optional<int64_t> rank) {
-  const auto wrong = [](const Event& copy) {
-    return std::pair(analysis::count_non_finite(copy.tensor()),
-                     copy.fingerprint().padding_non_finite_count());
-  };
-  std::vector<Event> pieces;
-  for (const analysis::Shard& shard : tensor.shards) {
-    Event piece = analysis::chosen_copy(shard, rank);
-    for (const Event& copy : shard.copies) {
-      if (wrong(copy) > wrong(piece)) piece = copy;
-    }
-    pieces.push_back(piece);
-  }
-  return pieces;
-}
-
 Statistics statistics_of(const Event& piece) { return pooled({&piece, 1}); }
 
 Statistics statistics_of(const WholeTensor& tensor, std::optional<int64_t> rank) {
-  const std::vector<Event> pieces = telling_copies(tensor, rank);
+  const std::vector<Event> pieces = representative_copies(tensor, rank);
   Statistics all = pooled(pieces);
   if (tensor.is_local()) return all;
   std::set<uint64_t> regions;

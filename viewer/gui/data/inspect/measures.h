@@ -1,16 +1,10 @@
 // What this folder's files derive from a tensor's fingerprints.
 #pragma once
 
-#include <span>
-
 #include "viewer/gui/data/inspect/slices.h"
 #include "viewer/gui/data/inspect/tensor.h"
 
 namespace rankscope::inspect {
-
-// One copy of each shard: the least finite, or else the rank's, or else one of the majority.
-std::vector<analysis::Event> telling_copies(const analysis::WholeTensor& tensor,
-                                            std::optional<int64_t> rank);
 
 Statistics statistics_of(const analysis::Event& piece);
 Statistics statistics_of(const analysis::WholeTensor& tensor, std::optional<int64_t> rank);

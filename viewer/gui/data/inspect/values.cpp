@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "formats/base/terminal.h"
-#include "viewer/diff/step_diff.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/both_steps.h"
 #include "viewer/gui/data/inspect/measures.h"
@@ -62,12 +61,6 @@ std::string name_piece(const analysis::Event& piece) {
                      microbatch < 0 ? "" : fmt::format(" of microbatch {}", microbatch));
 }
 
-std::string ranks_left_out(const analysis::Run& run, size_t read) {
-  if (read == run.processes().size()) return "";
-  return fmt::format(" Read from {} of {} ranks.", read,
-                     analysis::with_commas(std::ssize(run.processes())));
-}
-
 // Each side's tensor, and the records that it points into.
 struct Sides {
   const analysis::Run run_a;
@@ -92,10 +85,10 @@ void load_aligned(const Query& query, const Effort& effort, Sides& sides) {
     return;
   }
   const BothSteps& both = sides.both.emplace(sides.run_a, sides.run_b, query.step);
-  const WholeTensor* own = both.b().find(key_of(query.tensor));
-  const WholeTensor* same = analysis::counterpart(both.a(), key_of(query.tensor));
+  const WholeTensor* own = both.aligned.b->assembly.find(key_of(query.tensor));
+  const WholeTensor* same = analysis::counterpart(both.aligned.a->assembly, key_of(query.tensor));
   if (own == nullptr || same == nullptr) return;
-  if (!both.can_compare(*same, *own))
+  if (!both.aligned.pairing.can_relate(*same, *own))
     sides.problem = "It is not known how its pieces fit together.";
   sides.a = *same;
   sides.b = *own;
@@ -159,8 +152,11 @@ Values load_values(const Source& source, const Query& query, bool whole, const E
   }
   if (result.whole) {
     result.caption =
-        fmt::format("Reassembled from {}.{}", analysis::counted(std::ssize(tensor.shards), "piece"),
-                    ranks_left_out(run, processes.size()));
+        fmt::format("Reassembled from {}.", analysis::counted(std::ssize(tensor.shards), "piece"));
+    if (processes.size() < run.processes().size()) {
+      result.caption += fmt::format(" Read from {} of {} ranks.", processes.size(),
+                                    analysis::with_commas(std::ssize(run.processes())));
+    }
     if (const auto missing = static_cast<int64_t>(values.missing_count()); missing > 0) {
       result.caption += fmt::format(" Missing: {}.", analysis::counted(missing, "element"));
     }

@@ -1,15 +1,13 @@
-#include "viewer/diff/describe/holes.h"
+#include "viewer/diff/missing_records.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
-
 namespace {
 
 // Its pieces on the ranks and in the microbatch that the finding names.
@@ -28,7 +26,7 @@ std::vector<Event> suspect_pieces(const WholeTensor& tensor, const Finding& find
 
 }  // namespace
 
-void ComparedPieces::add(const Comparison& comparison) {
+void ComparedRecords::add(const Comparison& comparison) {
   for (const Part& part : comparison.parts) {
     for (const SketchedShard& piece : part.b.pieces) {
       for (const Event& copy : piece.shard->copies) records_.insert(copy.record);
@@ -37,25 +35,25 @@ void ComparedPieces::add(const Comparison& comparison) {
 }
 
 // A local tensor has no counterpart in any case.
-bool ComparedPieces::has(const Record& tensor) const {
+bool ComparedRecords::has(const Record& tensor) const {
   return tensor.tensor().role() == trace::TENSOR_ROLE_LOCAL || records_.contains(&tensor);
 }
 
-bool ComparedPieces::has_all_before(const Event& piece) const {
+bool ComparedRecords::has_all_before(const Event& piece) const {
   return std::ranges::all_of(piece.rank_step->tensors(), [&](const Record& earlier) {
     return &earlier >= piece.record || has(earlier);
   });
 }
 
-bool ComparedPieces::has_inputs_of(const RankStep& rank_step, const Record& operation) const {
+bool ComparedRecords::has_inputs_of(const RankStep& rank_step, const Record& operation) const {
   return std::ranges::all_of(inputs_of(operation), [&](uint64_t id) {
     const Record* input = rank_step.find(id);
     return input != nullptr && has(*input);
   });
 }
 
-void ComparedPieces::add_uncompared_senders(const StepView& view, const Event& piece,
-                                            const Record& operation, Ranks& senders) const {
+void ComparedRecords::add_uncompared_senders(const StepView& view, const Event& piece,
+                                             const Record& operation, Ranks& senders) const {
   for (const Record* own = &operation; own < piece.record; ++own) {
     const Exchange* exchange =
         own->has_collective() ? view.causality.exchange_of({piece.rank_step, own}) : nullptr;
@@ -66,9 +64,9 @@ void ComparedPieces::add_uncompared_senders(const StepView& view, const Event& p
   }
 }
 
-bool ComparedPieces::weigh(const StepView& view, const WholeTensor& tensor,
-                           Finding& finding) const {
-  const trace::TensorRole role = tensor.sample().role();
+bool ComparedRecords::confirm_or_weaken(const StepView& view, const WholeTensor& tensor,
+                                        Finding& finding) const {
+  const trace::TensorRole role = role_of(tensor);
   const bool initial = view.step.number == view.run.steps().front() &&
                        role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty();
   if (role == trace::TENSOR_ROLE_DATA || initial) return true;
@@ -90,7 +88,8 @@ bool ComparedPieces::weigh(const StepView& view, const WholeTensor& tensor,
 
   finding.advice = "The cause may lie earlier. Compare again with all files of both runs, whole.";
   finding.confidence = Confidence::unknown;
-  // Otherwise the sender may only have passed back what these ranks gave it.
+  // These ranks are victims only if all that they did before was compared. Otherwise the sender may
+  // have passed back an error that they gave it.
   const bool blameless =
       own_inputs && received &&
       std::ranges::all_of(pieces, [&](const Event& piece) { return has_all_before(piece); });

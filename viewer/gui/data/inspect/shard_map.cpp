@@ -83,9 +83,9 @@ std::vector<std::pair<float, float>> runs_of(const std::vector<int64_t>& indices
   return runs;
 }
 
-class PieceMapper {
+class ShardMapper {
  public:
-  PieceMapper(const WholeTensor& tensor, TensorDetail& detail, const Effort& effort)
+  ShardMapper(const WholeTensor& tensor, TensorDetail& detail, const Effort& effort)
       : detail_(detail), samples_(samples_of(tensor)) {
     const trace::Placement& placement = tensor.sample().placement();
     extent_ = static_cast<int64_t>(analysis::whole_rows(placement));
@@ -210,7 +210,7 @@ TensorDetail describe_tensor(const Source& source, const Query& query, const Eff
   detail.tokens = analysis::has_tokens(placement);
   detail.pending = tensor.pending;
   detail.statistics = statistics_of(tensor, query.rank);
-  const PieceMapper mapper(tensor, detail, effort);
+  const ShardMapper mapper(tensor, detail, effort);
 
   std::string shape = "local shape " + local_shape(placement);
   if (detail.placed) {

@@ -1,4 +1,4 @@
-// Where a trace has holes, the first difference that it shows need not be the first there was.
+// Where a trace lacks records, the first difference that it shows need not be the first there was.
 #pragma once
 
 #include <unordered_set>
@@ -9,13 +9,13 @@
 namespace rankscope::analysis {
 
 // The pieces of one step of b that were compared with the reference.
-class ComparedPieces {
+class ComparedRecords {
  public:
   void add(const Comparison& comparison);
 
   // Takes the blame off the finding's ranks, unless all that they made `tensor` from was compared.
   // Returns whether it was.
-  bool weigh(const StepView& view, const WholeTensor& tensor, Finding& finding) const;
+  bool confirm_or_weaken(const StepView& view, const WholeTensor& tensor, Finding& finding) const;
 
  private:
   [[nodiscard]] bool has(const Record& tensor) const;

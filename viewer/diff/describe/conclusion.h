@@ -1,0 +1,54 @@
+// Turns what the comparison of two runs found into a verdict, a summary and ordered findings.
+#pragma once
+
+#include "viewer/diff/describe/settings.h"
+#include "viewer/model/step.h"
+
+namespace rankscope::analysis {
+
+struct Uncompared {
+  struct Tensors {
+    int64_t count = 0;
+    std::vector<std::string> examples;
+    void add(const Place& place);
+  };
+  // One run has them and the other does not, or not all of their pieces.
+  Tensors absent;
+  // Both runs have them, but without a placement that relates their pieces.
+  Tensors unplaced;
+  // In every step those are a minority of the activations, and weights' gradients were compared.
+  bool unplaced_are_covered = true;
+};
+
+struct DiffOutcome {
+  SettingsComparison settings;
+  Report report;  // with B's findings and both runs' series
+  Agreement agreement;
+  std::vector<Finding> reference_errors;
+  // The first difference that is suspicious, but proves no bug.
+  std::optional<Finding> warning;
+  // Why later steps were not compared, although no error was found.
+  std::optional<Finding> early_end;
+  // What the detectors of `explain` could not judge, in A and in B.
+  std::pair<std::vector<Finding>, std::vector<Finding>> unexamined;
+  std::optional<Finding> filter_note;
+  std::vector<Finding> alignment_notes;
+  std::vector<std::string> unused_tolerances;
+  Uncompared uncompared;
+  int64_t flipped_tokens = 0;
+  bool diverged = false;       // B differs from a reference that did not fail
+  bool judged_a_step = false;  // that does not follow deleted ones
+  bool trimmed = false;        // a size limit deleted steps
+  bool projected = false;      // as `Aligner::projected` says
+
+  [[nodiscard]] bool failed() const {
+    return has_error(report.findings) || !reference_errors.empty();
+  }
+};
+
+// Why the steps after these cannot be compared, where no tensor can say whether that is a bug.
+std::optional<Finding> find_early_end(const Step& a, const Step& b, bool has_tensors);
+
+Report conclude(const Run& a, const Run& b, DiffOutcome outcome);
+
+}  // namespace rankscope::analysis
