@@ -227,14 +227,14 @@ class RunDiff {
     // Flips that follow a wrong tensor are no noise.
     if (result.divergences.empty()) outcome_.flipped_tokens += result.flipped_tokens;
     if (a.step.finished() && b.step.finished())
-      outcome_.early_end = find_early_end(a.step, b.step, result.compared > 0);
-    if (result.compared == 0) return {};
+      outcome_.early_end = find_early_end(a.step, b.step, !result.tensors.empty());
+    if (result.tensors.empty()) return {};
     outcome_.judged_a_step |= !circumstances.after_gap || circumstances.exact;
     Agreement& agreement = outcome_.agreement;
     if (!agreement.blind_from_step && result.divergences.empty() &&
         (result.past_drift_limit || result.agreement.detectable_error > drift_limit))
       agreement.blind_from_step = b.step.number;
-    agreement.compared += result.compared;
+    agreement.compared += std::ssize(result.tensors);
     agreement.steps.push_back(std::move(result.agreement));
     agreement.tensors = std::move(result.tensors);
     return std::move(result.divergences);

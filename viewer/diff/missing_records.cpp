@@ -24,48 +24,43 @@ std::vector<Event> suspect_pieces(const WholeTensor& tensor, const Finding& find
   return pieces;
 }
 
-}  // namespace
-
-void ComparedRecords::add(const Comparison& comparison) {
-  for (const Part& part : comparison.parts) {
-    for (const SketchedShard& piece : part.b.pieces) {
-      for (const Event& copy : piece.shard->copies) records_.insert(copy.record);
-    }
-  }
-}
-
 // A local tensor has no counterpart in any case.
-bool ComparedRecords::has(const Record& tensor) const {
-  return tensor.tensor().role() == trace::TENSOR_ROLE_LOCAL || records_.contains(&tensor);
+bool was_compared(const Record* tensor, const ComparedRecords& compared) {
+  return tensor != nullptr &&
+         (tensor->tensor().role() == trace::TENSOR_ROLE_LOCAL || compared.contains(tensor));
 }
 
-bool ComparedRecords::has_all_before(const Event& piece) const {
-  return std::ranges::all_of(piece.rank_step->tensors(), [&](const Record& earlier) {
-    return &earlier >= piece.record || has(earlier);
+bool inputs_were_compared(const Event& operation, const ComparedRecords& compared) {
+  return std::ranges::all_of(inputs_of(*operation.record), [&](uint64_t id) {
+    return was_compared(operation.rank_step->find(id), compared);
   });
 }
 
-bool ComparedRecords::has_inputs_of(const RankStep& rank_step, const Record& operation) const {
-  return std::ranges::all_of(inputs_of(operation), [&](uint64_t id) {
-    const Record* input = rank_step.find(id);
-    return input != nullptr && has(*input);
-  });
-}
-
-void ComparedRecords::add_uncompared_senders(const StepView& view, const Event& piece,
-                                             const Record& operation, Ranks& senders) const {
+// Of the collectives that the operation made before it recorded the piece.
+void add_uncompared_senders(const StepView& view, const ComparedRecords& compared,
+                            const Event& piece, const Record& operation, Ranks& senders) {
   for (const Record* own = &operation; own < piece.record; ++own) {
     const Exchange* exchange =
         own->has_collective() ? view.causality.exchange_of({piece.rank_step, own}) : nullptr;
     if (exchange == nullptr || own->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
     for (const Event& call : exchange->calls) {
-      if (!has_inputs_of(*call.rank_step, *call.record)) add_rank(senders, call.rank());
+      if (!inputs_were_compared(call, compared)) add_rank(senders, call.rank());
     }
   }
 }
 
-bool ComparedRecords::confirm_or_weaken(const StepView& view, const WholeTensor& tensor,
-                                        Finding& finding) const {
+}  // namespace
+
+void add_compared(const Comparison& comparison, ComparedRecords& compared) {
+  for (const Part& part : comparison.parts) {
+    for (const SketchedShard& piece : part.b.pieces) {
+      for (const Event& copy : piece.shard->copies) compared.insert(copy.record);
+    }
+  }
+}
+
+bool confirm_or_weaken(const StepView& view, const ComparedRecords& compared,
+                       const WholeTensor& tensor, Finding& finding) {
   const trace::TensorRole role = role_of(tensor);
   const bool initial = view.step.number == view.run.steps().front() &&
                        role == trace::TENSOR_ROLE_PARAMETER && tensor.inputs.empty();
@@ -80,9 +75,9 @@ bool ComparedRecords::confirm_or_weaken(const StepView& view, const WholeTensor&
     const bool moves = operation != nullptr && operation->has_collective();
     received = received && moves;
     own_inputs = own_inputs && operation != nullptr && (moves || !inputs_of(*operation).empty()) &&
-                 has_inputs_of(*piece.rank_step, *operation);
+                 inputs_were_compared({piece.rank_step, operation}, compared);
     for (const int64_t rank : unseen_peers(view, piece)) add_rank(senders, rank);
-    if (operation != nullptr) add_uncompared_senders(view, piece, *operation, senders);
+    if (operation != nullptr) add_uncompared_senders(view, compared, piece, *operation, senders);
   }
   if (own_inputs && senders.empty()) return true;
 
@@ -90,10 +85,12 @@ bool ComparedRecords::confirm_or_weaken(const StepView& view, const WholeTensor&
   finding.confidence = Confidence::unknown;
   // These ranks are victims only if all that they did before was compared. Otherwise the sender may
   // have passed back an error that they gave it.
-  const bool blameless =
-      own_inputs && received &&
-      std::ranges::all_of(pieces, [&](const Event& piece) { return has_all_before(piece); });
-  if (blameless && senders.size() == 1) {
+  const auto clean_before = [&](const Event& piece) {
+    return std::ranges::all_of(piece.rank_step->tensors(), [&](const Record& earlier) {
+      return &earlier >= piece.record || was_compared(&earlier, compared);
+    });
+  };
+  if (own_inputs && received && senders.size() == 1 && std::ranges::all_of(pieces, clean_before)) {
     finding.message += fmt::format(", after an exchange with {}, whose part could not be compared",
                                    name_ranks(senders));
     finding.confidence = Confidence::likely;

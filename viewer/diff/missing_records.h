@@ -8,23 +8,13 @@
 
 namespace rankscope::analysis {
 
-// The pieces of one step of b that were compared with the reference.
-class ComparedRecords {
- public:
-  void add(const Comparison& comparison);
+// The records of one step of b that were compared with the reference.
+using ComparedRecords = std::unordered_set<const Record*>;
+void add_compared(const Comparison& comparison, ComparedRecords& compared);
 
-  // Takes the blame off the finding's ranks, unless all that they made `tensor` from was compared.
-  // Returns whether it was.
-  bool confirm_or_weaken(const StepView& view, const WholeTensor& tensor, Finding& finding) const;
-
- private:
-  [[nodiscard]] bool has(const Record& tensor) const;
-  [[nodiscard]] bool has_all_before(const Event& piece) const;
-  [[nodiscard]] bool has_inputs_of(const RankStep& rank_step, const Record& operation) const;
-  void add_uncompared_senders(const StepView& view, const Event& piece, const Record& operation,
-                              Ranks& senders) const;
-
-  std::unordered_set<const Record*> records_;
-};
+// Takes the blame off the finding's ranks, unless all that they made `tensor` from was compared.
+// Returns whether it was.
+bool confirm_or_weaken(const StepView& view, const ComparedRecords& compared,
+                       const WholeTensor& tensor, Finding& finding);
 
 }  // namespace rankscope::analysis

@@ -122,10 +122,9 @@ class StepDiff {
   void note_compared(const Comparison& comparison, const Judgement& judgement) {
     const WholeTensor& tensor = *comparison.b;
     const trace::TensorRole role = role_of(tensor);
-    ++result_.compared;
     compared_activations_ += is_activation(tensor) ? 1 : 0;
     compared_gradients_ |= role == trace::TENSOR_ROLE_PARAMETER_GRADIENT;
-    if (judge_.circumstances().incomplete) compared_.add(comparison);
+    if (judge_.circumstances().incomplete) add_compared(comparison, compared_);
     result_.tensors.push_back(
         {place_of(tensor.key, pair_.b.step.number), judgement.error, judgement.tolerance});
     if (role == trace::TENSOR_ROLE_ACTIVATION)
@@ -179,7 +178,7 @@ class StepDiff {
     const bool missing = judge_.circumstances().incomplete &&
                          (any_absent_ || std::ssize(run.ranks()) != run.world_size());
     for (auto& [clue, tensor, judgement, inputs_compared] : found_) {
-      inputs_compared = !missing || compared_.confirm_or_weaken(pair_.b, *tensor, clue.finding);
+      inputs_compared = !missing || confirm_or_weaken(pair_.b, compared_, *tensor, clue.finding);
       if (inputs_compared && judgement->symptom != Symptom::none)
         describe_inputs(*tensor, *judgement, clue.finding);
     }

@@ -11,11 +11,10 @@ struct StepResult {
   std::vector<Clue> divergences;
   // The first difference that is too large to call healthy, and too small to prove a bug.
   std::optional<Finding> warning;
-  int64_t compared = 0;
   int64_t flipped_tokens = 0;
   bool past_drift_limit = false;  // by its end
   StepAgreement agreement;
-  std::vector<TensorAgreement> tensors;
+  std::vector<TensorAgreement> tensors;  // all that were compared
 };
 
 // `judge` has begun the step. The tensors that cannot be compared are added to `uncompared`.

@@ -7,7 +7,6 @@
 #include <span>
 
 #include "formats/trace/conventions.h"
-#include "viewer/model/sketch.h"
 
 namespace rankscope::analysis {
 namespace {

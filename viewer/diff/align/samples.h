@@ -1,11 +1,9 @@
 // Finds which sample of one run is which of the other, where the ranks only counted them.
 #pragma once
 
-#include <map>
 #include <optional>
-#include <vector>
 
-#include "viewer/model/assembly.h"
+#include "viewer/diff/measure/comparison.h"
 
 namespace rankscope::analysis {
 

@@ -53,7 +53,7 @@ struct Comparison {
   // Every part pairs one piece with one piece.
   bool by_shard = false;
   // Copies in b that differ from the replica closest to the reference.
-  std::vector<Event> strays;
+  std::vector<Event> odd_replicas;
   // Replicas differ, but neither the reference nor a majority shows which copy is right.
   bool replicas_tied = false;
 
