@@ -4,7 +4,7 @@
 
 namespace rankscope::analysis {
 
-TensorKey layout_free(TensorKey key) {
+TensorKey layout_free(const TensorKey& key) {
   return {key.phase, key.site, source_name(key.name), key.call};
 }
 

@@ -9,7 +9,7 @@
 namespace rankscope::analysis {
 
 // The key without what a layout adds: the side of a reduction, a move or a recomputation.
-TensorKey layout_free(TensorKey key);
+TensorKey layout_free(const TensorKey& key);
 
 // The tensor with that key, or else one that differs only in what a layout adds.
 const WholeTensor* counterpart(const Assembly& reference, const TensorKey& key);
