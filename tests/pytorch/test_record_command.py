@@ -191,6 +191,26 @@ def test_compiled_code_loader_workers_and_the_exit_code(tmp_path):
     assert "exited with code 3" in headline(report("explain", tmp_path / "trace"))
 
 
+def test_a_pytorch_without_a_private_name_runs_unrecorded_and_says_so(tmp_path):
+    job = script(
+        tmp_path,
+        """
+        from rankscope._imports import _watcher
+
+        _watcher.waiting["torch"].insert(0, lambda torch: delattr(torch._C, "_is_fwd_grad_enabled"))
+        import torch
+
+        print(torch.nn.ReLU()(torch.ones(2)).sum().item(), torch.nn.Module.__call__.__name__)
+        """,
+    )
+    result = record(tmp_path / "trace", sys.executable, job)
+    assert (result.returncode, result.stdout) == (0, "2.0 _wrapped_call_impl\n"), result.stderr
+    assert "the job runs unrecorded" in result.stderr
+    explained = report("explain", tmp_path / "trace")
+    assert explained["verdict"] == "inconclusive"
+    assert "this PyTorch has no _C._is_fwd_grad_enabled" in str(explained["findings"])
+
+
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_workers_of_multiprocessing_learn_their_ranks_from_their_group(method, tmp_path):
     job = script(
