@@ -1,4 +1,5 @@
-# Third-party packages. The lowest versions are Debian 12's; environment.yml pins the tested ones.
+# Third-party packages. The lowest versions are Debian 12's, but for Abseil and simdutf (see
+# docs/install.md). environment.yml pins the tested ones.
 
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
@@ -6,10 +7,22 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(simdjson REQUIRED)
 find_package(hwy REQUIRED)
-find_package(absl REQUIRED)
+find_package(simdutf REQUIRED)
+find_package(LibArchive 3.6 REQUIRED)
 find_package(TBB REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
+
+# Debian builds Abseil with a string_view of its own, which does not convert to the standard one.
+find_package(absl REQUIRED)
+try_compile(abseil_takes_std_string_view
+  SOURCE_FROM_CONTENT abseil.cpp "#include <absl/strings/string_view.h>
+    #include <string_view>
+    int main() { return absl::string_view(std::string_view()).size(); }"
+  NO_CACHE LINK_LIBRARIES absl::strings)
+if(NOT abseil_takes_std_string_view)
+  message(FATAL_ERROR "The Abseil in ${absl_DIR} lacks std::string_view: see docs/install.md")
+endif()
 
 # As with Protobuf, Debian ships no CMake package.
 find_package(re2 CONFIG QUIET)

@@ -1,5 +1,6 @@
 #include "formats/base/python_json.h"
 
+#include <absl/strings/str_replace.h>
 #include <algorithm>
 
 namespace rankscope::text {
@@ -33,12 +34,7 @@ std::string quote_non_finite(std::string_view json) {
 }
 
 std::string unquote_non_finite(std::string json) {
-  for (const std::string_view word : words) {
-    const std::string quoted = stand_in(word);
-    for (size_t at = 0; (at = json.find(quoted, at)) != std::string::npos; ++at) {
-      json.replace(at, quoted.size(), word);
-    }
-  }
+  for (const std::string_view word : words) absl::StrReplaceAll({{stand_in(word), word}}, &json);
   return json;
 }
 

@@ -7,7 +7,7 @@
 
 namespace rankscope::text {
 
-// Turns each into a string that no file has, so that a strict parser takes it.
+// Turns each into a string that starts with NUL, so that a strict parser takes it.
 std::string quote_non_finite(std::string_view json);
 
 // Undoes that, in what a serialiser has made of the result.

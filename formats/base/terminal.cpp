@@ -1,15 +1,31 @@
 #include "formats/base/terminal.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/core.h>
+#include <simdutf.h>
+#include <bit>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdint>
-
-#include "formats/base/utf8.h"
 
 namespace rankscope::text {
 namespace {
+
+struct CodePoint {
+  char32_t value = 0;
+  size_t bytes = 0;  // 0 if the text does not start with valid UTF-8
+};
+
+CodePoint first_code_point(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return {lead, 1};
+  text = text.substr(0, std::countl_one(lead));
+  char32_t values[8]{};
+  if (simdutf::convert_utf8_to_utf32(text.data(), text.size(), values) != 1) return {};
+  return {values[0], text.size()};
+}
 
 // Joiners (U+200C, U+200D) stay: Persian, Indic scripts and emoji need them.
 bool moves_or_reorders(char32_t c) {
@@ -53,13 +69,11 @@ std::string excerpt(std::string_view text, size_t max_bytes) {
 }
 
 std::string shell_word(std::string_view text) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || std::string_view("_-./,:=@+").find(c) != std::string_view::npos;
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("_-./,:=@+", c);
   };
   if (!text.empty() && std::ranges::all_of(text, plain)) return std::string(text);
-  std::string quoted = "'";
-  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return quoted + "'";
+  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
 }
 
 }  // namespace rankscope::text

@@ -1,9 +1,7 @@
-// The one place that decodes users' text.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -11,30 +9,22 @@
 
 namespace rankscope::text {
 
-inline constexpr std::string_view utf8_byte_order_mark = "\xef\xbb\xbf";
-
-// A text file as UTF-8 with LF line ends, whether it was saved as UTF-8, UTF-16 or UTF-32, with or
-// without a byte order mark, and with LF, CRLF or CR. Other 8-bit encodings pass through as bytes.
+// A text file as valid UTF-8 with LF line ends. It may be in any encoding that a Decoder takes, and
+// end its lines with LF, CRLF or CR.
 //
 // A file that needs no change is mapped. Any other is converted: in memory up to `memory_limit`
 // bytes, and beyond that into an unnamed file under TMPDIR.
 class TextFile {
  public:
-  // Throws InputError as MappedFile does, and for binary data or broken UTF-16.
+  // Throws InputError as MappedFile does, and for binary data or an invalid character.
   explicit TextFile(const std::filesystem::path& path, size_t memory_limit = size_t{16} << 20);
 
-  [[nodiscard]] std::string_view text() const {
-    return mapped_ ? mapped_->bytes().substr(skipped_) : converted_;
-  }
-
-  void release_pages() const {
-    if (mapped_) mapped_->release_pages();
-  }
+  [[nodiscard]] std::string_view text() const { return file_.bytes().substr(mark_bytes_); }
+  void release_pages() const { file_.release_pages(); }
 
  private:
-  std::optional<MappedFile> mapped_;
-  size_t skipped_ = 0;
-  std::string converted_;
+  MappedFile file_;
+  size_t mark_bytes_ = 0;
 };
 
 // All of a file that is used whole. One over the limit is refused unread, with `advice` added.

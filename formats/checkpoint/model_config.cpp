@@ -1,5 +1,6 @@
 #include "formats/checkpoint/model_config.h"
 
+#include <absl/strings/str_join.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -48,14 +49,14 @@ const FamilyFacts& facts_of(Family family) { return families.at(static_cast<size
 class Unsupported {
  public:
   void add(std::string_view feature, std::string_view key, const json& value) {
-    list_ += fmt::format("{}{} ({} is {})", list_.empty() ? "" : "; ", feature, key, show(value));
+    list_.push_back(fmt::format("{} ({} is {})", feature, key, show(value)));
   }
   void report(const JsonFields& fields) const {
-    if (!list_.empty()) fields.fail("not implemented: " + list_);
+    if (!list_.empty()) fields.fail("not implemented: " + absl::StrJoin(list_, "; "));
   }
 
  private:
-  std::string list_;
+  std::vector<std::string> list_;
 };
 
 Family take_family(JsonFields& fields) {

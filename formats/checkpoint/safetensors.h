@@ -4,11 +4,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "formats/base/mapped_file.h"
+#include "formats/checkpoint/output_file.h"
+#include "formats/checkpoint/stored_dtype.h"
 
 namespace rankscope::checkpoint {
 
@@ -35,32 +38,30 @@ Slice resolve(Slice slice, int64_t rows, int64_t columns);
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const std::filesystem::path& path);
-  SafetensorsReader(SafetensorsReader&&) noexcept;
-  SafetensorsReader& operator=(SafetensorsReader&&) noexcept;
-  ~SafetensorsReader();
 
-  [[nodiscard]] const std::filesystem::path& path() const;
-  [[nodiscard]] const std::vector<TensorSpec>& tensors() const;       // sorted by name
-  [[nodiscard]] const TensorSpec* find(std::string_view name) const;  // or nullptr
-  [[nodiscard]] const std::map<std::string, std::string>& metadata() const;
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const std::vector<TensorSpec>& tensors() const { return tensors_; }  // by name
+  [[nodiscard]] const TensorSpec* find(std::string_view name) const;                 // or nullptr
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
 
   // `out` gets the slice row by row, and must have its size.
   void read(std::string_view name, const Slice& slice, std::span<float> out) const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::filesystem::path path_;
+  text::MappedFile file_;
+  std::vector<TensorSpec> tensors_;
+  std::vector<const char*> data_;  // of each tensor
+  std::map<std::string, std::string> metadata_;
 };
 
-// Holds no tensor in memory. A failed write, such as to a full disk, throws InputError.
+// Holds no tensor in memory. A failed write, such as to a full disk, throws InputError. The file
+// is removed again unless finish() succeeds.
 class SafetensorsWriter {
  public:
   // Replaces any file at `path`. `append` needs a dtype of F32, BF16 or F16.
   SafetensorsWriter(const std::filesystem::path& path, const std::vector<TensorSpec>& tensors,
                     const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
-  SafetensorsWriter(SafetensorsWriter&&) noexcept;
-  SafetensorsWriter& operator=(SafetensorsWriter&&) noexcept;
-  ~SafetensorsWriter();  // removes the file unless finish() succeeded
 
   // Adds the tensor's next values in row-major order, rounded to its dtype. Tensors may come in any
   // order, each in any number of pieces.
@@ -73,8 +74,18 @@ class SafetensorsWriter {
   void finish();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // The bytes of a tensor that are still to be written, counted from the end of the header.
+  struct Remainder {
+    const StoredDtype* dtype = nullptr;
+    int64_t next = 0;
+    int64_t end = 0;
+  };
+
+  Remainder& remainder_of(std::string_view name);
+
+  OutputFile file_;
+  int64_t data_start_ = 0;
+  std::map<std::string, Remainder, std::less<>> remainders_;
 };
 
 }  // namespace rankscope::checkpoint

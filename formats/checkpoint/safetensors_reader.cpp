@@ -7,10 +7,8 @@
 #include <stdexcept>
 #include <tuple>
 
-#include "formats/base/mapped_file.h"
 #include "formats/base/terminal.h"
 #include "formats/checkpoint/safetensors.h"
-#include "formats/checkpoint/stored_dtype.h"
 
 namespace rankscope::checkpoint {
 namespace {
@@ -141,17 +139,8 @@ Slice resolve(Slice slice, int64_t rows, int64_t columns) {
   return slice;
 }
 
-struct SafetensorsReader::State {
-  fs::path path;
-  text::MappedFile file{path};
-  std::vector<TensorSpec> tensors;
-  std::vector<const char*> data;  // of each tensor
-  std::map<std::string, std::string> metadata;
-};
-
-SafetensorsReader::SafetensorsReader(const fs::path& path)
-    : state_(std::make_unique<State>(State{.path = path})) {
-  const std::string_view file = state_->file.bytes();
+SafetensorsReader::SafetensorsReader(const fs::path& path) : path_(path), file_(path) {
+  const std::string_view file = file_.bytes();
   const std::string_view header = find_header(path, file);
   const std::string_view data = file.substr(sizeof(uint64_t) + header.size());
   dom::parser parser;
@@ -162,7 +151,7 @@ SafetensorsReader::SafetensorsReader(const fs::path& path)
   std::vector<Entry> entries;
   for (const auto [name, value] : object) {
     if (name == "__metadata__") {
-      state_->metadata = parse_metadata(path, value);
+      metadata_ = parse_metadata(path, value);
     } else {
       entries.push_back(parse_entry(path, name, value));
     }
@@ -174,19 +163,9 @@ SafetensorsReader::SafetensorsReader(const fs::path& path)
     if (!tensors().empty() && tensors().back().name == entry.spec.name) {
       refuse(path, fmt::format("tensor {} appears twice", text::excerpt(entry.spec.name, 120)));
     }
-    state_->data.push_back(data.data() + entry.begin);
-    state_->tensors.push_back(std::move(entry.spec));
+    data_.push_back(data.data() + entry.begin);
+    tensors_.push_back(std::move(entry.spec));
   }
-}
-
-SafetensorsReader::SafetensorsReader(SafetensorsReader&&) noexcept = default;
-SafetensorsReader& SafetensorsReader::operator=(SafetensorsReader&&) noexcept = default;
-SafetensorsReader::~SafetensorsReader() = default;
-
-const fs::path& SafetensorsReader::path() const { return state_->path; }
-const std::vector<TensorSpec>& SafetensorsReader::tensors() const { return state_->tensors; }
-const std::map<std::string, std::string>& SafetensorsReader::metadata() const {
-  return state_->metadata;
 }
 
 const TensorSpec* SafetensorsReader::find(std::string_view name) const {
@@ -211,7 +190,7 @@ void SafetensorsReader::read(std::string_view name, const Slice& slice,
                                             part.rows, part.columns, name, out.size()));
   }
   if (out.empty()) return;
-  const char* data = state_->data[spec - tensors().data()];
+  const char* data = data_[spec - tensors().data()];
   for (int64_t row = 0; row < part.rows; ++row) {
     dtype.widen(data + ((part.first_row + row) * columns + part.first_column) * dtype.bytes,
                 out.subspan(row * part.columns, part.columns));

@@ -1,13 +1,13 @@
 #include "formats/dataset/dataset.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 #include <utility>
 
-#include "formats/base/letters.h"
 #include "formats/dataset/readers.h"
 
 namespace rankscope::dataset {
@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view multi_keys[] = {"input_ids", "labels", "attention_mask"};
 
 bool is_json_name(const fs::path& path) {
-  const std::string extension = text::lower_case(path.extension().native());
+  const std::string extension = absl::AsciiStrToLower(path.extension().native());
   return extension == ".jsonl" || extension == ".json" || extension == ".ndjson";
 }
 
@@ -26,7 +26,7 @@ bool is_json_name(const fs::path& path) {
 bool looks_like_json(std::string_view text) {
   std::string start;
   for (const char c : text.substr(0, 4096)) {
-    if (std::isspace(static_cast<unsigned char>(c)) == 0) start += c;
+    if (!absl::ascii_isspace(c)) start += c;
   }
   return start.starts_with("{\"") || start.starts_with("[{\"");
 }
@@ -54,13 +54,11 @@ std::string list_datasets(const fs::path& folder, const std::string& start) {
     if (is_json_name(name) || name.extension() == ".txt") names.insert(folder / name);
     if (names.size() > most) names.erase(std::prev(names.end()));
   }
-  std::string list;
-  for (const auto& name : names) list += (list.empty() ? "" : ", ") + name;
-  return list;
+  return absl::StrJoin(names, ", ");
 }
 
 std::unique_ptr<Dataset> open_text_format(const fs::path& path) {
-  const std::string extension = text::lower_case(path.extension().native());
+  const std::string extension = absl::AsciiStrToLower(path.extension().native());
   if (extension == ".csv" || extension == ".tsv") {
     text::refuse(path,
                  "tables are not supported; convert it to JSON Lines, or name it .txt to train on "

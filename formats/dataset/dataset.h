@@ -27,7 +27,7 @@ struct IdRange {
 };
 
 // Sequences of token ids, numbered from 0 as the file stores them. Ids are returned as stored and
-// never checked against a vocabulary: the trainer has to meet a bad id to record it.
+// never checked against a vocabulary: a bad id must reach the trainer, which records it.
 // An object serves one thread at a time.
 class Dataset {
  public:

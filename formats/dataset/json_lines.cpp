@@ -16,12 +16,13 @@ constexpr size_t max_record_bytes = size_t{64} << 20;
 constexpr size_t bytes_between_releases = size_t{16} << 20;
 constexpr size_t npos = std::string_view::npos;
 
-// A mark in the middle comes of joining files with cat.
+// Also skips byte order marks, which joining files with cat leaves in the middle.
 size_t skip_blanks(std::string_view text, size_t at) {
+  constexpr std::string_view mark = "\xef\xbb\xbf";
   while (true) {
     at = std::min(text.find_first_not_of(" \t\n", at), text.size());
-    if (!text.substr(at).starts_with(text::utf8_byte_order_mark)) return at;
-    at += text::utf8_byte_order_mark.size();
+    if (!text.substr(at).starts_with(mark)) return at;
+    at += mark.size();
   }
 }
 

@@ -11,7 +11,6 @@
 
 #include "formats/base/letters.h"
 #include "formats/base/terminal.h"
-#include "formats/base/utf8.h"
 #include "formats/dataset/readers.h"
 
 namespace rankscope::dataset {
@@ -25,8 +24,8 @@ constexpr std::array<std::string_view, key_count> key_names = {
     "input_ids", "labels", "attention_mask", "position_ids", "text"};
 using Fields = std::array<std::optional<dom::element>, key_count>;
 
-// Other trainers act on these keys. Passing over one would train on something else than the user
-// means, unless the record also has the key that says the same to us.
+// Other trainers act on these keys. Ignoring one would change what is trained on, so each is
+// refused unless the record also has its replacement.
 struct ForeignKey {
   std::string_view name;
   Key replacement;
@@ -138,10 +137,6 @@ std::vector<Document> split_at_position_zero(const std::vector<Document>& docume
 
 // simdjson names no place, so this looks for the mistakes that people make.
 std::string explain_syntax_error(std::string_view json, simdjson::error_code error) {
-  if (error == simdjson::UTF8_ERROR) {
-    while (const size_t bytes = text::first_code_point(json).bytes) json.remove_prefix(bytes);
-    return fmt::format("invalid UTF-8 at `{}`; save the file as UTF-8", text::excerpt(json, 20));
-  }
   if (error == simdjson::DEPTH_ERROR) return "it is nested deeper than the limit of 1,024 levels";
   if (json.starts_with("{'")) {
     return "this is Python's notation, not JSON; write each line with json.dumps";

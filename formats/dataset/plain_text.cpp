@@ -1,4 +1,8 @@
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "formats/dataset/readers.h"
@@ -9,19 +13,12 @@ namespace {
 // A paragraph has no final newline, so it is the same whether or not the file ends in one.
 std::vector<std::string_view> split_at_blank_lines(std::string_view text) {
   std::vector<std::string_view> paragraphs;
-  size_t start = std::string_view::npos;
-  for (size_t at = 0; at < text.size();) {
-    const size_t end = std::min(text.find('\n', at), text.size());
-    if (text.substr(at, end - at).find_first_not_of(" \t\f\v") == std::string_view::npos) {
-      start = std::string_view::npos;
-    } else {
-      if (start == std::string_view::npos) {
-        start = at;
-        paragraphs.emplace_back();
-      }
-      paragraphs.back() = text.substr(start, end - start);
-    }
-    at = end + 1;
+  bool after_blank = true;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    const bool blank = absl::StripAsciiWhitespace(line).empty();
+    if (!blank && after_blank) paragraphs.push_back(line);
+    if (!blank) paragraphs.back() = {paragraphs.back().begin(), line.end()};
+    after_blank = blank;
   }
   return paragraphs;
 }

@@ -38,5 +38,5 @@ rankscope_precompile(rankscope_trace_reader)
 
 add_library(rankscope_trace_archive STATIC archive.cpp)
 target_link_libraries(rankscope_trace_archive
-  PUBLIC rankscope_settings
-  PRIVATE rankscope_trace_container fmt::fmt ZLIB::ZLIB)
+  PUBLIC rankscope_streams
+  PRIVATE rankscope_trace_container fmt::fmt LibArchive::LibArchive)

@@ -47,7 +47,7 @@ std::unique_ptr<dataset::Dataset> open_training_data(const std::string& path) {
 }
 
 DataLoader::DataLoader(std::unique_ptr<dataset::Dataset> data, const BatchPlan& plan)
-    : data_(std::move(data)), plan_(checked(plan)), packer_(*data_, plan.seq_length) {}
+    : data_(std::move(data)), plan_(checked(plan)), packs_(*data_, plan.seq_length) {}
 
 int64_t DataLoader::microbatch_count() const {
   return plan_.global_batch_size / (plan_.micro_batch_size * plan_.dp);
@@ -56,10 +56,10 @@ int64_t DataLoader::microbatch_count() const {
 Microbatch DataLoader::microbatch(int64_t step, int64_t index) {
   if (index < 0 || index >= microbatch_count()) throw std::out_of_range("no such microbatch");
   const int64_t first_sample = (index * plan_.dp + plan_.dp_rank) * plan_.micro_batch_size;
-  std::vector<Pack> packs;
+  std::vector<dataset::Pack> packs;
   packs.reserve(plan_.micro_batch_size);
   for (int64_t i = 0; i < plan_.micro_batch_size; ++i) {
-    packs.push_back(packer_.pack(step * plan_.global_batch_size + first_sample + i));
+    packs.push_back(packs_.pack(step * plan_.global_batch_size + first_sample + i));
   }
   return lay_out(packs, first_sample, plan_.seq_length, plan_.split);
 }
@@ -67,7 +67,7 @@ Microbatch DataLoader::microbatch(int64_t step, int64_t index) {
 int64_t DataLoader::counted_tokens(int64_t step) {
   int64_t counted = 0;
   for (int64_t sample = 0; sample < plan_.global_batch_size; ++sample) {
-    const Pack pack = packer_.pack(step * plan_.global_batch_size + sample);
+    const dataset::Pack pack = packs_.pack(step * plan_.global_batch_size + sample);
     counted += std::ssize(pack.labels) - std::ranges::count(pack.labels, dataset::ignored_label);
   }
   return counted;

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "formats/dataset/dataset.h"
+#include "formats/dataset/packer.h"
 #include "runtime/data/microbatch.h"
-#include "runtime/data/packer.h"
 
 namespace rankscope::runtime {
 
@@ -43,7 +43,7 @@ class DataLoader {
  private:
   std::unique_ptr<dataset::Dataset> data_;
   BatchPlan plan_;
-  Packer packer_;
+  dataset::PackReader packs_;
 };
 
 }  // namespace rankscope::runtime

@@ -18,21 +18,17 @@ struct Chunk {
   int64_t real = 0;
 };
 
-// Rank r holds chunks r and 2 * cp - 1 - r of each sequence, which evens out causal attention.
 std::vector<Chunk> chunks_of(const Microbatch& batch, int cp, int cp_rank) {
+  const dataset::CpSplit split{cp};
   std::vector<Chunk> chunks;
   for (size_t i = 0; i < batch.documents.size(); ++i) {
-    const auto add = [&](int64_t first, int64_t length) {
-      const int64_t real = std::clamp<int64_t>(batch.documents[i].length - first, 0, length);
-      chunks.push_back({i, first, length, real});
-    };
-    const int64_t padded = batch.cu_seqlens_padded[i + 1] - batch.cu_seqlens_padded[i];
-    if (cp == 1) {
-      add(0, padded);
-    } else {
-      const int64_t length = padded / (2 * int64_t{cp});
-      add(cp_rank * length, length);
-      add(padded - (cp_rank + 1) * length, length);
+    const int64_t length =
+        (batch.cu_seqlens_padded[i + 1] - batch.cu_seqlens_padded[i]) / split.chunks();
+    for (int64_t chunk = 0; chunk < split.chunks(); ++chunk) {
+      if (split.rank_of(chunk) != cp_rank) continue;
+      const int64_t real =
+          std::clamp<int64_t>(batch.documents[i].length - chunk * length, 0, length);
+      chunks.push_back({i, chunk * length, length, real});
     }
   }
   return chunks;
@@ -50,24 +46,23 @@ void append_keys(std::vector<KeyRange>& keys, int64_t start, int64_t length) {
   keys.push_back({start, length});
 }
 
-void add_sequences(Microbatch& batch, const Pack& pack, int64_t sample, int64_t seq_length) {
-  const TokenSplit& split = batch.split;
-  const int64_t multiple = split.sp * (split.cp > 1 ? 2 * int64_t{split.cp} : 1);
-  const auto round_up = [&](int64_t rows) { return (rows + multiple - 1) / multiple * multiple; };
-  const int64_t least_end = batch.cu_seqlens_padded.back() + round_up(seq_length);
+void add_sequences(Microbatch& batch, const dataset::Pack& pack, int64_t sample,
+                   int64_t seq_length) {
+  const dataset::CpSplit split{batch.split.cp, batch.split.sp};
+  const int64_t least_end = batch.cu_seqlens_padded.back() + split.padded(seq_length);
   int64_t position = 0;
-  for (const Piece& piece : pack.pieces) {
+  for (const dataset::DocumentPart& part : pack.parts) {
     const int64_t start = batch.cu_seqlens_padded.back();
-    int64_t end = start + round_up(piece.length);
-    if (&piece == &pack.pieces.back()) end = std::max(end, least_end);
+    int64_t end = start + split.padded(part.length);
+    if (&part == &pack.parts.back()) end = std::max(end, least_end);
     if (end > std::numeric_limits<int32_t>::max()) {
       throw InputError("a padded microbatch has 2^31 tokens or more; lower --micro-batch-size");
     }
-    batch.documents.push_back({sample, position, piece.length, piece.sequence, piece.offset});
-    batch.cu_seqlens.push_back(batch.cu_seqlens.back() + static_cast<int32_t>(piece.length));
+    batch.documents.push_back({sample, position, part.length, part.sequence, part.offset});
+    batch.cu_seqlens.push_back(batch.cu_seqlens.back() + static_cast<int32_t>(part.length));
     batch.cu_seqlens_padded.push_back(static_cast<int32_t>(end));
     batch.max_seqlen_padded = std::max(batch.max_seqlen_padded, static_cast<int32_t>(end - start));
-    position += piece.length;
+    position += part.length;
   }
 }
 
@@ -120,7 +115,7 @@ DatasetPosition Microbatch::label_origin(int64_t key) const {
   return {sequence, offset + 1};
 }
 
-Microbatch lay_out(std::span<const Pack> packs, int64_t first_sample, int64_t seq_length,
+Microbatch lay_out(std::span<const dataset::Pack> packs, int64_t first_sample, int64_t seq_length,
                    const TokenSplit& split) {
   Microbatch batch{.cu_seqlens = {0}, .cu_seqlens_padded = {0}, .split = split};
   for (int64_t i = 0; i < std::ssize(packs); ++i) {
@@ -128,7 +123,7 @@ Microbatch lay_out(std::span<const Pack> packs, int64_t first_sample, int64_t se
   }
   for (const Chunk& chunk : chunks_of(batch, split.cp, split.cp_rank)) {
     const DocumentRow& document = batch.documents[chunk.sequence];
-    const Pack& pack = packs[document.sample - first_sample];
+    const dataset::Pack& pack = packs[document.sample - first_sample];
     for (int64_t i = 0; i < chunk.length; ++i) {
       const int64_t position = document.first_position + chunk.first + i;
       const int64_t label = i < chunk.real ? pack.labels[position] : dataset::ignored_label;

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/data/packer.h"
+#include "formats/dataset/packer.h"
 
 namespace rankscope::runtime {
 
@@ -54,7 +54,7 @@ struct DatasetPosition {
   bool operator==(const DatasetPosition&) const = default;
 };
 
-// Each piece of a pack is one attention sequence, padded at its end to a multiple of sp (times
+// Each part of a pack is one attention sequence, padded at its end to a multiple of sp (times
 // 2 * cp if cp > 1). A pack still shorter than seq_length is filled up within its last sequence.
 // So the number of rows varies between microbatches, but it is equal on all CP ranks and a
 // multiple of sp.
@@ -88,7 +88,7 @@ struct Microbatch {
 };
 
 // `packs` are samples first_sample, first_sample + 1... of the global batch.
-Microbatch lay_out(std::span<const Pack> packs, int64_t first_sample, int64_t seq_length,
+Microbatch lay_out(std::span<const dataset::Pack> packs, int64_t first_sample, int64_t seq_length,
                    const TokenSplit& split);
 
 }  // namespace rankscope::runtime

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "formats/base/input_error.h"
+#include "formats/base/input_stream.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
 #include "formats/trace/segment_scanner.h"
@@ -11,7 +12,6 @@
 #include "tests/fuzz/target.h"
 #include "tests/fuzz/traces.h"
 #include "tests/support/files.h"
-#include "viewer/import/input.h"
 
 namespace rankscope::fuzz {
 namespace {
@@ -98,14 +98,14 @@ Inputs make_seeds(const fs::path& folder) {
   const auto in = [](Mode mode, std::string_view bytes) {
     return test::bytes_of(mode).append(bytes);
   };
-  // zlib also reads a tar file that is not compressed.
+  // A bundle that is not compressed is read too.
   return {in(as_it_is, test::read_file(segment)),
           in(with_checksums, test::read_file(segment)),
           in(with_sizes, plain),
           in(with_sizes, plain).append(next_file).append(plain),
           in(restarted, plain).append(next_file).append(plain),
           in(bundle, test::read_file(folder / "bundle")),
-          in(bundle, imports::Input(folder / "bundle").read())};
+          in(bundle, InputStream(folder / "bundle").read())};
 }
 
 }  // namespace

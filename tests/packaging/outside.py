@@ -50,8 +50,8 @@ def check_the_licences(prefix):
     assert (folder / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
     listing = (folder / "THIRD-PARTY").read_text().partition("\n\n")[2]
     names = [line.split()[0] for line in listing.splitlines()]
-    # A shared library, a static one, and two that are only headers.
-    for part in ("protobuf", "zstd", "xxhash", "cli11"):
+    # Shared libraries, a static one, and two that are only headers.
+    for part in ("protobuf", "libarchive", "simdutf", "abseil", "tbb", "zstd", "xxhash", "cli11"):
         assert any(part in name for name in names), listing
     assert not re.search("gtest|text not found", listing), listing
     for name in names:

@@ -24,12 +24,14 @@ def outside_the_checkout():
 
 
 class Installation:
-    def __init__(self, folder, *source):
+    def __init__(self, folder, *source, **variables):
         self.folder = folder
         self.bin = folder / "an env/bin"
         venv.create(self.bin.parent, system_site_packages=True, symlinks=True)
         pip = [self.bin / "python", "-m", "pip", "install", "--no-compile", "--verbose"]
-        subprocess.run([*pip, *source], env=outside_the_checkout(), cwd=folder, check=True)
+        subprocess.run(
+            [*pip, *source], env=outside_the_checkout() | variables, cwd=folder, check=True
+        )
         (self.package,) = self.bin.parent.glob("lib/python*/site-packages/rankscope")
         shutil.copy(Path(__file__).with_name("job.py"), folder)
 
@@ -71,8 +73,12 @@ def wheel(tmp_path_factory):
 def installed(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "git":
-        # Builds the last commit, with the system's compiler and packages.
-        return Installation(folder, f"git+{ROOT.as_uri()}")
+        # Builds the last commit as docs/install.md says: with the system's compiler and packages,
+        # and two from conda-forge.
+        create = ["micromamba", "create", "--yes", "--no-deps", "-c", "conda-forge"]
+        subprocess.run([*create, "-p", folder / "deps", "simdutf=8.2", "libabseil"], check=True)
+        options = f"-DCMAKE_PREFIX_PATH={folder / 'deps'}"
+        return Installation(folder, f"git+{ROOT.as_uri()}", CMAKE_ARGS=options)
     return Installation(folder, "--no-index", request.getfixturevalue("wheel"))
 
 

@@ -5,6 +5,7 @@ rankscope_add_test(analysis_test
 rankscope_add_test(collectives_test SOURCES model/collectives_test.cpp model/same_blame_test.cpp
   LIBRARIES rankscope_explain rankscope_import rankscope_logs rankscope)
 
+add_subdirectory(export)
 add_subdirectory(gui/data)
 add_subdirectory(profile)
 add_subdirectory(report)

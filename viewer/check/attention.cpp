@@ -106,9 +106,7 @@ backends::Problem problem_of(const PlannedJob& job) {
 }  // namespace
 
 std::string describe(const backends::Candidate& candidate) {
-  Words reasons;
-  for (const backends::Reason& reason : candidate.reasons) reasons.push_back(reason.text);
-  if (candidate.refused()) return "refused: " + shell::join(reasons, "; ");
+  if (candidate.refused()) return "refused: " + shell::join(candidate.reason_texts(), "; ");
   return candidate.conditions.empty() ? "available"
                                       : "needs " + shell::join(candidate.conditions, "; ");
 }

@@ -22,7 +22,7 @@ struct Checked {
   std::optional<Layout> layout;
   std::optional<Attention> attention;
 
-  [[nodiscard]] int gravity() const {
+  [[nodiscard]] int severity_rank() const {
     if (findings.failed()) return launch->depends_on.empty() ? 3 : 2;
     return findings.open.empty() ? 0 : 1;
   }
@@ -34,8 +34,8 @@ bool gives_layout(const Flags& flags) {
                         "data-parallel-size"});
 }
 
-// An unknown word among the flags could hold any of them. A variable that nothing sets holds none,
-// unless a script that could set it is missing, or the layout is and so probably belongs there.
+// An unknown word among the flags could hold any flag. A variable that nothing sets is taken as
+// empty only if every sourced script was read and the other flags give the layout.
 void check_loose_words(const PlannedJob& job, const shell::Script& script, Findings& findings) {
   Names unset;
   for (const shell::Unknown& word : job.flags.loose()) {
@@ -68,8 +68,8 @@ Checked check_launch(const Launch& launch, const shell::Script& script, const Re
   return checked;
 }
 
-// Of a debugging command and the real one, in branches on something unknown, either may be meant.
-void doubt_errors(Checked& checked) {
+// For a faulty command in a branch that may not be taken, when another branch has a sound one.
+void demote_errors(Checked& checked) {
   for (Finding& finding : checked.findings.list) {
     if (finding.severity == Severity::error) finding.severity = Severity::warning;
   }
@@ -85,8 +85,8 @@ Checked check_worst(const std::vector<Launch>& launches, const shell::Script& sc
   const bool has_alternative = std::ranges::any_of(all, [](const Checked& one) {
     return !one.launch->depends_on.empty() && !one.findings.failed();
   });
-  const auto worst = std::ranges::max_element(all, {}, &Checked::gravity);
-  if (worst->gravity() == 2 && has_alternative) doubt_errors(*worst);
+  const auto worst = std::ranges::max_element(all, {}, &Checked::severity_rank);
+  if (worst->severity_rank() == 2 && has_alternative) demote_errors(*worst);
   return std::move(*worst);
 }
 
@@ -163,7 +163,7 @@ void inherit_launch_sizes(const shell::Environment& environment, shell::Script& 
   }
 }
 
-// An error is only as sure as the guesses on the way to it.
+// An error is only `likely` if its command may not run, or a variable was assumed to be unset.
 void qualify(std::vector<Finding>& findings, const Launch& launch, const shell::Script& script) {
   for (Finding& finding : findings) {
     if (finding.severity != Severity::error || finding.kind != Kind::config) continue;

@@ -22,7 +22,7 @@ constexpr unsigned all = core | mindspeed;
 
 // A rule is broken when all its terms hold. A term is FLAG (it is on), FLAG=A|B (it has one of
 // these values), FLAG>1, or `experts`; ! before it turns it round.
-struct Rule {
+struct FlagRule {
   unsigned frameworks;
   std::string_view terms;
   std::string_view message;
@@ -30,7 +30,7 @@ struct Rule {
 
 // From Megatron-LM's validate_args, TransformerConfig and MoELayer, and from MindSpeed-LLM's
 // features.
-constexpr Rule rules[] = {
+constexpr FlagRule rules[] = {
     {all | bit(Framework::rankscope), "fp16 bf16", "--fp16 and --bf16 exclude each other"},
     {all, "experts tensor-model-parallel-size>1 !sequence-parallel",
      "training experts with TP above 1 needs --sequence-parallel"},
@@ -206,7 +206,7 @@ void check_connections(const PlannedJob& job, Findings& findings) {
 }  // namespace
 
 void check_combinations(const PlannedJob& job, Findings& findings) {
-  for (const Rule& rule : rules) {
+  for (const FlagRule& rule : rules) {
     if ((rule.frameworks & bit(job.framework)) == 0) continue;
     Truth broken;
     for (const std::string& term : shell::split(rule.terms))

@@ -19,7 +19,7 @@ using namespace analysis;
 
 constexpr int64_t largest_cp = 1 << 16;
 
-struct Source {
+struct DataPath {
   std::string path;
   bool typed = false;
 };
@@ -58,11 +58,11 @@ Words paths_of_blend(const Words& values, const std::string& flag, Findings& fin
   return paths;
 }
 
-std::vector<Source> sources_of(const Flags& flags, Findings& findings) {
+std::vector<DataPath> sources_of(const Flags& flags, Findings& findings) {
   constexpr const char* names[] = {"data-path",      "train-data-path", "valid-data-path",
                                    "test-data-path", "data-args-path",  "dataset"};
   const bool any_typed = std::ranges::any_of(names, [&](auto name) { return flags.typed(name); });
-  std::vector<Source> sources;
+  std::vector<DataPath> sources;
   Names seen;
   for (const std::string_view name : names) {
     if (!flags.has(name) || flags.typed(name) != any_typed) continue;
@@ -99,12 +99,12 @@ std::optional<Sharding> sharding_of(const PlannedJob& job, const dataset::Datase
   const bool swift_samples = job.is(Framework::swift) && !job.flags.on("packing");
   return Sharding{
       .length = *job.length.value,
-      .cp = *job.cp.value,
-      .multiple = 2 * *job.cp.value * (job.sequence_parallel ? *job.tp.value : 1),
+      .split = {.cp = *job.cp.value,
+                .sp = job.sequence_parallel ? *job.tp.value : 1,
+                .zigzag = !(mindspeed && job.ulysses)},
       .packs = !mindspeed && !swift_samples,
       .pads_to_length = !job.is(Framework::swift) &&
-                        !job.flags.has_any({"no-pad-to-seq-lengths", "variable-seq-lengths"}),
-      .zigzag = !(mindspeed && job.ulysses)};
+                        !job.flags.has_any({"no-pad-to-seq-lengths", "variable-seq-lengths"})};
 }
 
 class Reporter {
@@ -118,11 +118,11 @@ class Reporter {
         findings_(findings) {}
 
   void report(const Scan& scan) {
-    strays(scan.ids.outside, false, false, scan);
-    strays(scan.ids.in_padding, false, true, scan);
+    bad_ids(scan.ids.outside, false, false, scan);
+    bad_ids(scan.ids.in_padding, false, true, scan);
     // Labels are mostly copies of the ids.
-    if (scan.ids.outside.count == 0) strays(scan.labels.outside, true, false, scan);
-    if (scan.ids.in_padding.count == 0) strays(scan.labels.in_padding, true, true, scan);
+    if (scan.ids.outside.count == 0) bad_ids(scan.labels.outside, true, false, scan);
+    if (scan.ids.in_padding.count == 0) bad_ids(scan.labels.in_padding, true, true, scan);
     const bool nothing_counts = scan.uncounted.count + scan.empty.count == data_.sequence_count();
     samples(scan.uncounted, nothing_counts ? Severity::error : Severity::warning,
             "no counted token: every label is -100",
@@ -144,7 +144,7 @@ class Reporter {
     return finding;
   }
 
-  void strays(const Occurrences& found, bool labels, bool in_padding, const Scan& scan) {
+  void bad_ids(const Occurrences& found, bool labels, bool in_padding, const Scan& scan) {
     if (found.count == 0) return;
     const Vocabulary& vocabulary = job_.vocabulary;
     const char* noun = labels ? "label" : "token id";
@@ -232,7 +232,7 @@ class Reporter {
 };
 
 // Null, with the reason in `unread` or `findings`, if there are no tokens to check.
-std::unique_ptr<dataset::Dataset> open_source(const Source& source, Words& unread,
+std::unique_ptr<dataset::Dataset> open_source(const DataPath& source, Words& unread,
                                               Findings& findings) {
   if (!source.typed && (!shell::is_known(source.path) || !is_here(source.path))) {
     unread.push_back(shell::readable(source.path) +
@@ -268,7 +268,7 @@ std::vector<DataSummary> check_data(const PlannedJob& job, const Progress& progr
   const Vocabulary& vocabulary = job.vocabulary;
   std::vector<DataSummary> summaries;
   Words unread;
-  for (const Source& source : sources_of(job.flags, findings)) {
+  for (const DataPath& source : sources_of(job.flags, findings)) {
     if (progress) progress(source.path, 0);
     const auto data = open_source(source, unread, findings);
     if (!data) continue;

@@ -13,7 +13,7 @@ struct DataSummary {
   int64_t sequences = 0;
   int64_t tokens = 0;
   int64_t largest_id = 0;
-  bool has_stray_ids = false;
+  bool has_bad_ids = false;
 };
 
 // The path, and the part of it that is done, from 0 to 1.

@@ -1,9 +1,8 @@
 #include "viewer/check/flags.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <algorithm>
-#include <cctype>
-
-#include "formats/base/letters.h"
 
 namespace rankscope::check {
 namespace {
@@ -24,10 +23,10 @@ constexpr std::pair<std::string_view, std::string_view> aliases[] = {
     {"num-moe-experts", "num-experts"},
     {"max-length", "seq-length"}};
 
-// After a flag without a value yet, only its name tells $EXTRA_ARGS from $TP.
+// An unknown word after a flag is its value, unless it is named like $EXTRA_ARGS.
 bool may_hold_flags(const shell::Unknown& unknown) {
   return std::ranges::any_of(unknown.names, [](const std::string& name) {
-    const std::string lower = text::lower_case(name);
+    const std::string lower = absl::AsciiStrToLower(name);
     constexpr std::string_view endings[] = {"args", "opts", "options", "option", "flags", "params"};
     return std::ranges::any_of(endings, [&](auto ending) { return lower.ends_with(ending); });
   });
@@ -96,8 +95,7 @@ void Flags::add(const Words& words, bool typed) {
     } else if (shell::is_only_marks(word) &&
                (current == nullptr || may_hold_flags(unknown) ||
                 (is_switch(current->spelling) && !underscores_) ||
-                (!current->values.empty() &&
-                 current->spelling.find("data") == std::string::npos))) {
+                (!current->values.empty() && !absl::StrContains(current->spelling, "data")))) {
       loose_.push_back(unknown);
     } else if (current != nullptr) {
       current->values.push_back(word);
@@ -127,7 +125,7 @@ bool Flags::typed(std::string_view name) const { return has(name) && find(name)-
 
 bool Flags::on(std::string_view name) const {
   if (find(name) == nullptr || !find(name)->depends_on.empty()) return false;
-  const std::string value = text::lower_case(text(name));
+  const std::string value = absl::AsciiStrToLower(text(name));
   return value != "false" && value != "0" && value != "no" && value != "none";
 }
 

@@ -41,10 +41,10 @@ class Scanner {
   Scan result;
 
  private:
-  void classify(Strays& strays, int64_t sequence, int64_t position, int64_t value) const {
+  void classify(BadIds& bad_ids, int64_t sequence, int64_t position, int64_t value) const {
     if (value >= 0 && value < settings_.vocabulary) return;
     const bool in_padding = value >= 0 && value < settings_.padded_vocabulary;
-    (in_padding ? strays.in_padding : strays.outside).add(sequence, position, value);
+    (in_padding ? bad_ids.in_padding : bad_ids.outside).add(sequence, position, value);
   }
 
   const dataset::Dataset& data_;

@@ -22,7 +22,7 @@ struct Occurrences {
   int64_t latest_sequence_ = -1;
 };
 
-struct Strays {
+struct BadIds {
   Occurrences outside;  // negative, or beyond the padded vocabulary
   Occurrences in_padding;
 };
@@ -30,8 +30,8 @@ struct Strays {
 struct Scan {
   int64_t tokens = 0;
   int64_t largest_id = 0;
-  Strays ids;
-  Strays labels;
+  BadIds ids;
+  BadIds labels;
   Occurrences empty;      // sequences of no tokens
   Occurrences uncounted;  // sequences whose labels are all ignored
   Occurrences cut_off;    // sequences whose first counted label lies beyond the length

@@ -8,49 +8,40 @@ namespace {
 constexpr size_t most_examples = 20;
 constexpr int64_t labels_at_once = 1024;
 
-int64_t round_up(int64_t count, int64_t multiple) {
-  return (count + multiple - 1) / multiple * multiple;
-}
-
 }  // namespace
 
 void ShardCounter::add(int64_t sequence) {
-  if (!sharding_.packs) {
-    const int64_t length = std::min(data_.length(sequence), sharding_.length);
-    if (length > 0) add_piece({sequence, 0, length, length - 1});
+  if (sharding_.packs) {
+    packer_.add(sequence, 0, [this](const dataset::DocumentPart& part, bool starts_pack) {
+      add_part(part, starts_pack);
+      return true;
+    });
+  } else if (const int64_t length = std::min(data_.length(sequence), sharding_.length);
+             length > 0) {
+    add_part({sequence, 0, length}, true);
     close_pack();
-    return;
-  }
-  for (const dataset::Document& document : data_.documents(sequence)) {
-    for (int64_t done = 0; done < document.length;) {
-      const int64_t left = document.length - done;
-      const int64_t room = sharding_.length - pack_.tokens;
-      if (room == 0 || (left > room && data_.has_labels())) close_pack();
-      const int64_t length = std::min(left, sharding_.length - pack_.tokens);
-      add_piece({sequence, document.offset + done, length, length == left ? length - 1 : length});
-      done += length;
-    }
   }
 }
 
-void ShardCounter::add_piece(const Piece& piece) {
+void ShardCounter::add_part(const dataset::DocumentPart& part, bool starts_pack) {
+  if (starts_pack) close_pack();
   if (last_) place(*last_, 0);
-  if (!last_) pack_.sequence = piece.sequence;
-  last_ = piece;
-  pack_.tokens += piece.length;
+  if (!last_) pack_.sequence = part.sequence;
+  last_ = part;
+  pack_.tokens += part.length;
 }
 
-void ShardCounter::place(const Piece& piece, int64_t least_rows) {
-  const int64_t rows = std::max(round_up(piece.length, sharding_.multiple), least_rows);
-  const int64_t chunks = sharding_.zigzag ? 2 * sharding_.cp : sharding_.cp;
-  const int64_t size = rows / chunks;
-  for (int64_t chunk = 0; chunk < chunks && chunk * size < piece.predicted; ++chunk) {
-    const int64_t rank = chunk < sharding_.cp ? chunk : chunks - 1 - chunk;
+void ShardCounter::place(const dataset::DocumentPart& part, int64_t least_rows) {
+  const dataset::CpSplit& split = sharding_.split;
+  const int64_t rows = std::max(split.padded(part.length), least_rows);
+  const int64_t size = rows / split.chunks();
+  for (int64_t chunk = 0; chunk * size < part.predicted(); ++chunk) {
+    const int64_t rank = split.rank_of(chunk);
     // A row counts if the token after it has a label.
-    const int64_t first = piece.offset + 1;
+    const int64_t first = part.offset + 1;
     counted_[rank] =
-        counted_[rank] || any_counted(piece.sequence, first + chunk * size,
-                                      first + std::min((chunk + 1) * size, piece.predicted));
+        counted_[rank] || any_counted(part.sequence, first + chunk * size,
+                                      first + std::min((chunk + 1) * size, part.predicted()));
   }
   rows_ += rows;
 }
@@ -67,17 +58,16 @@ bool ShardCounter::any_counted(int64_t sequence, int64_t first, int64_t end) {
 
 void ShardCounter::close_pack() {
   if (!last_) return;
-  place(*last_,
-        sharding_.pads_to_length ? round_up(sharding_.length, sharding_.multiple) - rows_ : 0);
-  for (int64_t rank = 0; rank < sharding_.cp; ++rank) {
+  place(*last_, sharding_.pads_to_length ? sharding_.split.padded(sharding_.length) - rows_ : 0);
+  for (int64_t rank = 0; rank < sharding_.split.cp; ++rank) {
     if (!counted_[rank]) pack_.cp_ranks.push_back(rank);
   }
-  if (!pack_.cp_ranks.empty() && std::ssize(pack_.cp_ranks) < sharding_.cp) {
+  if (!pack_.cp_ranks.empty() && std::ssize(pack_.cp_ranks) < sharding_.split.cp) {
     ++result_.affected;
     if (result_.examples.size() < most_examples) result_.examples.push_back(pack_);
   }
   pack_ = {.pack = ++result_.packs};
-  counted_.assign(sharding_.cp, false);
+  counted_.assign(sharding_.split.cp, false);
   rows_ = 0;
   last_.reset();
 }

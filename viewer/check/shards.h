@@ -5,19 +5,17 @@
 #include <optional>
 #include <vector>
 
-#include "formats/dataset/dataset.h"
+#include "formats/dataset/packer.h"
 
 namespace rankscope::check {
 
 struct Sharding {
   int64_t length = 0;  // of a pack
-  int64_t cp = 1;
-  int64_t multiple = 1;  // each sequence is padded to a multiple of this
+  dataset::CpSplit split;
   // Documents are packed in order and split one by one, as docs/data.md describes. Otherwise each
   // stored sequence is one sample, cut off at `length`, and split as a whole.
   bool packs = true;
   bool pads_to_length = true;
-  bool zigzag = true;  // otherwise each rank takes one consecutive part
 };
 
 struct EmptyShards {
@@ -35,32 +33,30 @@ struct EmptyShards {
 class ShardCounter {
  public:
   ShardCounter(const dataset::Dataset& data, const Sharding& sharding)
-      : data_(data), sharding_(sharding), counted_(sharding.cp) {}
+      : data_(data),
+        sharding_(sharding),
+        packer_(data, sharding.length),
+        counted_(sharding.split.cp) {}
 
   // In order.
   void add(int64_t sequence);
   EmptyShards finish();
 
  private:
-  struct Piece {
-    int64_t sequence = 0;
-    int64_t offset = 0;
-    int64_t length = 0;
-    int64_t predicted = 0;  // how many of its tokens have one after them
-  };
-
-  void add_piece(const Piece& piece);
-  void place(const Piece& piece, int64_t least_rows);
+  void add_part(const dataset::DocumentPart& part, bool starts_pack);
+  void place(const dataset::DocumentPart& part, int64_t least_rows);
   bool any_counted(int64_t sequence, int64_t first, int64_t end);
   void close_pack();
 
   const dataset::Dataset& data_;
   Sharding sharding_;
+  dataset::Packer packer_;
   EmptyShards result_;
   EmptyShards::Example pack_;
   std::vector<bool> counted_;  // for each CP rank
   int64_t rows_ = 0;
-  std::optional<Piece> last_;  // not placed yet, since a pack's last piece takes its padding
+  // Not placed yet, since a pack's last part takes its padding.
+  std::optional<dataset::DocumentPart> last_;
   std::vector<int64_t> labels_;
 };
 

@@ -19,7 +19,7 @@ std::optional<SmallRun> plan_small_run(const PlannedJob& job, const Layout& layo
   const int64_t pp = layout.size("pp");
   const int64_t ep = layout.size("ep");
   int64_t dp = layout.size("dp");
-  // Further replicas show nothing new. EP may need some.
+  // Two DP replicas are enough, unless EP needs more ranks.
   if (layout.world > comfortable_world)
     dp = std::min(dp, std::max<int64_t>(ep / std::gcd(ep, tp * cp), 2));
   if (tp * cp * pp * dp > largest_world) return {};
@@ -57,9 +57,9 @@ std::optional<SmallRun> plan_small_run(const PlannedJob& job, const Layout& layo
   if (job.flags.text("recompute-granularity") == "full") command += " --recompute-granularity full";
   if (const auto vocabulary = job.vocabulary.size.value;
       !data.empty() && vocabulary && *vocabulary <= largest_vocabulary) {
-    const auto stray = std::ranges::find_if(data, &DataSummary::has_stray_ids);
+    const auto faulty = std::ranges::find_if(data, &DataSummary::has_bad_ids);
     command += fmt::format(" --vocab-size {} --data-path {}", *vocabulary,
-                           text::shell_word((stray == data.end() ? data[0] : *stray).path));
+                           text::shell_word((faulty == data.end() ? data[0] : *faulty).path));
   }
 
   Words differences;

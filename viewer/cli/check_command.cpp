@@ -1,5 +1,6 @@
 #include "viewer/cli/check_command.h"
 
+#include <absl/strings/str_split.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -83,12 +84,9 @@ bool is_script(const std::string& word, const check::Words& flags) {
 
 check::shell::Environment own_environment() {
   check::shell::Environment environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const size_t sign = text.find('=');
-    if (sign != std::string_view::npos)
-      environment.emplace(text.substr(0, sign), text.substr(sign + 1));
-  }
+  for (char** entry = environ; *entry != nullptr; ++entry)
+    environment.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
   return environment;
 }
 

@@ -7,6 +7,7 @@ namespace rankscope::cli {
 namespace {
 
 using report::Json;
+using report::or_null;
 
 Json json_of(const check::Layout& layout, bool sequence_parallel) {
   Json json = {{"world_size", layout.world}};
@@ -25,15 +26,12 @@ Json json_of(const check::Layout& layout, bool sequence_parallel) {
 Json json_of(const check::Attention& attention) {
   Json candidates = Json::array();
   for (const backends::Candidate& candidate : attention.selection.candidates) {
-    check::Words reasons;
-    for (const backends::Reason& reason : candidate.reasons) reasons.push_back(reason.text);
-    candidates.push_back(
-        {{"name", candidate.name}, {"reasons", reasons}, {"conditions", candidate.conditions}});
+    candidates.push_back({{"name", candidate.name},
+                          {"reasons", candidate.reason_texts()},
+                          {"conditions", candidate.conditions}});
   }
   return {{"problem", attention.problem}, {"candidates", candidates}};
 }
-
-Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace
 

@@ -1,3 +1,4 @@
+#include <absl/strings/str_join.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -22,7 +23,7 @@ std::string layout_text(const check::Result& result) {
   const auto grid = [&](std::initializer_list<const char*> axes) {
     check::Words parts;
     for (const char* axis : axes) parts.push_back(fmt::format("{} {}", axis, layout.size(axis)));
-    return check::shell::join(parts, " x ");
+    return absl::StrJoin(parts, " x ");
   };
   std::string text =
       fmt::format("{} = {}", counted(layout.world, "rank"), grid({"tp", "cp", "dp", "pp"}));
@@ -40,9 +41,7 @@ std::string members_text(const std::vector<int64_t>& members, const Axis& axis, 
   if (axis.stride == 1) return fmt::format("{}-{}", members.front(), members.back());
   if (members.size() > 4 && !verbose)
     return fmt::format("{},{},...,{}", members[0], members[1], members.back());
-  std::string text;
-  for (const int64_t rank : members) text += fmt::format("{}{}", text.empty() ? "" : ",", rank);
-  return text;
+  return absl::StrJoin(members, ",");
 }
 
 std::string map_text(const Layout& layout, const report::TextStyle& style) {

@@ -16,7 +16,7 @@
 #include "viewer/report/html.h"
 #include "viewer/report/json.h"
 #include "viewer/report/junit.h"
-#include "viewer/report/profile_text.h"
+#include "viewer/report/text.h"
 
 namespace rankscope::cli {
 namespace {

@@ -26,11 +26,32 @@ struct DiffArguments {
   std::string tolerances;
 };
 
+struct ImportArguments {
+  std::vector<std::string> paths;
+  std::string output;
+  bool overwrite = false;
+};
+
+struct ExportArguments {
+  std::string trace;
+  std::string format;
+  std::string output;
+  bool overwrite = false;
+  std::optional<int64_t> attempt;
+  std::optional<int64_t> rank;
+  std::optional<int64_t> step;
+  std::string site;
+  std::string tensor;
+  std::string table;
+};
+
 int run_info(const std::string& folder, const Output& output);
 int run_dump(const std::string& folder, const report::DumpFilter& filter);
 int run_explain(const std::vector<std::string>& paths, const Output& output);
 int run_diff(const DiffArguments& arguments, const Output& output);
 // `other` may be empty.
 int run_profile(const std::string& folder, const std::string& other, const Output& output);
+int run_import(const ImportArguments& arguments);
+int run_export(const ExportArguments& arguments);
 
 }  // namespace rankscope::cli

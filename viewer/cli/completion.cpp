@@ -1,5 +1,6 @@
 #include "viewer/cli/completion.h"
 
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 #include <re2/re2.h>
 #include <unistd.h>
@@ -7,7 +8,6 @@
 #include <algorithm>
 #include <cstdio>
 #include <memory>
-#include <sstream>
 
 namespace rankscope::cli {
 namespace {
@@ -72,11 +72,7 @@ std::string help_of(const std::string& command) {
 }
 
 Words split(const std::string& text) {
-  static const RE2 word("([^ ,|]+)");
-  Words words;
-  re2::StringPiece rest(text);
-  for (std::string found; RE2::FindAndConsume(&rest, word, &found);) words.push_back(found);
-  return words;
+  return absl::StrSplit(text, absl::ByAnyChar(" ,|"), absl::SkipEmpty());
 }
 
 // From `LEVEL:{events,full}` or `p2p|a2a`. Capitals, as in `NAME|PATH`, stand for any value.
@@ -96,12 +92,11 @@ std::vector<Argument> arguments_in(const std::string& help) {
       R"((?:.*?  +(.*)| ([A-Z][a-z]+ .*)|.*))");     // the description, which may follow closely
   static const RE2 more(R"( {21,}(.*))");
   std::vector<Argument> arguments;
-  std::istringstream lines(help);
   std::string names;
   std::string type;
   std::string text;
   std::string close;
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string& line : Words(absl::StrSplit(help, '\n'))) {
     if (RE2::FullMatch(line, row, &names, &type, &text, &close)) {
       arguments.push_back({names.starts_with('-') ? split(names) : Words{}, choices_in(type),
                            !type.empty(), text + close});

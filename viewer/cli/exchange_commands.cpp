@@ -1,7 +1,7 @@
-#include "viewer/cli/exchange_commands.h"
-
+// `rankscope import` and `rankscope export`.
 #include "formats/base/input_error.h"
-#include "formats/trace/archive.h"
+#include "formats/base/scratch_folder.h"
+#include "viewer/cli/commands.h"
 #include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
 #include "viewer/export/exports.h"
@@ -70,7 +70,7 @@ analysis::Run chosen_run(const trace::Reader& reader, std::optional<int64_t> att
 
 exports::Notes write_one_npy(const analysis::Run& run, const exports::Selection& selection,
                              const fs::path& file) {
-  const trace::ScratchFolder all(file.parent_path());
+  const ScratchFolder all(file.parent_path());
   exports::Notes notes = exports::write_npy(run, selection, all.path());
   std::vector<fs::path> arrays;
   for (const fs::path& path : fs::directory_iterator(all.path())) {
@@ -133,8 +133,8 @@ int run_export(const ExportArguments& arguments) {
                                   : chosen_run(trace.reader(), arguments.attempt);
 
   // Written beside its place and then moved, so that a failure leaves everything as it was.
-  const trace::ScratchFolder scratch(fs::is_directory(target) ? target
-                                                              : fs::absolute(target).parent_path());
+  const ScratchFolder scratch(fs::is_directory(target) ? target
+                                                       : fs::absolute(target).parent_path());
   const fs::path draft = folder ? scratch.path() : scratch.path() / target.filename();
   exports::Notes notes = write(run, arguments, folder, draft);
   if (folder) {

@@ -15,7 +15,6 @@
 #include "viewer/cli/check_command.h"
 #include "viewer/cli/commands.h"
 #include "viewer/cli/completion.h"
-#include "viewer/cli/exchange_commands.h"
 
 namespace rankscope::cli {
 namespace {
@@ -174,10 +173,9 @@ int run(std::span<char*> words) {
   CLI::App* explain = add_command("explain", "Name the root cause in one run",
                                   [&] { return run_explain(paths, output); });
   explain
-      ->add_option(
-          "PATH", paths,
-          "A trace, Flight Recorder dumps or a bundle; or logs: files, gzip, folders, or - "
-          "for standard input")
+      ->add_option("PATH", paths,
+                   "A trace, Flight Recorder dumps or a bundle; or logs: files, which may be "
+                   "compressed, folders, or - for standard input")
       ->required();
   add_examples(*explain, {"explain run", "explain slurm-4711.out",
                           "explain logs/ --html report.html", "explain /tmp/nccl_trace_rank_*"});

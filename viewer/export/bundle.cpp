@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "formats/base/scratch_folder.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/origin.h"
 #include "formats/trace/writer.h"
@@ -34,7 +35,7 @@ void copy_process(const trace::Reader& trace, size_t index, const std::string& v
     if (stream != trace::own_stream && scrubber.scrub(record)) writer.add(record, stream);
   });
   for (const trace::LostRecords& lost : process.lost) writer.lose(lost);
-  // Records that are gone must not pass for events that did not happen.
+  // Damage is carried over as lost records, or the missing events would look as if they never ran.
   trace::LostRecords damaged;
   damaged.set_cause(trace::LOSS_CAUSE_UPSTREAM);
   for (const trace::Damage& damage : trace.damage()) {
@@ -56,7 +57,7 @@ void copy_process(const trace::Reader& trace, size_t index, const std::string& v
 Notes write_bundle(const trace::Reader& trace, const std::filesystem::path& file) {
   Scrubber scrubber(trace);
   const std::string verdict = scrubber.scrub(headline(explain(trace)));
-  const trace::ScratchFolder scratch(file.parent_path());
+  const ScratchFolder scratch(file.parent_path());
   for (size_t index = 0; index < trace.processes().size(); ++index)
     copy_process(trace, index, verdict, scrubber, scratch.path());
   trace::pack_archive(scratch.path(), file);

@@ -60,7 +60,7 @@ void CommonClock::align(const Step& step) {
   for (size_t t = 0; t < shifts_.size(); ++t) {
     // A leader keeps its place, so that a step without collectives does not jump.
     if (leaders[t] != t) shifts_[t] = shifts_[leaders[t]] - std::llround(offsets[t]);
-    // The host hears of a completion after it happened, so the promptest one ties the two clocks.
+    // offset = min(host time - device end time): the host sees each completion with some delay.
     std::optional<int64_t> least;
     for (const Record& record : step.rank_steps[t].records()) {
       if (!profile::has_device_times(record)) continue;

@@ -1,10 +1,12 @@
 // Writes a run in other tools' formats. docs/exchange.md specifies them.
 #pragma once
 
+#include <absl/strings/str_replace.h>
 #include <filesystem>
 #include <string>
 #include <vector>
 
+#include "formats/base/terminal.h"
 #include "viewer/export/selection.h"
 
 namespace rankscope::exports {
@@ -17,6 +19,11 @@ inline std::string_view reduction_name(trace::Reduction reduction) {
   return reduction == trace::REDUCTION_BEFORE  ? "before"
          : reduction == trace::REDUCTION_AFTER ? "after"
                                                : "";
+}
+
+// A JSON string. Control characters and invalid UTF-8 show as the escapes of a terminal report.
+inline std::string json_text(std::string_view text) {
+  return '"' + absl::StrReplaceAll(text::printable(text), {{"\"", "\\\""}, {"\\", "\\\\"}}) + '"';
 }
 
 // Chrome's trace event JSON, which Perfetto opens.

@@ -5,9 +5,9 @@
 #include <map>
 #include <unordered_map>
 
+#include "formats/base/output_stream.h"
 #include "viewer/export/common_clock.h"
 #include "viewer/export/exports.h"
-#include "viewer/export/sink.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
@@ -67,8 +67,8 @@ std::string trouble_in(const Record& record) {
 class TraceEvents {
  public:
   TraceEvents(const Run& run, const Selection& selection, const std::filesystem::path& file)
-      : selection_(selection), clock_(run), sink_(file) {
-    sink_.write(R"({"displayTimeUnit":"ms","traceEvents":[)");
+      : selection_(selection), clock_(run), stream_(file) {
+    stream_.write(R"({"displayTimeUnit":"ms","traceEvents":[)");
     for (const int64_t rank : run.ranks()) {
       if (!selection.has_rank(rank)) continue;
       rank_ = rank;
@@ -91,8 +91,8 @@ class TraceEvents {
   }
 
   int64_t finish() {
-    sink_.write("\n]}\n");
-    sink_.finish();
+    stream_.write("\n]}\n");
+    stream_.finish();
     return events_;
   }
 
@@ -105,9 +105,9 @@ class TraceEvents {
 
   // The rank's number plus one, since Perfetto takes process 0 for the kernel.
   void emit(char type, std::string_view name, int64_t track, std::string_view rest) {
-    sink_.write(fmt::format(R"({}{{"ph":"{}","name":{},"pid":{},"tid":{},{}}})",
-                            events_++ == 0 ? "\n" : ",\n", type, json_text(name), rank_ + 1, track,
-                            rest));
+    stream_.write(fmt::format(R"({}{{"ph":"{}","name":{},"pid":{},"tid":{},{}}})",
+                              events_++ == 0 ? "\n" : ",\n", type, json_text(name), rank_ + 1,
+                              track, rest));
   }
 
   Lane& lane_for(const std::string& family, uint64_t parent, Interval interval) {
@@ -198,7 +198,7 @@ class TraceEvents {
 
   const Selection& selection_;
   CommonClock clock_;
-  Sink sink_;
+  OutputStream stream_;
   int64_t rank_ = 0;
   int64_t events_ = 0;
   // Above every process id, which Perfetto takes for that process's main thread.

@@ -1,13 +1,15 @@
 #include "viewer/export/scrubber.h"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 
 #include "formats/trace/conventions.h"
+#include "formats/trace/origin.h"
 #include "formats/trace/segment_writer.h"
+#include "formats/trace/upgrade.h"
 #include "formats/trace/values.h"
 
 namespace rankscope::exports {
@@ -20,14 +22,12 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
   return std::ranges::find(words, word) != words.end();
 }
 
-bool is_word_part(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0; }
-
 // Whether the key, cut at its punctuation and in any case, has one of the words.
 bool mentions(std::string_view key, std::initializer_list<std::string_view> words) {
   std::string word;
   for (size_t i = 0; i <= key.size(); ++i) {
-    if (i < key.size() && is_word_part(key[i])) {
-      word += static_cast<char>(std::tolower(static_cast<unsigned char>(key[i])));
+    if (i < key.size() && absl::ascii_isalnum(key[i])) {
+      word += absl::ascii_tolower(key[i]);
     } else if (is_one_of(std::exchange(word, {}), words)) {
       return true;
     }
@@ -44,7 +44,7 @@ bool is_plain_number(const Attribute& attribute) {
 bool looks_private(std::string_view word) {
   const size_t slash = word.find('/');
   const bool choice = slash != word.npos && slash > 0 && slash <= 4 && word.size() - slash <= 5 &&
-                      std::ranges::count_if(word, is_word_part) + 1 == std::ssize(word);
+                      std::ranges::count_if(word, absl::ascii_isalnum) + 1 == std::ssize(word);
   return (slash != word.npos && !choice) || word.find_first_of("\\@") != word.npos;
 }
 
@@ -52,8 +52,9 @@ bool looks_private(std::string_view word) {
 std::string type_in(std::string_view message) {
   if (message.empty()) return {};
   const std::string_view type = message.substr(0, message.find(':'));
-  const bool named = (type.ends_with("Error") || type.ends_with("Exception")) &&
-                     std::ranges::all_of(type, [](char c) { return is_word_part(c) || c == '.'; });
+  const bool named =
+      (type.ends_with("Error") || type.ends_with("Exception")) &&
+      std::ranges::all_of(type, [](char c) { return absl::ascii_isalnum(c) || c == '.'; });
   return named ? std::string(type) : "(message removed)";
 }
 
@@ -65,7 +66,7 @@ double power_of_two(double value) {
 
 bool scrub_metric(trace::Metric& metric) {
   if (is_one_of(metric.name(), {trace::metric_names::skipped, trace::metric_names::live_bytes,
-                                trace::metric_names::peak_bytes, "last_called"}))
+                                trace::metric_names::peak_bytes, trace::last_called_metric}))
     return true;
   metric.set_value(power_of_two(metric.value()));
   return is_one_of(metric.name(), {trace::metric_names::loss, trace::metric_names::grad_norm});
@@ -82,7 +83,7 @@ Scrubber::Scrubber(const trace::Reader& trace) : seed_(trace::random_process_id(
     host_names_.emplace_back(host, alias);
     // Without its domain, unless it is an address.
     if (const size_t dot = host.find('.');
-        dot != host.npos && dot > 0 && std::isalpha(static_cast<unsigned char>(host[0])) != 0)
+        dot != host.npos && dot > 0 && absl::ascii_isalpha(host[0]))
       host_names_.emplace_back(host.substr(0, dot), alias);
   }
   std::ranges::stable_sort(host_names_, std::greater(),
@@ -105,7 +106,8 @@ std::string Scrubber::scrub(std::string_view text) const {
   for (const auto& [host, alias] : host_names_) {
     for (size_t at = out.find(host); at != out.npos; at = out.find(host, at + 1)) {
       const size_t end = at + host.size();
-      if ((at > 0 && is_word_part(out[at - 1])) || (end < out.size() && is_word_part(out[end])))
+      if ((at > 0 && absl::ascii_isalnum(out[at - 1])) ||
+          (end < out.size() && absl::ascii_isalnum(out[end])))
         continue;
       out.replace(at, host.size(), alias);
       at += alias.size() - 1;
@@ -137,6 +139,10 @@ trace::Header Scrubber::scrub(trace::Header header) {
   clean(header.mutable_writer_version());
   clean(header.mutable_filters()->mutable_sites());
   for (trace::Group& group : *header.mutable_groups()) clean(group.mutable_name());
+  for (trace::Omission& omission : *header.mutable_omissions()) {
+    clean(omission.mutable_what());
+    clean(omission.mutable_why());
+  }
   const auto setting = [](const Attribute& attribute) {
     return is_plain_number(attribute) ||
            is_one_of(attribute.key(), {"model_type", "dtype", "lr_decay_style", "cp_comm_type",
@@ -175,7 +181,7 @@ void Scrubber::scrub_fingerprint(trace::Fingerprint& print, bool integers, bool 
     kept.set_max(power_of_two(print.max()));
     kept.set_zero_count(print.zero_count());
   }
-  // No check takes these for sums. That of a valid mask only repeats its counts.
+  // Analyses skip sums that are not finite. A valid mask's sum follows from its counts, and stays.
   const auto ones = static_cast<double>(print.count() - print.zero_count());
   kept.set_sum(mask && std::abs(print.sum() - ones) <= 1e-7 * ones ? ones : NAN);
   kept.set_sum_of_squares(INFINITY);
@@ -186,7 +192,7 @@ void Scrubber::scrub_tensor(Record& record) {
   trace::Tensor& tensor = *record.mutable_tensor();
   const Pending kind{trace::is_integer(tensor.dtype()),
                      tensor.name() == trace::tensor_names::loss_mask};
-  // These say where sequences lie, as placements do.
+  // These hold only the boundaries of sequences, which placements show anyway.
   if (kind.integers && is_one_of(tensor.name(), {trace::tensor_names::cu_seqlens,
                                                  trace::tensor_names::cu_seqlens_padded,
                                                  trace::tensor_names::positions})) {
@@ -224,6 +230,8 @@ void Scrubber::scrub_decision(trace::Decision& decision) const {
 }
 
 bool Scrubber::scrub(Record& record) {
+  // Format 1.0 keeps an operation's facts in names and attributes that may not stay.
+  trace::upgrade(record);
   record.DiscardUnknownFields();
   clean(record.mutable_site());
   switch (record.body_case()) {
@@ -243,7 +251,7 @@ bool Scrubber::scrub(Record& record) {
       scrub_tensor(record);
       return true;
     case Record::kTensorResult: {
-      // One that comes before its tensor is treated as the most telling kind.
+      // One that comes before its tensor is treated as token ids, of which the least stays.
       const auto tensor = pending_.extract(record.id());
       const Pending kind = tensor ? tensor.mapped() : Pending{};
       trace::TensorResult& result = *record.mutable_tensor_result();

@@ -1,3 +1,5 @@
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -5,10 +7,10 @@
 #include <cmath>
 
 #include "formats/base/input_error.h"
+#include "formats/base/output_stream.h"
 #include "formats/base/terminal.h"
 #include "viewer/export/common_clock.h"
 #include "viewer/export/exports.h"
-#include "viewer/export/sink.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {
@@ -20,13 +22,10 @@ using namespace analysis;
 std::string cell(std::string_view raw) {
   const std::string text = text::printable(raw);
   const size_t first = text.find_first_not_of(' ');
-  const bool formula =
-      first != text.npos && std::string_view("=+-@").find(text[first]) != text.npos;
+  const bool formula = first != text.npos && absl::StrContains("=+-@", text[first]);
   const bool numeric = text.find_first_of("0123456789") != text.npos &&
                        text.find_first_not_of("0123456789.,:/-+eE% ") == text.npos;
-  std::string out = formula || numeric ? "\"'" : "\"";
-  for (const char c : text) out.append(c == '"' ? 2 : 1, c);
-  return out + '"';
+  return (formula || numeric ? "\"'" : "\"") + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + '"';
 }
 
 struct Row {
@@ -122,7 +121,7 @@ constexpr Table tables[] = {
 
 struct OpenTable {
   const Table* table;
-  Sink sink;
+  OutputStream stream;
   int64_t rows = 0;
 };
 
@@ -137,8 +136,9 @@ Notes write_csv(const Run& run, const Selection& selection, const std::string& t
   for (const Table& one : tables) {
     names.push_back(one.name);
     if (!table.empty() && table != one.name) continue;
-    open.push_back({&one, Sink(table.empty() ? path / fmt::format("{}.csv", one.name) : path)});
-    open.back().sink.write(fmt::format("rank,step,microbatch,phase,site,{}\r\n", one.columns));
+    open.push_back(
+        {&one, OutputStream(table.empty() ? path / fmt::format("{}.csv", one.name) : path)});
+    open.back().stream.write(fmt::format("rank,step,microbatch,phase,site,{}\r\n", one.columns));
   }
   if (open.empty()) {
     throw InputError(
@@ -156,7 +156,7 @@ Notes write_csv(const Run& run, const Selection& selection, const std::string& t
             (record.has_scope_begin() && !is_operation(record)))
           continue;
         ++own->rows;
-        own->sink.write(fmt::format(
+        own->stream.write(fmt::format(
             "{},{},{},{},{},{}\r\n", rank_step.rank(), count_or_blank(record.step()),
             count_or_blank(record.microbatch()), name_of(phase_of(record)), cell(record.site()),
             own->table->row({rank_step, record, clock, step.index_of(rank_step)})));
@@ -165,7 +165,7 @@ Notes write_csv(const Run& run, const Selection& selection, const std::string& t
   });
   std::vector<std::string> counts;
   for (OpenTable& one : open) {
-    one.sink.finish();
+    one.stream.finish();
     counts.push_back(fmt::format("{} of {}", counted(one.rows, "row"), one.table->name));
   }
   return {fmt::to_string(fmt::join(counts, ", "))};

@@ -1,7 +1,7 @@
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cctype>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -9,9 +9,9 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/mapped_file.h"
+#include "formats/base/output_stream.h"
 #include "formats/checkpoint/safetensors.h"
 #include "viewer/export/exports.h"
-#include "viewer/export/sink.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/whole_values.h"
 
@@ -71,11 +71,11 @@ std::vector<Array> arrays_of(const std::string& name, const WholeValues& whole,
 }
 
 // Finds the selected tensors, and hands each one's arrays to `store`.
-class Gatherer {
+class TensorCollector {
  public:
   using Store = std::function<void(const Array&)>;
 
-  Gatherer(const Selection& selection, Store store)
+  TensorCollector(const Selection& selection, Store store)
       : selection_(selection), store_(std::move(store)) {}
 
   Notes gather(const Run& run) {
@@ -99,9 +99,9 @@ class Gatherer {
       notes.push_back(fmt::format("Elements are missing in {}; the arrays NAME+missing mark them",
                                   counted(incomplete_, "tensor")));
     }
-    if (disputed_ > 0) {
+    if (with_differing_replicas_ > 0) {
       notes.push_back(fmt::format("Replicas differ in {}; --rank gives one rank's own",
-                                  counted(disputed_, "tensor")));
+                                  counted(with_differing_replicas_, "tensor")));
     }
     return notes;
   }
@@ -117,7 +117,7 @@ class Gatherer {
       if (whole.problem.empty()) return keep(tensor.shards.front().first(), whole, false);
       problem = whole.problem;
     }
-    // What cannot be put together is still worth having in pieces.
+    // A tensor that cannot be assembled is written as each rank's shard.
     const size_t before = names_.size();
     for (const Shard& shard : tensor.shards) {
       for (const Event& copy : shard.copies) {
@@ -130,7 +130,7 @@ class Gatherer {
     if (names_.size() == before && !problem.empty()) ++left_out_[problem];
   }
 
-  // It is also a file's name, on file systems that ignore case too.
+  // It is also a file's name, so it must be unique where case is ignored.
   std::string unused_name(const Event& event, bool piece) {
     const Record& record = *event.record;
     std::vector<std::string> parts = {
@@ -146,13 +146,11 @@ class Gatherer {
     std::erase(parts, "");
     std::string wanted = fmt::to_string(fmt::join(parts, "-")).substr(0, most_name_bytes);
     for (char& c : wanted) {
-      if (std::isalnum(static_cast<unsigned char>(c)) == 0 && c != '.' && c != '-') c = '_';
+      if (!absl::ascii_isalnum(c) && c != '.' && c != '-') c = '_';
     }
     for (int copy = 1;; ++copy) {
       std::string name = copy == 1 ? wanted : fmt::format("{}~{}", wanted, copy);
-      std::string folded = name;
-      for (char& c : folded) c = static_cast<char>(std::tolower(c));
-      if (names_.insert(folded).second) return name;
+      if (names_.insert(absl::AsciiStrToLower(name)).second) return name;
     }
   }
 
@@ -161,7 +159,7 @@ class Gatherer {
     const std::string name = unused_name(event, piece);
     for (const Array& array : arrays_of(name, values, event.tensor().dtype())) store_(array);
     incomplete_ += values.missing.empty() ? 0 : 1;
-    disputed_ += values.replicas_differ ? 1 : 0;
+    with_differing_replicas_ += values.replicas_differ ? 1 : 0;
     index_ += fmt::format(
         R"({{"name":"{}","step":{},"phase":"{}","site":{},"tensor":{},"reduction":"{}","call":{},)"
         R"("recompute_pass":{},"rank":{},"microbatch":{},"dtype":"{}","rows":{},"missing":{},)"
@@ -181,7 +179,7 @@ class Gatherer {
   std::string index_;
   std::map<std::string, int64_t> left_out_;
   int64_t incomplete_ = 0;
-  int64_t disputed_ = 0;
+  int64_t with_differing_replicas_ = 0;
 };
 
 // Version 1.0: the data starts at a multiple of 64 bytes.
@@ -201,15 +199,15 @@ std::string npy_header(const Array& array) {
 }  // namespace
 
 Notes write_npy(const Run& run, const Selection& selection, const fs::path& folder) {
-  Gatherer gatherer(selection, [&](const Array& array) {
-    Sink sink(folder / (array.spec.name + ".npy"));
-    sink.write(npy_header(array));
-    sink.write(array.bytes);
-    sink.finish();
+  TensorCollector collector(selection, [&](const Array& array) {
+    OutputStream stream(folder / (array.spec.name + ".npy"));
+    stream.write(npy_header(array));
+    stream.write(array.bytes);
+    stream.finish();
   });
-  Notes notes = gatherer.gather(run);
-  Sink index(folder / "index.jsonl");
-  index.write(gatherer.index());
+  Notes notes = collector.gather(run);
+  OutputStream index(folder / "index.jsonl");
+  index.write(collector.index());
   index.finish();
   return notes;
 }
@@ -217,22 +215,22 @@ Notes write_npy(const Run& run, const Selection& selection, const fs::path& fold
 Notes write_safetensors(const Run& run, const Selection& selection, const fs::path& file) {
   // The header lists every shape, and those are known only at the end.
   const fs::path spool = file.string() + ".part";
-  Sink sink(spool);
+  OutputStream stream(spool);
   std::vector<checkpoint::TensorSpec> specs;
   std::vector<size_t> sizes;
-  Gatherer gatherer(selection, [&](const Array& array) {
-    sink.write(array.bytes);
+  TensorCollector collector(selection, [&](const Array& array) {
+    stream.write(array.bytes);
     specs.push_back(array.spec);
     sizes.push_back(array.bytes.size());
   });
   // Keeps the values from being taken for the start of some other kind of file.
-  sink.write(std::string(8, '\0'));
-  Notes notes = gatherer.gather(run);
-  sink.finish();
+  stream.write(std::string(8, '\0'));
+  Notes notes = collector.gather(run);
+  stream.finish();
   const text::MappedFile spooled(spool);
   fs::remove(spool);
   checkpoint::SafetensorsWriter writer(file, specs,
-                                       {{"format", "pt"}, {"index", gatherer.index()}});
+                                       {{"format", "pt"}, {"index", collector.index()}});
   std::string_view rest = spooled.bytes().substr(8);
   for (size_t i = 0; i < specs.size(); rest.remove_prefix(sizes[i++]))
     writer.append_stored(specs[i].name, rest.substr(0, sizes[i]));

@@ -1,12 +1,13 @@
 #include "viewer/import/flight_dump.h"
 
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>
 #include <span>
 
-#include "viewer/import/input.h"
+#include "formats/base/input_stream.h"
 #include "viewer/import/plain.h"
 #include "viewer/import/torch_names.h"
 
@@ -84,7 +85,7 @@ class DumpReader {
     for (const Plain* frame : frames.items) {
       const std::string_view file = (*frame)["filename"].text;
       spend(1 + file.size() / 16);
-      if (!file.ends_with(".py") || file.find("/torch/") != file.npos) continue;
+      if (!file.ends_with(".py") || absl::StrContains(file, "/torch/")) continue;
       return fmt::format("{}:{}", cut_name(file.substr(file.rfind('/') + 1)),
                          count_in((*frame)["line"]));
     }
@@ -157,13 +158,16 @@ class DumpReader {
 }  // namespace
 
 FlightDump read_flight_dump(const std::filesystem::path& file) {
-  Input input(file);
+  InputStream input(file);
   std::string bytes;
   for (std::string_view part = input.read(); !part.empty(); part = input.read()) {
     if (bytes.size() + part.size() > most_file_bytes)
       throw Refused("it is larger than the limit of 256 MiB");
     bytes += part;
   }
+  if (input.read_failed()) throw Refused(input.damage());
+  if (!starts_pickle(bytes) && text::classify(bytes) == text::Content::lacks_mark)
+    throw Refused(std::string(text::lacks_mark_problem));
   return DumpReader().read(PlainDocument(bytes).root());
 }
 

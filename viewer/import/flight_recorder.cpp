@@ -1,5 +1,3 @@
-#include "viewer/import/flight_recorder.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -11,6 +9,7 @@
 #include "formats/trace/origin.h"
 #include "formats/trace/writer.h"
 #include "viewer/import/flight_dump.h"
+#include "viewer/import/importers.h"
 #include "viewer/import/plain.h"
 #include "viewer/import/torch_names.h"
 

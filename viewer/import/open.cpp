@@ -2,13 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <optional>
-
 #include "formats/base/input_error.h"
+#include "formats/base/input_stream.h"
+#include "formats/base/mapped_file.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
-#include "viewer/import/flight_recorder.h"
-#include "viewer/import/profiler.h"
+#include "viewer/import/importers.h"
 
 namespace rankscope::imports {
 namespace {
@@ -18,6 +17,9 @@ namespace fs = std::filesystem;
 [[noreturn]] void refuse_unknown(const fs::path& path) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) throw InputError(path.string() + " does not exist");
+  if (fs::is_regular_file(path, ignored) &&
+      text::classify(InputStream(path).read()) == text::Content::lacks_mark)
+    text::refuse(path, text::lacks_mark_problem);
   throw InputError(fmt::format(
       "{} is not a trace: {} PyTorch profiler trace or Flight Recorder dump either", path.string(),
       fs::is_directory(path, ignored) ? "it holds no .rseg file, and no"
@@ -53,7 +55,7 @@ Imported import_into(const Source& source, const fs::path& folder, bool overwrit
   if (!existed || !overwrite) trace::prepare_trace_folder(folder, false);
   try {
     // An earlier trace stays until the new one is whole.
-    const trace::ScratchFolder scratch(folder);
+    const ScratchFolder scratch(folder);
     Imported result = convert(source, scratch.path());
     trace::prepare_trace_folder(folder, overwrite);
     const trace::TraceFiles files = trace::list_trace_files(scratch.path());
@@ -67,19 +69,13 @@ Imported import_into(const Source& source, const fs::path& folder, bool overwrit
   }
 }
 
-struct OpenTrace::State {
-  std::optional<trace::ScratchFolder> scratch;
-  std::optional<trace::Reader> reader;
-  Imported origin;
-};
-
 OpenTrace::OpenTrace(const fs::path& path, Format preferred)
     : OpenTrace(recognise(path, preferred)) {}
 
-OpenTrace::OpenTrace(const Source& source) : state_(std::make_unique<State>()) {
+OpenTrace::OpenTrace(const Source& source) {
   const fs::path& path = source.path;
   if (source.format == Format::trace) {
-    state_->reader.emplace(path);
+    reader_ = std::make_unique<trace::Reader>(path);
     return;
   }
   if (source.format == Format::unknown) {
@@ -88,16 +84,9 @@ OpenTrace::OpenTrace(const Source& source) : state_(std::make_unique<State>()) {
     if (fs::is_directory(path, ignored)) trace::list_trace_files(path);
     refuse_unknown(path);
   }
-  const fs::path& folder = state_->scratch.emplace().path();
-  state_->origin = convert(source, folder);
-  state_->reader.emplace(folder);
+  scratch_ = std::make_unique<ScratchFolder>();
+  origin_ = convert(source, scratch_->path());
+  reader_ = std::make_unique<trace::Reader>(scratch_->path());
 }
-
-OpenTrace::OpenTrace(OpenTrace&&) noexcept = default;
-OpenTrace& OpenTrace::operator=(OpenTrace&&) noexcept = default;
-OpenTrace::~OpenTrace() = default;
-
-const trace::Reader& OpenTrace::reader() const { return *state_->reader; }
-const Imported& OpenTrace::origin() const { return state_->origin; }
 
 }  // namespace rankscope::imports

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/base/scratch_folder.h"
 #include "formats/trace/reader.h"
 #include "viewer/import/recognise.h"
 
@@ -27,16 +28,14 @@ class OpenTrace {
   // Throws InputError. `preferred` decides for a folder that holds several formats.
   explicit OpenTrace(const std::filesystem::path& path, Format preferred = Format::profiler);
   explicit OpenTrace(const Source& source);
-  OpenTrace(OpenTrace&&) noexcept;
-  OpenTrace& operator=(OpenTrace&&) noexcept;
-  ~OpenTrace();
 
-  [[nodiscard]] const trace::Reader& reader() const;
-  [[nodiscard]] const Imported& origin() const;
+  [[nodiscard]] const trace::Reader& reader() const { return *reader_; }
+  [[nodiscard]] const Imported& origin() const { return origin_; }
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::unique_ptr<ScratchFolder> scratch_;
+  std::unique_ptr<trace::Reader> reader_;
+  Imported origin_;
 };
 
 }  // namespace rankscope::imports

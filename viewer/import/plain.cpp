@@ -9,7 +9,8 @@
 namespace rankscope::imports {
 namespace {
 
-// Records have a few dozen fields. The bound keeps a shared giant from costing quadratic time.
+// Records have a few dozen fields.
+// Without the bound, one huge shared dictionary costs quadratic time.
 constexpr size_t most_searched = 256;
 
 constexpr size_t most_memory = size_t{512} << 20;

@@ -1,9 +1,8 @@
-#include "viewer/import/profiler.h"
-
 #include <fmt/format.h>
 
 #include "formats/base/input_error.h"
 #include "formats/trace/origin.h"
+#include "viewer/import/importers.h"
 #include "viewer/import/profiler_records.h"
 #include "viewer/import/sorter.h"
 #include "viewer/import/torch_names.h"

@@ -7,8 +7,9 @@
 #include <cmath>
 
 #include "formats/base/input_error.h"
+#include "formats/base/mapped_file.h"
 #include "formats/trace/chunk.h"
-#include "viewer/import/input.h"
+#include "viewer/import/json_scanner.h"
 #include "viewer/import/torch_names.h"
 
 namespace rankscope::imports {

@@ -1,8 +1,10 @@
 #include "viewer/import/profiler_records.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/strip.h>
 #include <algorithm>
 
-#include "formats/base/letters.h"
 #include "formats/trace/conventions.h"
 #include "formats/trace/origin.h"
 #include "viewer/import/torch_names.h"
@@ -10,18 +12,17 @@
 namespace rankscope::imports {
 namespace {
 
+using absl::StrContains;
 using trace::Record;
 using Type = ProfilerEvent::Type;
 
 // For what the device reports, which no host thread wrote.
 constexpr uint32_t device_stream = 999;
 
-bool contains(std::string_view text, std::string_view word) { return text.find(word) != text.npos; }
-
 // Other runtime calls only start work, which has records of its own.
 bool may_block(std::string_view call) {
-  return contains(call, "Synchronize") || contains(call, "Malloc") || contains(call, "Free") ||
-         contains(call, "Memcpy");
+  return StrContains(call, "Synchronize") || StrContains(call, "Malloc") ||
+         StrContains(call, "Free") || StrContains(call, "Memcpy");
 }
 
 trace::Phase phase_of(const ProfilerEvent& event, std::string_view name, trace::Phase outer) {
@@ -30,11 +31,11 @@ trace::Phase phase_of(const ProfilerEvent& event, std::string_view name, trace::
   if (name.starts_with("enumerate(DataLoader)")) return trace::PHASE_DATA;
   // A forward pass within a backward one is recomputation.
   if (event.type == Type::annotation && outer != trace::PHASE_BACKWARD) {
-    const std::string lower = text::lower_case(name);
-    const bool forward = contains(lower, "forward");
-    if (forward != contains(lower, "backward"))
+    const std::string lower = absl::AsciiStrToLower(name);
+    const bool forward = StrContains(lower, "forward");
+    if (forward != StrContains(lower, "backward"))
       return forward ? trace::PHASE_FORWARD : trace::PHASE_BACKWARD;
-    if (contains(lower, "optimizer")) return trace::PHASE_OPTIMIZER;
+    if (StrContains(lower, "optimizer")) return trace::PHASE_OPTIMIZER;
   }
   const bool forward = event.records_gradient && !name.starts_with("c10d::");
   return outer == trace::PHASE_NONE && forward ? trace::PHASE_FORWARD : outer;
@@ -42,7 +43,7 @@ trace::Phase phase_of(const ProfilerEvent& event, std::string_view name, trace::
 
 // Without `void` and the parameters. The template's arguments stay, since they tell kernels apart.
 std::string_view short_kernel_name(std::string_view name) {
-  if (name.starts_with("void ")) name.remove_prefix(5);
+  absl::ConsumePrefix(&name, "void ");
   int64_t depth = 0;
   for (size_t i = name.size(); name.ends_with(')') && i-- > 1;) {
     depth += name[i] == ')' ? 1 : name[i] == '(' ? -1 : 0;
@@ -168,6 +169,7 @@ void ProfilerRecords::add_host_event(const ProfilerEvent& event, Scope scope, Re
     trace::ScopeBegin& begin = *record.mutable_scope_begin();
     begin.set_kind(computes ? trace::SCOPE_KIND_OPERATION : trace::SCOPE_KIND_REGION);
     begin.set_name(name);
+    if (computes) begin.set_operation_class(trace::OPERATION_CLASS_OTHER);
     if (event.shapes != 0)
       trace::add_text(*begin.mutable_attributes(), "input_shapes", file_.names[event.shapes]);
   }
@@ -194,6 +196,7 @@ void ProfilerRecords::add_device_work(const ProfilerEvent& event, const Scope& s
   } else {
     record.mutable_scope_begin()->set_kind(trace::SCOPE_KIND_OPERATION);
     record.mutable_scope_begin()->set_name(name);
+    record.mutable_scope_begin()->set_operation_class(trace::OPERATION_CLASS_OTHER);
   }
   writer_.add(record, stream);
   if (kernel) {

@@ -1,13 +1,14 @@
 #include "viewer/import/recognise.h"
 
+#include <absl/strings/match.h>
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "formats/base/input_error.h"
+#include "formats/base/input_stream.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
-#include "viewer/import/input.h"
 #include "viewer/import/plain.h"
 #include "viewer/import/torch_names.h"
 
@@ -22,9 +23,9 @@ struct Guess {
 };
 
 Guess guess(const fs::path& file) try {
-  Input input(file);
+  InputStream input(file);
   const std::string_view start = input.read().substr(0, 1 << 16);
-  const auto has = [&](std::string_view word) { return start.find(word) != start.npos; };
+  const auto has = [&](std::string_view word) { return absl::StrContains(start, word); };
   if (trace::starts_archive(start)) return {Format::bundle};
   const bool dump = has("pg_config") || has("pg_status") || has("profiling_name");
   if (starts_pickle(start)) return {dump ? Format::flight_recorder : Format::unknown, true};

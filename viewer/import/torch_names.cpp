@@ -1,12 +1,14 @@
 #include "viewer/import/torch_names.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>
 
 #include "formats/base/input_error.h"
-#include "formats/base/letters.h"
 #include "formats/trace/chunk.h"
 #include "formats/trace/origin.h"
 
@@ -49,8 +51,8 @@ trace::DType dtype_named(std::string_view name) {
                                                                   {"bool", DTYPE_BOOL},
                                                                   {"float8_e5m2", DTYPE_F8_E5M2},
                                                                   {"float8_e4m3fn", DTYPE_F8_E4M3}};
-  if (name.starts_with("c10::")) name.remove_prefix(5);
-  const std::string lower = text::lower_case(name);
+  absl::ConsumePrefix(&name, "c10::");
+  const std::string lower = absl::AsciiStrToLower(name);
   for (const auto& [spelling, dtype] : dtypes) {
     if (spelling == lower) return dtype;
   }
@@ -66,9 +68,9 @@ std::string group_label(std::string_view name, std::string_view description) {
 std::vector<uint32_t> parse_ranks(std::string_view text) {
   if (text.find_first_not_of("0123456789[], ") != text.npos) return {};
   std::vector<uint32_t> ranks;
-  for (size_t at = text.find_first_of(digits); at != text.npos;
-       at = text.find_first_of(digits, text.find_first_not_of(digits, at))) {
-    const auto rank = rank_at(text.substr(at));
+  for (const std::string_view word :
+       absl::StrSplit(text, absl::ByAnyChar("[], "), absl::SkipEmpty())) {
+    const auto rank = rank_at(word);
     if (!rank) return {};
     ranks.push_back(*rank);
   }
@@ -84,7 +86,7 @@ void MemberCount::add(size_t members) {
 }
 
 std::optional<uint32_t> rank_in_name(const std::filesystem::path& file, bool any_number) {
-  const std::string name = text::lower_case(file.filename().string());
+  const std::string name = absl::AsciiStrToLower(file.filename().string());
   if (const size_t word = name.rfind("rank"); word != name.npos) {
     const size_t at = std::min(name.find_first_not_of("-_", word + 4), name.size());
     if (const auto rank = rank_at(std::string_view(name).substr(at))) return rank;
@@ -96,7 +98,7 @@ std::optional<uint32_t> rank_in_name(const std::filesystem::path& file, bool any
 
 std::string without_digits(const std::filesystem::path& file) {
   std::string name = file.filename();
-  std::erase_if(name, [](char c) { return digits.find(c) != digits.npos; });
+  std::erase_if(name, [](char c) { return absl::ascii_isdigit(c); });
   return name;
 }
 
@@ -108,6 +110,7 @@ trace::Header converted_header(std::string_view origin, uint32_t rank, uint32_t 
   header.set_world_size(world_size);
   header.set_start_time_ns(start_unix_ns);
   header.set_start_unix_ns(start_unix_ns);
+  header.set_recorded_by(trace::RECORDED_BY_PROGRAM);
   header.set_level(trace::LEVEL_EVENTS);
   trace::add_text(*header.mutable_libraries(), trace::origin_key, origin);
   return header;

@@ -3,4 +3,5 @@ add_library(rankscope_logs STATIC
   fact_rules.cpp job.cpp lines.cpp matcher.cpp messages.cpp model_rules.cpp numbers.cpp scan.cpp
   source.cpp stack.cpp steps.cpp waits.cpp)
 target_link_libraries(rankscope_logs
-  PUBLIC rankscope_findings PRIVATE rankscope_backends rankscope_collectives re2::re2 ZLIB::ZLIB)
+  PUBLIC rankscope_findings
+  PRIVATE rankscope_backends rankscope_collectives rankscope_streams re2::re2)

@@ -1,12 +1,14 @@
 #include "viewer/logs/anchors.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <stdexcept>
 #include <string>
 
 namespace rankscope::logs {
 namespace {
 
-// What logs are full of. A literal is looked up by its part that is least like this.
+// Typical log text. A literal is looked up by its rarest part, to keep false hits few.
 constexpr std::string_view common_text =
     "[rank0]:   File \"/usr/local/lib/python3.10/site-packages/torch/nn/modules/module.py\", line "
     "1, in "
@@ -23,11 +25,9 @@ constexpr std::string_view common_text =
 int commonness(std::string_view window) {
   int score = 0;
   for (size_t i = 0; i < 2; ++i)
-    score += common_text.find(window.substr(i, 4)) != std::string_view::npos ? 20 : 0;
+    score += absl::StrContains(common_text, window.substr(i, 4)) ? 20 : 0;
   for (const char c : window) {
-    score += std::string_view(" etaoinsr").find(c) != std::string_view::npos ? 2
-             : c >= 'a' && c <= 'z'                                          ? 1
-                                                                             : 0;
+    score += absl::StrContains(" etaoinsr", c) ? 2 : absl::ascii_islower(c) ? 1 : 0;
   }
   return score;
 }

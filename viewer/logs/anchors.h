@@ -55,7 +55,7 @@ class Anchors {
   }
 
   std::vector<std::string_view> literals_;
-  std::vector<uint8_t> first_;  // whether a slot has a chain, in half the cache
+  std::vector<uint8_t> first_;  // whether a slot has a chain; half the size of `chain_`
   std::vector<uint16_t> chain_;
   std::vector<Entry> entries_;
 };

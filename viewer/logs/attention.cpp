@@ -2,6 +2,8 @@
 // logged.
 #include "viewer/model/backends/attention.h"
 
+#include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -28,9 +30,7 @@ class Config {
 
   [[nodiscard]] std::string word(std::string_view key, std::string_view otherwise = "") const {
     std::string_view value = from(key);
-    for (const std::string_view wrapper : {"'", "tensor(", "("}) {
-      if (value.starts_with(wrapper)) value.remove_prefix(wrapper.size());
-    }
+    for (const char* wrapper : {"'", "tensor(", "("}) absl::ConsumePrefix(&value, wrapper);
     return std::string(value.empty() ? otherwise : value.substr(0, value.find_first_of("',)}")));
   }
 
@@ -72,7 +72,7 @@ backends::Problem problem_of(const Config& config) {
   problem.deterministic = config.word("deterministic") == "True";
   problem.training = config.word("is_training") != "False";
   problem.fp8_attention =
-      config.word("fp8") == "True" && contains(config.from("fp8_meta"), "fp8_dpa=True");
+      config.word("fp8") == "True" && StrContains(config.from("fp8_meta"), "fp8_dpa=True");
   return problem;
 }
 
@@ -91,9 +91,9 @@ backends::Platform platform_of(const LoggedJob& job, const Config& config,
   platform.flash_attn_3 = parse_version(config.word("flash_attn_3_version")).has_value();
   for (const Sighting* refusal : refusals) {
     const std::string_view reason = refusal->field("reason");
-    if (contains(reason, "NVTE_FLASH_ATTN=0")) platform.allow_flash = false;
-    if (contains(reason, "NVTE_FUSED_ATTN=0")) platform.allow_fused = false;
-    if (contains(reason, "NVTE_UNFUSED_ATTN=0")) platform.allow_unfused = false;
+    if (StrContains(reason, "NVTE_FLASH_ATTN=0")) platform.allow_flash = false;
+    if (StrContains(reason, "NVTE_FUSED_ATTN=0")) platform.allow_fused = false;
+    if (StrContains(reason, "NVTE_UNFUSED_ATTN=0")) platform.allow_unfused = false;
   }
   return platform;
 }
@@ -115,9 +115,9 @@ void compare_packages(const LoggedJob& job, const backends::Platform& seen, Susp
     const std::string_view name = package->field("name");
     const auto listed = parse_version(package->field("version"));
     const bool flash = name.starts_with("flash");
-    const auto& loaded = flash                     ? seen.flash_attn
-                         : contains(name, "cudnn") ? seen.cudnn
-                                                   : seen.transformer_engine;
+    const auto& loaded = flash                        ? seen.flash_attn
+                         : StrContains(name, "cudnn") ? seen.cudnn
+                                                      : seen.transformer_engine;
     if (!listed || listed->release[0] > 100 || (flash && listed->release[0] > 2) ||
         !done.insert(name[1]).second)
       continue;
@@ -199,7 +199,7 @@ void explain_attention(const LoggedJob& job, Suspect& suspect) {
   if (logged == nullptr) return explain_without_config(job, suspect);
   Sightings refusals = job.of("te-refusal");
   std::erase_if(refusals, [&](const Sighting* s) {
-    return s->last < logged->first && !contains(s->field("reason"), "NVTE_");
+    return s->last < logged->first && !StrContains(s->field("reason"), "NVTE_");
   });
   const Config config(logged->field("config"));
   const backends::Problem problem = problem_of(config);
@@ -215,13 +215,10 @@ void explain_attention(const LoggedJob& job, Suspect& suspect) {
   std::vector<std::string> reasons;
   bool all_explained = true;
   for (const backends::Candidate& candidate : selection.candidates) {
-    std::string line;
-    for (const backends::Reason& reason : candidate.reasons) {
-      line += (line.empty() ? "" : "; ") + reason.text;
-      reasons.push_back(candidate.name + ": " + reason.text);
-    }
+    const std::vector<std::string> texts = candidate.reason_texts();
+    for (const std::string& text : texts) reasons.push_back(candidate.name + ": " + text);
     if (candidate.refused()) {
-      finding.details.push_back(fmt::format("{}: {}.", candidate.name, line));
+      finding.details.push_back(fmt::format("{}: {}.", candidate.name, absl::StrJoin(texts, "; ")));
     } else if (finding.kind == Kind::no_backend || !candidate.name.starts_with("Unfused")) {
       all_explained = false;
       finding.details.push_back(candidate.name + ": no known rule refuses it.");

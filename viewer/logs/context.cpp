@@ -1,4 +1,5 @@
 // What the job's settings and other lines add to a known message.
+#include <absl/strings/str_join.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -50,8 +51,7 @@ void explain_memory(const LoggedJob&, Suspect& suspect) {
         "About {} of the device is held outside this process's tensors.", bytes_text(foreign)));
     finding.advice =
         "See in nvidia-smi who else uses the device: another job, an inference engine, or ranks "
-        "that "
-        "all chose device 0.";
+        "that all chose device 0.";
   } else if (size("allocated") > 0) {
     finding.details.push_back(
         fmt::format("The device is full: tensors hold {}.", bytes_text(size("allocated"))));
@@ -95,7 +95,7 @@ void explain_launch(const LoggedJob& job, Suspect& suspect) {
   const Sighting& sighting = *suspect.sightings.front();
   Finding& finding = suspect.finding;
   const std::string where = suspect.quote.text + sighting.stack.innermost + sighting.stack.own;
-  if (!contains(where, "rope") && !contains(where, "rotary")) return;
+  if (!StrContains(where, "rope") && !StrContains(where, "rotary")) return;
   const auto cp = job.setting("context_parallel_size");
   finding.details.emplace_back(
       "Fused RoPE on packed input launches one row of blocks for each sequence in cu_seqlens, so a "
@@ -104,8 +104,7 @@ void explain_launch(const LoggedJob& job, Suspect& suspect) {
   if (cp != 1) {
     finding.details.push_back(fmt::format(
         "{}, that happens when cu_seqlens is built from the position ids after the CP split: a "
-        "shard "
-        "without position 0 has no sequence, and the others get wrong boundaries silently.",
+        "shard without position 0 has no sequence, and the others get wrong boundaries silently.",
         cp ? fmt::format("With CP {}", *cp) : "Under context parallelism"));
     finding.advice = "Build cu_seqlens from the whole pack, before the CP split. " + finding.advice;
   }
@@ -118,14 +117,13 @@ void explain_shape(const LoggedJob& job, Suspect& suspect) {
   const auto [small, large] =
       std::minmax({sighting.number("a").value_or(0), sighting.number("b").value_or(0)});
   if (small == 0 || large % small != 0) return;
-  std::string groups;
+  std::vector<std::string_view> groups;
   for (const auto& [name, key] : {std::pair{"TP", "tensor_model_parallel_size"},
                                   {"CP", "context_parallel_size"},
                                   {"the sequence-parallel size", "sequence_parallel_size"},
                                   {"the sequence-parallel size", "ulysses_sequence_parallel_size"},
                                   {"EP", "expert_model_parallel_size"}}) {
-    if (job.setting(key) == large / small)
-      groups += (groups.empty() ? "" : " and ") + std::string(name);
+    if (job.setting(key) == large / small) groups.emplace_back(name);
   }
   add_evidence(suspect, "ratio", large / small);
   suspect.finding.details.push_back(
@@ -135,16 +133,16 @@ void explain_shape(const LoggedJob& job, Suspect& suspect) {
                         large / small)
           : fmt::format("One is {} times the other, which equals {}: one was split and the other "
                         "was not.",
-                        large / small, groups));
+                        large / small, absl::StrJoin(groups, " and ")));
 }
 
 void explain_nan(const LoggedJob& job, Suspect& suspect) {
   Finding& finding = suspect.finding;
   const std::string_view tensor = suspect.sightings.front()->field("tensor");
   if (!tensor.empty())
-    finding.place.phase = contains(tensor, "loss") ? Phase::forward : Phase::backward;
+    finding.place.phase = StrContains(tensor, "loss") ? Phase::forward : Phase::backward;
   finding.place.site.clear();
-  if (contains(tensor, "loss") && job.setting("pipeline_model_parallel_size") != 1)
+  if (StrContains(tensor, "loss") && job.setting("pipeline_model_parallel_size") != 1)
     finding.details.emplace_back(
         "Only the last pipeline stage checks the loss, so any stage may have made it.");
   if (finding.ranks.size() > 1 &&
@@ -159,8 +157,7 @@ void explain_nan(const LoggedJob& job, Suspect& suspect) {
   } else if (const auto cp = job.setting("context_parallel_size"); cp > 1) {
     finding.details.push_back(
         fmt::format("With CP {}, a shard that holds only padding or prompt has no counted token, "
-                    "and dividing by its "
-                    "own count gives 0/0.",
+                    "and dividing by its own count gives 0/0.",
                     *cp));
     finding.advice += job.fill(". Without a rerun, list the empty shards: {check}");
   }

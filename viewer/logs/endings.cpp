@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <map>
 
 #include "viewer/findings/phrases.h"
@@ -48,10 +47,10 @@ int64_t signal_of(const Sighting& sighting) {
 
 bool is_request(int64_t signal) { return signal == 1 || signal == 2 || signal == 15; }
 
-// Tells endings that follow from something else.
-class Accounts {
+// The signals and exit codes that an earlier error or a stop request explains.
+class ExplainedEndings {
  public:
-  explicit Accounts(const LoggedJob& job) : job_(job) {
+  explicit ExplainedEndings(const LoggedJob& job) : job_(job) {
     for (const Sighting* sighting : job.of("torchrun-closing"))
       stopped_.emplace(sighting->quote.file, sighting->speaker.task, sighting->speaker.node,
                        sighting->speaker.pid);
@@ -62,11 +61,11 @@ class Accounts {
           role == Role::outside || sighting.rule->has(by_launcher) || job.survived(sighting))
         continue;
       const auto rank = job.rank_of(sighting);
-      if (rank) spoke_.insert(*rank);
+      if (rank) with_error_.insert(*rank);
       if (rank && role == Role::waiting && sighting.rule->name != "nccl-dump")
         waited_.insert(*rank);
-      any_ = true;
-      nameless_ = nameless_ || !rank;
+      any_error_ = true;
+      error_without_rank_ = error_without_rank_ || !rank;
       aborts_ = aborts_ || role <= Role::late || role == Role::transport ||
                 sighting.rule->name.starts_with("nccl-") || sighting.rule->name == "hccl-timeout" ||
                 sighting.rule->name == "watchdog-stuck";
@@ -79,20 +78,20 @@ class Accounts {
            stopped_.contains({ending.quote.file, speaker.task, speaker.node, speaker.pid});
   }
 
-  [[nodiscard]] bool cover(const Sighting& ending) const {
+  [[nodiscard]] bool includes(const Sighting& ending) const {
     const int64_t signal = signal_of(ending);
     const auto rank = job_.rank_of(ending);
     if (stopped(ending) || (rank && waited_.contains(*rank))) return true;
-    if (is_request(signal)) return any_ || stop_ != nullptr;
+    if (is_request(signal)) return any_error_ || stop_ != nullptr;
     if (stop_ != nullptr && stop_->quote.file == ending.quote.file && stop_->first < ending.first)
       return true;
-    const bool spoke = rank ? spoke_.contains(*rank) : any_;
-    if (signal == sig_abort) return aborts_ || (rank && spoke);
+    const bool has_error = rank ? with_error_.contains(*rank) : any_error_;
+    if (signal == sig_abort) return aborts_ || (rank && has_error);
     // srun kills the remaining tasks once one has failed.
     if (signal == sig_kill && ending.rule->name == "srun-exit")
-      return any_ && after_other_task(ending);
+      return any_error_ && after_other_task(ending);
     if (signal != 0) return false;
-    return spoke || (ending.number("code") == 1 && (nameless_ || aborts_));
+    return has_error || (ending.number("code") == 1 && (error_without_rank_ || aborts_));
   }
 
  private:
@@ -103,11 +102,11 @@ class Accounts {
 
   const LoggedJob& job_;
   std::set<std::tuple<size_t, int32_t, uint32_t, int32_t>> stopped_;
-  std::set<int64_t> spoke_;
+  std::set<int64_t> with_error_;
   std::set<int64_t> waited_;
   const Sighting* stop_ = nullptr;
-  bool any_ = false;
-  bool nameless_ = false;
+  bool any_error_ = false;
+  bool error_without_rank_ = false;
   bool aborts_ = false;  // after errors of these kinds, processes abort by design
 };
 
@@ -148,18 +147,19 @@ void describe_signal(const LoggedJob& job, int64_t number, const std::string& wh
 }  // namespace
 
 Sightings killed_processes(const LoggedJob& job) {
-  const Accounts accounts(job);
+  const ExplainedEndings explained(job);
   Sightings killed = job.with_role(Role::ending, Role::ending);
-  std::erase_if(
-      killed, [&](const Sighting* s) { return signal_of(*s) != sig_kill || accounts.stopped(*s); });
+  std::erase_if(killed, [&](const Sighting* s) {
+    return signal_of(*s) != sig_kill || explained.stopped(*s);
+  });
   return killed;
 }
 
 std::vector<Suspect> judge_endings(const LoggedJob& job) {
-  const Accounts accounts(job);
+  const ExplainedEndings explained(job);
   std::map<int64_t, Sightings> by_signal;
   for (const Sighting* ending : job.with_role(Role::ending, Role::ending)) {
-    if (ending->number("code") != 0 && !accounts.cover(*ending))
+    if (ending->number("code") != 0 && !explained.includes(*ending))
       by_signal[signal_of(*ending)].push_back(ending);
   }
   if (job.saw("oom-killer")) by_signal.erase(sig_kill);
@@ -176,7 +176,7 @@ std::vector<Suspect> judge_endings(const LoggedJob& job) {
     add_quote(job, suspect, endings.front()->quote);
     std::string who = job.who(endings);
     if (who.empty()) who = "a process";
-    who[0] = static_cast<char>(std::toupper(who[0]));
+    who[0] = absl::ascii_toupper(who[0]);
     if (signal != 0) {
       describe_signal(job, signal, who, suspect);
     } else {

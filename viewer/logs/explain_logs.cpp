@@ -42,7 +42,7 @@ bool crashed_first(const LoggedJob& job, const Suspect& crash,
   });
 }
 
-// Lower comes first. Each role has three places.
+// The sort key of a suspect, lowest first: 3 * role, plus 1 to come last within the role.
 int order_of(const LoggedJob& job, const Suspect& suspect, const std::vector<Suspect>& suspects) {
   const auto place = [](Role role, int within) { return 3 * static_cast<int>(role) + within; };
   if (crashed_first(job, suspect, suspects)) return place(Role::origin, 1);
@@ -58,8 +58,9 @@ int order_of(const LoggedJob& job, const Suspect& suspect, const std::vector<Sus
              : place(Role::exception, 1);
 }
 
-// Buffered step lines can follow a fatal traceback. An exit that nothing else explains shows it.
-void revive_last_exception(std::vector<Suspect>& suspects) {
+// Buffered step lines can follow a fatal traceback, so that it looks survived. If the job then
+// exited for no other reason, the last exception is the error after all.
+void promote_last_exception(std::vector<Suspect>& suspects) {
   bool exited = false;
   Suspect* last = nullptr;
   for (Suspect& suspect : suspects) {
@@ -79,7 +80,7 @@ void revive_last_exception(std::vector<Suspect>& suspects) {
 }
 
 void rank_suspects(const LoggedJob& job, std::vector<Suspect>& suspects) {
-  revive_last_exception(suspects);
+  promote_last_exception(suspects);
   std::vector<std::pair<std::tuple<Severity, int, size_t, int64_t, int64_t>, Suspect>> keyed;
   for (const Suspect& suspect : suspects) {
     const int order = order_of(job, suspect, suspects);
@@ -105,16 +106,16 @@ bool follows_from(const LoggedJob& job, const Suspect& cause, const Suspect& oth
 }
 
 Ranks find_victims(const LoggedJob& job, const std::vector<Suspect>& suspects) {
-  Sightings suffered = job.with_role(Role::transport, Role::aftermath);
+  Sightings affected = job.with_role(Role::transport, Role::aftermath);
   for (const Sighting* ending : job.with_role(Role::ending, Role::ending))
-    suffered.push_back(ending);
+    affected.push_back(ending);
   // srun's tasks may be whole nodes, unless the cause shows otherwise.
   const Sightings& shown = suspects.front().sightings;
   const bool by_task = !shown.empty() && shown.front()->speaker.task >= 0;
-  std::erase_if(suffered, [&](const Sighting* s) {
+  std::erase_if(affected, [&](const Sighting* s) {
     return job.survived(*s) || (s->rule->name == "srun-exit" && !by_task);
   });
-  Ranks victims = job.ranks_of(suffered);
+  Ranks victims = job.ranks_of(affected);
   for (const int64_t rank : suspects.front().finding.victims) add_rank(victims, rank);
   for (const Sighting* failure : job.of("torchrun-failed")) {
     for (const int64_t rank : job.neighbours_of(*failure)) add_rank(victims, rank);
@@ -156,11 +157,13 @@ void take_rank_from_launcher(const LoggedJob& job, Suspect& cause) {
 }
 
 // If all ranks of a job on one host lose a peer but one, that one left.
-void find_leaver(const LoggedJob& job, Suspect& cause) {
+void find_early_exit(const LoggedJob& job, Suspect& cause) {
   if (cause.role != Role::lost_peer) return;
   const Sightings lost = job.with_role(Role::lost_peer, Role::lost_peer);
   const Ranks cut_off = job.ranks_of(lost);
-  const auto is_local = [](const Sighting* s) { return contains(s->quote.text, " [127.0.0.1]:"); };
+  const auto is_local = [](const Sighting* s) {
+    return StrContains(s->quote.text, " [127.0.0.1]:");
+  };
   if (cut_off.empty() || !std::ranges::any_of(lost, is_local)) return;
   const Ranks known = job.ranks_of(job.with_role(Role::origin, Role::fact));
   if (job.world_size().value_or(known.back() + 1) != std::ssize(cut_off) + 1) return;
@@ -181,11 +184,11 @@ void find_leaver(const LoggedJob& job, Suspect& cause) {
   cause.unknown = "Why. It may have had fewer batches, or exited without an error.";
 }
 
-// Leaves the cause, and the errors that it does not account for.
+// Keeps the cause and the errors that it does not explain. The rest become its details.
 void fold_consequences(const LoggedJob& job, std::vector<Suspect>& suspects) {
   Suspect cause = std::move(suspects.front());
   take_rank_from_launcher(job, cause);
-  find_leaver(job, cause);
+  find_early_exit(job, cause);
   std::vector<Suspect> kept(1);
   size_t shown = 0;
   for (Suspect& other : std::span(suspects).subspan(1)) {
@@ -243,7 +246,7 @@ const Quote* find_unknown_error(const LoggedJob& job) {
     const bool before_end = job.saw("finished") && job.of("finished").back()->last > mention->last;
     const auto next = ignored.lower_bound(mention->last);
     const bool caught = next != ignored.end() && *next - mention->last < 16'384;
-    const bool untidy_end = finished && contains(mention->quote.text, "TCPStore");
+    const bool untidy_end = finished && StrContains(mention->quote.text, "TCPStore");
     if (!before_end && !caught && !untidy_end &&
         mention->steps_before >= job.log.files[mention->quote.file].step_lines)
       return &mention->quote;
@@ -255,31 +258,30 @@ const Quote* find_unknown_error(const LoggedJob& job) {
 }
 
 // What keeps a log without a known error from being called healthy.
-std::vector<Finding> find_doubts(const LoggedJob& job, bool failed) {
-  std::vector<Finding> doubts;
-  const auto doubt = [&](Kind kind, std::string message) -> Finding& {
-    return doubts.emplace_back(Finding{.kind = kind,
-                                       .severity = Severity::warning,
-                                       .confidence = Confidence::unknown,
-                                       .message = std::move(message)});
+std::vector<Finding> find_caveats(const LoggedJob& job, bool failed) {
+  std::vector<Finding> caveats;
+  const auto add = [&](Kind kind, std::string message) -> Finding& {
+    return caveats.emplace_back(Finding{.kind = kind,
+                                        .severity = Severity::warning,
+                                        .confidence = Confidence::unknown,
+                                        .message = std::move(message)});
   };
   for (const LogFile& file : job.log.files) {
     if (!file.damage.empty())
-      doubt(Kind::damaged_trace,
-            fmt::format("{} was read only to line {}: {}", file.name, file.lines, file.damage));
+      add(Kind::damaged_trace,
+          fmt::format("{} was read only to line {}: {}", file.name, file.lines, file.damage));
   }
   if (job.log.unexamined > 0) {
-    doubt(Kind::damaged_trace,
-          fmt::format("The log has so many different errors that {} passed over",
-                      counted(job.log.unexamined, "later line") + " were"));
+    add(Kind::damaged_trace, fmt::format("The log has so many different errors that {} passed over",
+                                         counted(job.log.unexamined, "later line") + " were"));
   }
-  if (failed) return doubts;
+  if (failed) return caveats;
   if (const Quote* quote = find_unknown_error(job)) {
-    Finding& finding = doubt(Kind::exception, "No step follows an error that no rule knows");
+    Finding& finding = add(Kind::exception, "No step follows an error that no rule knows");
     finding.details.push_back(job.cite(*quote));
     finding.advice = job.fill("If the job failed: {record}");
   }
-  return doubts;
+  return caveats;
 }
 
 // `nohup` and `tee -a` append each run to the last. One host runs one torchrun at a time.
@@ -314,7 +316,7 @@ std::string extent(const Log& log) {
          (log.files.size() > 1 ? " of " + counted(std::ssize(log.files), "file") : "");
 }
 
-void conclude(const LoggedJob& job, bool doubtful, Report& report) {
+void conclude(const LoggedJob& job, bool has_caveats, Report& report) {
   const auto& last = job.log.steps.last;
   if (has_error(report.findings)) {
     const Finding& cause = report.findings.front();
@@ -325,7 +327,7 @@ void conclude(const LoggedJob& job, bool doubtful, Report& report) {
         : cause.confidence == Confidence::proven ? "The log shows the cause"
                                                  : "The log points to a cause",
         extent(job.log), last && last->step ? fmt::format(", up to step {}", *last->step) : "");
-  } else if (doubtful) {
+  } else if (has_caveats) {
     report.summary =
         fmt::format("No known error in {}, but the job may not be healthy.", extent(job.log));
   } else if (last || job.saw("finished")) {
@@ -365,11 +367,11 @@ Report explain_logs(const std::vector<std::filesystem::path>& paths) {
   Report report;
   for (Suspect& suspect : std::span(suspects).first(std::min(suspects.size(), most_findings)))
     report.findings.push_back(finish(job, std::move(suspect)));
-  const std::vector<Finding> doubts = find_doubts(job, failed);
-  report.findings.insert(report.findings.end(), doubts.begin(), doubts.end());
+  const std::vector<Finding> caveats = find_caveats(job, failed);
+  report.findings.insert(report.findings.end(), caveats.begin(), caveats.end());
   if (auto later = find_later_run(job)) report.findings.push_back(std::move(*later));
   sort_by_severity(report.findings);
-  conclude(job, !doubts.empty(), report);
+  conclude(job, !caveats.empty(), report);
   for (const Series& series : {log.steps.loss, log.steps.grad_norm}) {
     if (!series.steps.empty()) report.series.push_back(series);
   }

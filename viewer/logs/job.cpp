@@ -1,9 +1,10 @@
 #include "viewer/logs/job.h"
 
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 
 #include "formats/base/terminal.h"
 #include "viewer/findings/phrases.h"
@@ -13,15 +14,12 @@ namespace {
 
 using analysis::Ranks;
 
-// Fewer may only be buffered output that was flushed as the process ended.
+// Fewer step lines after a traceback may be buffered output, flushed as the process ended.
 constexpr int64_t steps_that_show_survival = 3;
 constexpr int64_t largest_world = 1'000'000;
 
 std::string plain_key(std::string_view key) {
-  std::string plain;
-  for (const unsigned char c : key)
-    plain += c == '-' || c == ' ' ? '_' : static_cast<char>(std::tolower(c));
-  return plain;
+  return absl::StrReplaceAll(absl::AsciiStrToLower(key), {{"-", "_"}, {" ", "_"}});
 }
 
 Ranks sorted(Ranks ranks) {
@@ -205,7 +203,7 @@ bool LoggedJob::survived(const Sighting& sighting) const {
   const Sightings& ends = of("finished");
   const bool before_end = !ends.empty() && ends.back()->quote.file == sighting.quote.file &&
                           ends.back()->last > sighting.last;
-  // No job outlives such an error, so this one only quoted it, as from a training sample.
+  // Such an error is fatal. A job that went on only quoted it, as from a training sample.
   if (!sighting.rule->has(recoverable))
     return sighting.rule->role <= Role::late && sighting.stack.innermost.empty() && before_end &&
            later_steps > 0 && !process_ended_;
@@ -223,9 +221,10 @@ std::string LoggedJob::command(std::string_view name) const {
     std::string words;
     const std::string_view line = saw("command") ? of("command").front()->field("command") : "";
     // Only a whole command that no shell has yet to expand can be repeated as it stands.
-    if (contains(line, ".py") && line.find_first_of("$\\'\"|<>&;") == std::string_view::npos &&
+    if (StrContains(line, ".py") && line.find_first_of("$\\'\"|<>&;") == std::string_view::npos &&
         !line.ends_with("...")) {
-      for (const std::string_view word : split(line, ' ')) words += " " + text::shell_word(word);
+      for (const std::string_view word : absl::StrSplit(line, ' ', absl::SkipEmpty()))
+        words += " " + text::shell_word(word);
     }
     return "rankscope record -o trace --" + (words.empty() ? " YOUR_LAUNCH_COMMAND" : words);
   }

@@ -1,10 +1,10 @@
 #include "viewer/logs/lines.h"
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <cstring>
 #include <functional>
 
@@ -13,17 +13,11 @@ namespace {
 
 constexpr auto nowhere = std::string_view::npos;
 
-bool take(std::string_view& text, std::string_view start) {
-  if (!text.starts_with(start)) return false;
-  text.remove_prefix(start.size());
-  return true;
-}
-
 // Sets `out` if the text goes on with a number and then `close`.
 bool take_number(std::string_view text, std::string_view close, int32_t& out) {
   int32_t number = 0;
   size_t digits = 0;
-  for (; digits < std::min<size_t>(text.size(), 8) && is_digit(text[digits]); ++digits)
+  for (; digits < std::min<size_t>(text.size(), 8) && ascii_isdigit(text[digits]); ++digits)
     number = number * 10 + (text[digits] - '0');
   if (digits == 0 || !text.substr(digits).starts_with(close)) return false;
   out = number;
@@ -36,26 +30,26 @@ uint32_t node_of(std::string_view label) {
 
 // `tag` follows a "[". NCCL's "[Rank N]" is left out, since it counts within a group.
 void read_tag(std::string_view tag, Speaker& speaker) {
-  if (take(tag, "rank") || take(tag, "RANK")) {
-    while (take(tag, ":") || take(tag, " ") || take(tag, "=")) {
+  if (absl::ConsumePrefix(&tag, "rank") || absl::ConsumePrefix(&tag, "RANK")) {
+    while (absl::ConsumePrefix(&tag, ":") || absl::ConsumePrefix(&tag, " ") ||
+           absl::ConsumePrefix(&tag, "=")) {
     }
     take_number(tag, "]", speaker.rank);
-  } else if (take(tag, "default")) {
+  } else if (absl::ConsumePrefix(&tag, "default")) {
     take_number(tag, "]", speaker.local);
-  } else if (take(tag, "1,")) {
+  } else if (absl::ConsumePrefix(&tag, "1,")) {
     take_number(tag, "]<std", speaker.task);
   }
 }
 
 // srun's "3: ", and pdsh's "worker-3: " or "10.0.0.3: ".
 void read_label(std::string_view line, Speaker& speaker) {
-  while (take(line, " ")) {
-  }
+  line.remove_prefix(std::min(line.find_first_not_of(' '), line.size()));
   if (line.empty() || line[0] == '[' || take_number(line, ": ", speaker.task)) return;
   const size_t end = line.substr(0, 48).find(':');
-  if (end == nowhere || end == 0 || !is_digit(line[end - 1])) return;
+  if (end == nowhere || end == 0 || !ascii_isdigit(line[end - 1])) return;
   if (end + 1 < line.size() && line[end + 1] != ' ' && line[end + 1] != '[') return;
-  if (const auto label = line.substr(0, end); label.find(' ') == nowhere)
+  if (const auto label = line.substr(0, end); !StrContains(label, ' '))
     speaker.node = node_of(label);
 }
 
@@ -75,30 +69,21 @@ void read_ray(std::string_view line, Speaker& speaker) {
 
 bool starts_rank_prefix(std::string_view text) {
   int32_t ignored = 0;
-  return take(text, "[rank") && take_number(text, "]:", ignored);
+  return absl::ConsumePrefix(&text, "[rank") && take_number(text, "]:", ignored);
 }
 
 }  // namespace
 
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (size_t from = 0; from < text.size(); from += parts.back().size() + 1)
-    parts.push_back(text.substr(from, text.find(separator, from) - from));
-  return parts;
-}
-
 std::optional<int64_t> whole_number(std::string_view text) {
   int64_t number = 0;
-  const auto result = std::from_chars(text.data(), text.data() + text.size(), number);
-  return result.ec == std::errc{} && result.ptr == text.data() + text.size() ? std::optional(number)
-                                                                             : std::nullopt;
+  return absl::SimpleAtoi(text, &number) ? std::optional(number) : std::nullopt;
 }
 
 std::string without_digits(std::string_view text) {
   std::string out;
   bool in_number = false;
   for (const char c : text) {
-    in_number = is_digit(c) || (in_number && (c == 'x' || (c >= 'a' && c <= 'f')));
+    in_number = ascii_isdigit(c) || (in_number && (c == 'x' || (c >= 'a' && c <= 'f')));
     if (!in_number) out += c;
   }
   return out;
@@ -166,7 +151,7 @@ Speaker speaker_of_file(const std::string& path) {
   if (RE2::PartialMatch(path, torchrun, &number)) {
     speaker.local = number;
   } else if (RE2::PartialMatch(path, named, &word, &number)) {
-    std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
+    absl::AsciiStrToLower(&word);
     if (word == "local") {
       speaker.local = number;
     } else if (word != "node" && word != "machine" && word != "group" && word != "lora") {

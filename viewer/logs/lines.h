@@ -1,20 +1,19 @@
 // Cuts lines out of raw text, and tells from their prefixes which process printed them.
 #pragma once
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace rankscope::logs {
 
-inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
+using absl::ascii_isdigit;
+using absl::StrContains;
 
-std::vector<std::string_view> split(std::string_view text, char separator);
 std::optional<int64_t> whole_number(std::string_view text);
 
 // What stays the same when a message is repeated with other numbers and addresses.

@@ -28,8 +28,8 @@ struct Sighting {
   std::vector<std::pair<std::string, std::string>> fields;  // the groups that matched
   Quote quote;
   Stack stack;
-  bool uncaught = false;  // PyTorch's hook for uncaught exceptions printed it
-  uint64_t gist = 0;      // a hash of what must be equal in a repeat
+  bool uncaught = false;    // PyTorch's hook for uncaught exceptions printed it
+  uint64_t repeat_key = 0;  // a hash of what must be equal in a repeat
   int64_t count = 1;
   int64_t first = 0;  // positions, in bytes through all files
   int64_t last = 0;

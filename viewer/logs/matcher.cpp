@@ -1,5 +1,6 @@
 #include "viewer/logs/matcher.h"
 
+#include <absl/strings/str_split.h>
 #include <re2/re2.h>
 
 #include <algorithm>
@@ -55,14 +56,15 @@ bool numbers_matter(const Rule& rule) {
   return rule.role == Role::fact || rule.role == Role::ending;
 }
 
-uint64_t gist_of(const Sighting& sighting) {
+uint64_t repeat_key_of(const Sighting& sighting) {
   const Rule& rule = *sighting.rule;
   const bool exact = numbers_matter(rule) || rule.role == Role::waiting ||
                      rule.kind == analysis::Kind::collective_mismatch;
-  uint64_t gist = 0;
+  uint64_t repeat_key = 0;
   for (const auto& [name, value] : sighting.fields)
-    gist = mix(gist, std::hash<std::string>{}(name + (exact ? value : without_digits(value))));
-  return gist;
+    repeat_key =
+        mix(repeat_key, std::hash<std::string>{}(name + (exact ? value : without_digits(value))));
+  return repeat_key;
 }
 
 // Where newlines were lost, the next traceback or log line follows at once.
@@ -114,7 +116,7 @@ Matcher::Matcher(Log& log, QuoteAt quote)
     : log_(log), quote_(std::move(quote)), remembered_(remembered_lines) {
   for (const auto rules : {model_rules(), cluster_rules(), fact_rules()}) {
     for (const Rule& rule : rules) {
-      for (const std::string_view anchor : split(rule.anchors, '|')) {
+      for (const std::string_view anchor : absl::StrSplit(rule.anchors, '|', absl::SkipEmpty())) {
         anchors_.push_back(anchor);
         state_of_anchor_.push_back(states_.size());
       }
@@ -224,9 +226,9 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
     return -1;
   }
   std::vector<int32_t>& own = of_process_[key];
-  sighting.gist = gist_of(sighting);
+  sighting.repeat_key = repeat_key_of(sighting);
   for (const int32_t index : own) {
-    if (log_.sightings[index].gist != sighting.gist) continue;
+    if (log_.sightings[index].repeat_key != sighting.repeat_key) continue;
     repeat(index, hit);
     return index;
   }
@@ -255,7 +257,7 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
   if (rule.role < Role::hint && rule.role != Role::ending && !sighting.stack.ignored &&
       (sighting.uncaught || !rule.has(recoverable)))
     failed_ = true;
-  // When a process has too much to say, its first messages and its latest are kept.
+  // Beyond its limit, a process's first messages and its latest are kept.
   if (own.size() >= (sighting.speaker.known() ? most_of_a_process : most_without_a_process) ||
       (state.kept >= most_of_a_rule && !own.empty())) {
     const auto oldest = std::ranges::min_element(own.begin() + std::ssize(own) / 2, own.end(), {},

@@ -62,7 +62,7 @@ class Matcher {
   Log& log_;
   QuoteAt quote_;
   Speaker owner_;
-  bool failed_ = false;           // whatever else the log holds, so unknown errors no longer matter
+  bool failed_ = false;           // a fatal error was seen, so unknown errors no longer matter
   int64_t prefix_position_ = -1;  // of the previous hit
   Speaker prefix_;
   std::vector<State> states_;

@@ -22,21 +22,21 @@ bool is_raised(const Sighting& sighting) {
   return !sighting.field("text").empty() && !sighting.rule->has(after_frames) &&
          std::ranges::none_of(
              std::initializer_list<std::string_view>{"arning", "WARN", "INFO", "DEBUG", "[W"},
-             [&](std::string_view word) { return contains(before, word); });
+             [&](std::string_view word) { return StrContains(before, word); });
 }
 
-// A process's own download may fail like this, but so does one whose helper or peer has died.
+// These follow the death of a peer or a worker, so they rank below other exceptions.
 bool is_broken_connection(std::string_view type) {
   return type == "EOFError" || type == "BrokenPipeError" || type == "ConnectionResetError" ||
          type == "ConnectionRefusedError" || type.ends_with("EngineDeadError");
 }
 
-bool has_own_judge(Role role) { return role == Role::ending || role == Role::waiting; }
+bool is_judged_elsewhere(Role role) { return role == Role::ending || role == Role::waiting; }
 
-// An error that follows its own process's time-out, or the order to stop, is part of the collapse.
-class Collapse {
+// An error that follows its own process's time-out, or the order to stop, is only a consequence.
+class Aftermath {
  public:
-  explicit Collapse(const LoggedJob& job) : job_(job) {
+  explicit Aftermath(const LoggedJob& job) : job_(job) {
     for (const Sighting* sighting : job.with_role(Role::outside, Role::lost_peer)) {
       if (job.survived(*sighting) || sighting->rule->role == Role::transport) continue;
       if (sighting->rule->role == Role::outside) {
@@ -106,7 +106,7 @@ void add_quote(const LoggedJob& job, Suspect& suspect, const Quote& quote) {
 }
 
 Suspect suspect_of(const LoggedJob& job, const Sightings& sightings) {
-  // The sighting that says most speaks for all.
+  // The message comes from the sighting with the most fields.
   const Sighting& first = **std::ranges::max_element(
       sightings, {}, [](const Sighting* s) { return std::min<size_t>(s->fields.size(), 3); });
   const Rule& rule = *first.rule;
@@ -148,14 +148,14 @@ Suspect suspect_of(const LoggedJob& job, const Sightings& sightings) {
 }
 
 std::vector<Suspect> judge_messages(const LoggedJob& job) {
-  const Collapse collapse(job);
+  const Aftermath aftermath(job);
   std::map<std::tuple<std::string_view, std::string, Role, bool>, size_t> index;
   std::vector<std::tuple<Sightings, Role, bool>> groups;
   for (const Sighting* sighting : job.with_role(Role::origin, Role::hint)) {
     const Rule& rule = *sighting->rule;
-    if (has_own_judge(rule.role) || !is_raised(*sighting)) continue;
+    if (is_judged_elsewhere(rule.role) || !is_raised(*sighting)) continue;
     const bool survived = job.survived(*sighting);
-    Role role = collapse.includes(*sighting) ? Role::aftermath : rule.role;
+    Role role = aftermath.includes(*sighting) ? Role::aftermath : rule.role;
     // Python prints the exception that was being handled first, and the one that escaped last.
     if (role == Role::exception && sighting->stack.chained) role = Role::aftermath;
     if (role == Role::exception && is_broken_connection(sighting->field("type")))

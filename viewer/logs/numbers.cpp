@@ -23,7 +23,7 @@ bool ends_in_zeros(const Series& series) {
 
 // Only a cross-entropy cannot be negative, and only Megatron's name says that the loss is one.
 bool is_impossible(const Steps& steps) {
-  return steps.last && contains(steps.last->quote.text, "lm loss: -");
+  return steps.last && StrContains(steps.last->quote.text, "lm loss: -");
 }
 
 // A step line shows a value reduced over ranks, so the rank that prints it is not blamed.

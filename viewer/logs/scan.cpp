@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t margin = 128;        // zeros on both sides, so that no look nearby needs a check
+constexpr size_t margin = 128;        // zeros on both sides, so that reads near a hit need no check
 constexpr size_t history = 40 << 10;  // kept for the traceback above a message
 constexpr size_t lookahead = 24 << 10;
 constexpr size_t block = 448 << 10;  // stays in the second-level cache
@@ -57,7 +57,7 @@ char* strip_escapes(char* begin, char* end) {
 }
 
 // Web pages and chat programs turn blanks into no-break spaces. Returns the new end.
-char* soften_spaces(char* begin, char* end) {
+char* replace_no_break_spaces(char* begin, char* end) {
   auto* out = static_cast<char*>(std::memchr(begin, '\xc2', end - begin));
   if (out == nullptr) return end;
   for (const char* at = out; at < end; ++at) {
@@ -68,7 +68,7 @@ char* soften_spaces(char* begin, char* end) {
   return out;
 }
 
-// No table knows every launcher's and library's last words.
+// Catches the failure messages that no rule knows.
 bool sounds_alarming(std::string_view line) {
   static const RE2 alarm(
       R"((?i)\b(?:fail(?:ed|ure|s)?|fatal|abort(?:ed|ing)?|kill(?:ed|ing)|terminat(?:e called|ed|ing|ion)|crash(?:ed)?|died|panic(?:ked)?|preempt(?:ed|ion)|evicted|cancell?ed|exception|segfault|segmentation fault|core dumped|out of memory|timed out|timeout|deadlock|corrupt(?:ed|ion)?|nan (?:or inf|found|detected))\b(?:$|[^=_/'"]))"
@@ -92,7 +92,7 @@ class Scanner {
         anchors_(all_anchors()),
         buffer_(2 * margin + history + 2 * lookahead + block) {}
 
-  void scan(Source& source, std::string name, const Speaker& owner) {
+  void scan(LogReader& source, std::string name, const Speaker& owner) {
     log_.files.push_back({.name = std::move(name)});
     matcher_.begin_file(owner);
     char* const begin = buffer_.data() + margin;
@@ -104,7 +104,7 @@ class Scanner {
       const size_t got = source.read(end, block);
       more = got > 0;
       char* const fresh = end - std::clamp<ptrdiff_t>(end - next, 0, 32);
-      end = soften_spaces(fresh, strip_escapes(fresh, end + got));
+      end = replace_no_break_spaces(fresh, strip_escapes(fresh, end + got));
       std::memset(end, 0, margin);
       if (more && end - next <= static_cast<ptrdiff_t>(lookahead)) continue;
 
@@ -183,13 +183,17 @@ class Scanner {
   int64_t position_ = 0;  // of the buffer's start
 };
 
-void scan_folder(Scanner& scanner, const Log& log, const fs::path& folder, bool alone) {
+void scan_folder(Scanner& scanner, Log& log, const fs::path& folder, bool alone) {
   const size_t before = log.files.size();
   for (const fs::path& path : find_logs(folder)) {
-    Source source(path);
-    if (!source.other_format().empty() || source.looks_binary()) continue;
-    const std::string inside = path.lexically_relative(folder).string();
-    scanner.scan(source, alone ? inside : path.string(), speaker_of_file(path.string()));
+    LogReader source(path);
+    if (source.looks_binary()) continue;
+    const std::string name = alone ? path.lexically_relative(folder) : path;
+    if (source.why_unreadable().empty()) {
+      scanner.scan(source, name, speaker_of_file(path.string()));
+    } else {
+      log.files.push_back({.name = name, .damage = std::string(source.why_unreadable())});
+    }
   }
   if (log.files.size() == before) text::refuse(folder, "this folder holds no trace and no log");
 }
@@ -205,13 +209,14 @@ Log scan_logs(const std::vector<fs::path>& paths) {
       scan_folder(scanner, log, path, paths.size() == 1);
       continue;
     }
-    Source source(path);
+    LogReader source(path);
     if (!source.other_format().empty())
       text::refuse(path, "this is " + std::string(source.other_format()) + ", not a log");
+    if (!source.why_unreadable().empty()) text::refuse(path, source.why_unreadable());
     const size_t known = log.sightings.size();
     const fs::path name = path == "-" ? "stdin" : paths.size() == 1 ? path.filename() : path;
     scanner.scan(source, name.string(), speaker_of_file(path.string()));
-    // A log may start with junk, so only its whole content shows that it is none.
+    // A log may start with binary data, so it is refused only if nothing in it was recognised.
     if (source.looks_binary() && log.sightings.size() == known && log.files.back().step_lines == 0)
       text::refuse(path, "this is binary data, not a log");
   }

@@ -3,7 +3,6 @@
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstring>
 #include <optional>
 
@@ -42,16 +41,16 @@ std::optional<Frame> parse_frame(std::string_view text) {
 }
 
 Phase phase_of(const Frame& frame) {
-  if (contains(frame.function, "backward") && !contains(frame.function, "forward"))
+  if (StrContains(frame.function, "backward") && !StrContains(frame.function, "forward"))
     return Phase::backward;
-  if (contains(frame.path, "/utils/data/") || frame.function == "get_batch") return Phase::data;
-  if (frame.function == "step" && contains(frame.path, "optim")) return Phase::optimizer;
+  if (StrContains(frame.path, "/utils/data/") || frame.function == "get_batch") return Phase::data;
+  if (frame.function == "step" && StrContains(frame.path, "optim")) return Phase::optimizer;
   return frame.function == "forward" ? Phase::forward : Phase::none;
 }
 
 bool is_library(const Frame& frame) {
-  return contains(frame.path, "/torch/") || frame.path.starts_with('<') ||
-         (contains(frame.path, "/lib/python") && !contains(frame.path, "-packages/"));
+  return StrContains(frame.path, "/torch/") || frame.path.starts_with('<') ||
+         (StrContains(frame.path, "/lib/python") && !StrContains(frame.path, "-packages/"));
 }
 
 }  // namespace
@@ -100,8 +99,8 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
       const size_t room = std::min<size_t>(start, 300);
       const std::string_view above = lead.substr(start - room, room);
       for (const char* words : {"Exception ignored", "Logging error", "Error in atexit"})
-        stack.ignored = stack.ignored || contains(above, words);
-      stack.background = contains(above, "Exception in thread");
+        stack.ignored = stack.ignored || StrContains(above, words);
+      stack.background = StrContains(above, "Exception in thread");
       static const RE2 relayed(R"(^[^:]*: \(RANK (\d{1,8})\))", RE2::Latin1);
       const std::string_view title = lead.substr(start, 64);
       RE2::PartialMatch({title.data(), title.size()}, relayed, &stack.raised_on);
@@ -110,7 +109,7 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
   std::string_view after = text.substr(at - text.data(), 1500);
   if (const char* next = find_own(after, header)) after = {at, next};
   // ms-swift prints the traceback of each sample that it drops.
-  stack.ignored = stack.ignored || contains(after.substr(0, 500), "👆There are errors in the");
+  stack.ignored = stack.ignored || StrContains(after.substr(0, 500), "👆There are errors in the");
   stack.chained = find_own(after, "above exception") != nullptr;
   return stack;
 }
@@ -121,7 +120,7 @@ const char* line_after_frames(std::string_view text, const char* at, const Speak
   const size_t first = rest.find('\n');
   for (size_t end = first; end != nowhere; end = rest.find('\n', end + 1)) {
     const std::string_view line = text_from(rest, rest.data() + end + 1, column + 1);
-    if (line.size() > column && std::isspace(static_cast<unsigned char>(line[column])) == 0 &&
+    if (line.size() > column && !absl::ascii_isspace(line[column]) &&
         speaker_of(line.substr(0, column)) == speaker)
       return end != first ? &line[column] : nullptr;
   }

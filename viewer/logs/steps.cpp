@@ -3,7 +3,6 @@
 #include <re2/re2.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <utility>
 
@@ -26,31 +25,34 @@ const char* value_after(const char* name_end) {
 
 Reading read_value(const char* at) {
   if (*at == '-') ++at;
-  if (is_digit(*at)) return Reading::finite;
-  const char word[] = {static_cast<char>(at[0] | 0x20), static_cast<char>(at[1] | 0x20),
-                       static_cast<char>(at[2] | 0x20)};
-  const std::string_view lower(word, 3);
-  const bool whole =
-      std::isalpha(static_cast<unsigned char>(at[3])) == 0 || std::string_view(at, 8) == "Infinity";
-  return (lower == "nan" || lower == "inf") && whole ? Reading::bad : Reading::none;
+  if (ascii_isdigit(*at)) return Reading::finite;
+  // Most step lines come here, so the words are compared only after their first letter fits.
+  if (absl::ascii_tolower(*at) != 'n' && absl::ascii_tolower(*at) != 'i') return Reading::none;
+  const std::string_view word(at, 3);
+  const bool whole = !absl::ascii_isalpha(at[3]) || std::string_view(at, 8) == "Infinity";
+  return (absl::EqualsIgnoreCase(word, "nan") || absl::EqualsIgnoreCase(word, "inf")) && whole
+             ? Reading::bad
+             : Reading::none;
 }
 
 // The "eval_" of "eval_loss".
 std::string_view qualifier(std::string_view text, const char* at) {
   const char* begin = at;
-  const auto in_name = [](unsigned char c) { return std::isalpha(c) != 0 || c == '_' || c == '/'; };
+  const auto in_name = [](unsigned char c) {
+    return absl::ascii_isalpha(c) || c == '_' || c == '/';
+  };
   if (begin > text.data() && begin[-1] == ' ') --begin;
   while (begin > text.data() && at - begin < 24 && in_name(begin[-1])) --begin;
   return {begin, at};
 }
 
 bool is_limit(std::string_view name) {
-  return contains(name, "est") || contains(name, "min") || contains(name, "max") ||
-         contains(name, "clip");
+  return StrContains(name, "est") || StrContains(name, "min") || StrContains(name, "max") ||
+         StrContains(name, "clip");
 }
 bool is_evaluation(std::string_view name) {
-  return contains(name, "eval") || contains(name, "val_") || contains(name, "val/") ||
-         name == "val " || contains(name, "valid") || contains(name, "test");
+  return StrContains(name, "eval") || StrContains(name, "val_") || StrContains(name, "val/") ||
+         name == "val " || StrContains(name, "valid") || StrContains(name, "test");
 }
 
 double number_at(const char* at) { return std::strtod(std::string(at, 24).c_str(), nullptr); }
@@ -134,12 +136,14 @@ void StepReader::see_bad_loss(std::string_view text, const char* at) {
   if (is_evaluation(name)) return count(steps_.bad_evaluation, text, at);
   if (is_limit(name) && (*value_after(at + 4) | 0x20) != 'n') return;
   // Printed settings, such as early_stop_loss, come before the steps.
-  if (lines_ == 0 && name.ends_with('_') && !contains(name, "train") && !parse(text, at, true))
+  if (lines_ == 0 && name.ends_with('_') && !StrContains(name, "train") && !parse(text, at, true))
     return;
   if (steps_.bad_loss.count == 0) {
     // "Why is the loss nan?" is prose.
-    if (at[4] == ' ' && !contains({at + 4, value_after(at + 4)}, ":") &&
-        !contains({at + 4, value_after(at + 4)}, "=") && !parse(text, at, true))
+    if (at[4] == ' ' &&
+        std::string_view(at + 4, value_after(at + 4)).find_first_of(":=") ==
+            std::string_view::npos &&
+        !parse(text, at, true))
       return;
     end_block(text);
     steps_.before_bad_loss = steps_.last;
@@ -178,7 +182,8 @@ void StepReader::see(size_t anchor, std::string_view text, const char* at) {
     if (*value != '0') count(steps_.nan_iterations, text, at);
   } else if (anchor + 2 == anchors.size()) {
     // Megatron prints no loss and no norm if every step of the interval overflowed.
-    if (*value != '0' && !contains(text_before(text, at, 300), "grad norm")) see_bad_norm(text, at);
+    if (*value != '0' && !StrContains(text_before(text, at, 300), "grad norm"))
+      see_bad_norm(text, at);
   } else if (reading == Reading::bad) {
     see_bad_norm(text, at);
   } else {

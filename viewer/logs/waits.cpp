@@ -1,4 +1,5 @@
 // A rank that times out is a victim. The culprit, if the log shows one, is whoever did not.
+#include <absl/strings/str_split.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -17,7 +18,7 @@ using namespace analysis;
 constexpr size_t most_sides = 4;
 
 bool is_default_group(const Sighting& sighting) {
-  return contains(sighting.field("group"), "default_pg") ||
+  return StrContains(sighting.field("group"), "default_pg") ||
          (sighting.field("group").empty() && sighting.field("local_group") == "0");
 }
 
@@ -223,7 +224,8 @@ class Waits {
   [[nodiscard]] Ranks named_absent() const {
     Ranks absent;
     for (const Sighting* sighting : job_.of("monitored-barrier")) {
-      for (const std::string_view part : split(sighting->field("absent"), ',')) {
+      for (const std::string_view part :
+           absl::StrSplit(sighting->field("absent"), ',', absl::SkipEmpty())) {
         if (const auto rank = whole_number(tidy(part, 20))) add_rank(absent, *rank);
       }
     }

@@ -86,6 +86,10 @@ Summary summarize(const trace::Reader& trace) {
                                      {"ranks", &filters.ranks()}}) {
     if (!filter->empty()) summary.filters.emplace_back(name, *filter);
   }
+  for (const size_t index : run.processes()) {
+    for (const trace::Omission& omission : run.process(index).header.omissions())
+      summary.omissions.emplace(omission.what(), omission.why());
+  }
   count_records(trace, attempts, summary);
   summary.gaps = find_gaps(run);
   if (auto note = note_trimming(run)) summary.gaps.push_back(std::move(*note));

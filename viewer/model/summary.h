@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "formats/trace/reader.h"
@@ -34,6 +35,7 @@ struct Summary {
   Evidence config;
   Evidence layout;
   Evidence libraries;
+  std::set<std::pair<std::string, std::string>> omissions;  // what and why
   std::vector<Finding> gaps;
 };
 

@@ -26,8 +26,9 @@ Json object_of(const Evidence& evidence) {
   return object;
 }
 
-Json or_null(const std::optional<int64_t>& number) { return number ? Json(*number) : Json(); }
-Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
+Json number_or_null(const std::optional<int64_t>& number) {
+  return number ? Json(*number) : Json();
+}
 
 Json findings_json(const std::vector<Finding>& findings) {
   Json list = Json::array();
@@ -37,8 +38,8 @@ Json findings_json(const std::vector<Finding>& findings) {
                     {"confidence", name_of(finding.confidence)},
                     {"ranks", finding.ranks},
                     {"victims", finding.victims},
-                    {"step", or_null(finding.place.step)},
-                    {"microbatch", or_null(finding.place.microbatch)},
+                    {"step", number_or_null(finding.place.step)},
+                    {"microbatch", number_or_null(finding.place.microbatch)},
                     {"phase", or_null(name_of(finding.place.phase))},
                     {"site", or_null(finding.place.site)},
                     {"tensor", or_null(finding.place.tensor)},
@@ -74,7 +75,7 @@ Json run_json(const profile::Profile& run) {
   Json json = with_times({{"trace", run.trace.string()},
                           {"layout", run.layout},
                           {"steps", run.steps},
-                          {"warm_up_step", or_null(run.warm_up_step)}},
+                          {"warm_up_step", number_or_null(run.warm_up_step)}},
                          run.times);
   json["step_seconds"] = series_json(run.step_seconds);
   json["phases"] = entries_json(run.phases);
@@ -114,6 +115,8 @@ Json run_json(const profile::Profile& run) {
 
 }  // namespace
 
+Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
+
 Json json_of(double number) {
   if (std::isfinite(number)) return number;
   return std::isnan(number) ? "nan" : number > 0 ? "inf" : "-inf";
@@ -129,7 +132,7 @@ Json json_of(const Report& report) {
   json["compared"] = agreement.compared;
   json["unmatched"] = agreement.unmatched;
   json["exact"] = agreement.exact;
-  json["blind_from_step"] = or_null(agreement.blind_from_step);
+  json["blind_from_step"] = number_or_null(agreement.blind_from_step);
   json["steps"] = Json::array();
   for (const StepAgreement& step : agreement.steps) {
     json["steps"].push_back({{"step", step.step},
@@ -156,30 +159,33 @@ std::string to_json(const profile::Result& result) {
 }
 
 std::string to_json(const Summary& summary) {
-  return to_string({{"schema", schema},
-                    {"ranks", summary.ranks},
-                    {"steps", summary.steps},
-                    {"events", summary.events},
-                    {"tensors", summary.tensors},
-                    {"launches", summary.launches},
-                    {"collectives", summary.collectives},
-                    {"decisions", summary.decisions},
-                    {"lost_records", summary.lost_records},
-                    {"world_size", summary.world_size},
-                    {"attempts", summary.attempts},
-                    {"bytes", summary.bytes},
-                    {"seconds", summary.seconds},
-                    {"run_id", summary.run_id},
-                    {"writer_version", summary.writer_version},
-                    {"level", summary.level},
-                    {"ending", summary.ending},
-                    {"first_loss", summary.first_loss ? json_of(*summary.first_loss) : Json()},
-                    {"last_loss", summary.last_loss ? json_of(*summary.last_loss) : Json()},
-                    {"filters", object_of(summary.filters)},
-                    {"config", object_of(summary.config)},
-                    {"layout", object_of(summary.layout)},
-                    {"libraries", object_of(summary.libraries)},
-                    {"findings", findings_json(summary.gaps)}});
+  Json json = {{"schema", schema},
+               {"ranks", summary.ranks},
+               {"steps", summary.steps},
+               {"events", summary.events},
+               {"tensors", summary.tensors},
+               {"launches", summary.launches},
+               {"collectives", summary.collectives},
+               {"decisions", summary.decisions},
+               {"lost_records", summary.lost_records},
+               {"world_size", summary.world_size},
+               {"attempts", summary.attempts},
+               {"bytes", summary.bytes},
+               {"seconds", summary.seconds},
+               {"run_id", summary.run_id},
+               {"writer_version", summary.writer_version},
+               {"level", summary.level},
+               {"ending", summary.ending},
+               {"first_loss", summary.first_loss ? json_of(*summary.first_loss) : Json()},
+               {"last_loss", summary.last_loss ? json_of(*summary.last_loss) : Json()},
+               {"filters", object_of(summary.filters)},
+               {"config", object_of(summary.config)},
+               {"layout", object_of(summary.layout)},
+               {"libraries", object_of(summary.libraries)},
+               {"findings", findings_json(summary.gaps)}};
+  for (const auto& [what, why] : summary.omissions)
+    json["omissions"].push_back({{"what", what}, {"why", why}});
+  return to_string(json);
 }
 
 }  // namespace rankscope::report

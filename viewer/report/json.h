@@ -15,6 +15,9 @@ using Json = nlohmann::ordered_json;
 Json json_of(const analysis::Report& report);
 // JSON has no NaN or infinity, so those become the strings "nan", "inf" and "-inf".
 Json json_of(double number);
+// Null for empty text.
+Json or_null(std::string_view text);
+
 // ASCII only, so that it is safe on a terminal too. Invalid UTF-8 is replaced.
 std::string to_string(const Json& json);
 

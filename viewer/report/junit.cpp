@@ -1,8 +1,8 @@
 #include "viewer/report/junit.h"
 
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
-
-#include <sstream>
 
 #include "viewer/report/markup.h"
 #include "viewer/report/text.h"
@@ -12,10 +12,9 @@ namespace rankscope::report {
 using namespace analysis;
 
 std::string to_junit(const Report& report, std::string_view case_name) {
-  std::string body;
-  std::istringstream text(to_text(report, {}));
-  for (std::string line; std::getline(text, line);) body += escaped(line) + "\n";
-
+  std::vector<std::string> lines = absl::StrSplit(to_text(report, {}), '\n');
+  for (std::string& line : lines) line = escaped(line);
+  const std::string body = absl::StrJoin(lines, "\n");
   const bool error = report.verdict == Verdict::inconclusive;
   const bool failure = !error && report.verdict != Verdict::ok;
   std::string outcome = fmt::format("<system-out>{}</system-out>", body);

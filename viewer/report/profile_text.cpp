@@ -1,11 +1,10 @@
-#include "viewer/report/profile_text.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "formats/base/terminal.h"
 #include "viewer/report/profile_words.h"
+#include "viewer/report/text.h"
 
 namespace rankscope::report {
 namespace {

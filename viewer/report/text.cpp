@@ -75,33 +75,33 @@ std::string finding_text(const Finding& finding, bool root, const TextStyle& sty
   return out;
 }
 
-// What follows at the site of the cause is mostly the same fault, seen another way.
-std::string echoes_text(const std::vector<const Finding*>& echoes, const TextStyle& style) {
+// Further findings at the site of the cause mostly repeat it, so they get one line.
+std::string same_site_text(const std::vector<const Finding*>& same_site, const TextStyle& style) {
   std::map<Kind, Ranks> kinds;
-  for (const Finding* echo : echoes) {
-    Ranks& ranks = kinds[echo->kind];
-    for (const int64_t rank : echo->ranks) add_rank(ranks, rank);
+  for (const Finding* finding : same_site) {
+    Ranks& ranks = kinds[finding->kind];
+    for (const int64_t rank : finding->ranks) add_rank(ranks, rank);
   }
   std::vector<std::string> parts;
   for (const auto& [kind, ranks] : kinds)
     parts.push_back(std::string(name_of(kind)) + (ranks.empty() ? "" : " on " + name_ranks(ranks)));
   return field(
       "Also",
-      fmt::format("{} more at this site (--verbose): {}", echoes.size(), fmt::join(parts, "; ")),
+      fmt::format("{} more at this site (--verbose): {}", same_site.size(), fmt::join(parts, "; ")),
       style);
 }
 
 std::string findings_text(const std::vector<Finding>& findings, const TextStyle& style) {
   if (findings.empty()) return {};
   const Finding& first = findings.front();
-  std::vector<const Finding*> echoes;
+  std::vector<const Finding*> same_site;
   std::vector<const Finding*> others;
   for (size_t i = 1; i < findings.size(); ++i) {
-    const bool echo = !first.place.site.empty() && findings[i].place.site == first.place.site;
-    (echo && !style.verbose ? echoes : others).push_back(&findings[i]);
+    const bool at_site = !first.place.site.empty() && findings[i].place.site == first.place.site;
+    (at_site && !style.verbose ? same_site : others).push_back(&findings[i]);
   }
   std::string out = "\n" + finding_text(first, first.severity == Severity::error, style);
-  if (!echoes.empty()) out += "\n" + echoes_text(echoes, style);
+  if (!same_site.empty()) out += "\n" + same_site_text(same_site, style);
   const size_t shown = style.verbose ? others.size() : std::min(others.size(), most_findings - 1);
   for (size_t i = 0; i < shown; ++i) out += "\n" + finding_text(*others[i], false, style);
   if (shown < others.size())
@@ -199,6 +199,8 @@ std::string to_text(const Summary& summary, const TextStyle& style) {
                                         {"Libraries", &summary.libraries}}) {
     if (!settings->empty()) out += field(label, settings_text(*settings), style);
   }
+  for (const auto& [what, why] : summary.omissions)
+    out += field("Not recorded", what + (why.empty() ? "" : " (" + why + ")"), style);
   for (const Finding& gap : summary.gaps) out += "\n" + finding_text(gap, false, style);
   return out;
 }

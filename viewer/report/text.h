@@ -5,6 +5,7 @@
 
 #include "viewer/findings/report.h"
 #include "viewer/model/summary.h"
+#include "viewer/profile/profile.h"
 
 namespace rankscope::report {
 
@@ -17,6 +18,7 @@ struct TextStyle {
 
 std::string to_text(const analysis::Report& report, const TextStyle& style);
 std::string to_text(const analysis::Summary& summary, const TextStyle& style);
+std::string to_text(const profile::Result& result, const TextStyle& style);
 
 // "label  text", with the text made printable and wrapped beside the label.
 std::string field(std::string_view label, std::string_view text, const TextStyle& style);

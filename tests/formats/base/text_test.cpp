@@ -3,9 +3,9 @@
 
 #include <random>
 
+#include "formats/base/decoder.h"
 #include "formats/base/terminal.h"
 #include "formats/base/text_file.h"
-#include "formats/base/utf8.h"
 #include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"
 
@@ -25,11 +25,10 @@ TEST(Printable, KeepsEveryScript) {
 TEST(Printable, EscapesWhatActsOnATerminal) {
   EXPECT_EQ(printable("a\x1b[2J\r\n\t\x7f\0"s), R"(a\x1b[2J\r\n\t\x7f\x00)");
   EXPECT_EQ(printable("\xc2\x9b"), R"(\u009b)");
-  for (const char32_t c : {0x202e, 0x2066, 0x2028, 0x200f}) {
-    std::string text;
-    append_utf8(c, text);
-    EXPECT_THAT(printable(text), testing::MatchesRegex(R"(\\u20..)"));
+  for (const char last : {'\xae', '\xa8', '\x8f'}) {
+    EXPECT_THAT(printable("\xe2\x80"s + last), testing::MatchesRegex(R"(\\u20..)"));
   }
+  EXPECT_EQ(printable("\xe2\x81"s + '\xa6'), R"(\u2066)");
 }
 
 TEST(Printable, EscapesInvalidUtf8ByteByByte) {
@@ -55,12 +54,36 @@ TEST(Excerpt, CutsBetweenCharacters) {
   EXPECT_EQ(excerpt("数据集", 9), "数据集");
 }
 
-TEST(Utf8, RoundTripsEveryCodePoint) {
-  for (char32_t c = 0; c <= 0x10ffff; c = c == 0xd7ff ? 0xe000 : c + 1) {
-    std::string bytes;
-    append_utf8(c, bytes);
-    const CodePoint read = first_code_point(bytes);
-    ASSERT_TRUE(read.value == c && read.bytes == bytes.size()) << static_cast<uint32_t>(c);
+std::string utf32(std::u32string_view text, bool big_endian = false) {
+  std::string bytes;
+  for (const char32_t c : text) bytes += test::bytes_of(big_endian ? __builtin_bswap32(c) : c);
+  return bytes;
+}
+
+TEST(Decoder, GivesTheSameWhereverABlockEnds) {
+  for (const bool big_endian : {false, true}) {
+    for (const std::string& saved : {utf16(u"\ufeffaé😀\xdc00数\xd800", big_endian),
+                                     utf32(U"\ufeffaé😀\xdc00数\x110000", big_endian)}) {
+      for (size_t cut = 4; cut < saved.size(); ++cut) {
+        Decoder decoder;
+        std::string text;
+        for (const std::string& block : {saved.substr(0, cut), saved.substr(cut), ""s})
+          text += decoder.decode(block);
+        EXPECT_EQ(text, "aé😀\ufffd数\ufffd") << printable(saved) << " at " << cut;
+        EXPECT_THAT(decoder.problem(), HasSubstr("invalid character"));
+      }
+    }
+  }
+}
+
+TEST(Classify, TellsTextFromBinaryDataAndFromUtf16WithoutAMark) {
+  EXPECT_EQ(classify("step 1\n" + std::string(5001, '\0') + "step 2\n"), Content::text);
+  EXPECT_EQ(classify("\x1b[1m50%\b\b\b60%\r caf\xe9"), Content::text);
+  EXPECT_EQ(classify(std::string(100, '\0')), Content::binary);
+  EXPECT_EQ(classify("\1\0\0\0\2\0\0\0"s), Content::binary);
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(classify(utf16(u"step 1\n", big_endian)), Content::lacks_mark);
+    EXPECT_EQ(classify(utf32(U"step 1\n", big_endian)), Content::lacks_mark);
   }
 }
 
@@ -77,15 +100,11 @@ class TextFileTest : public testing::Test {
 
 TEST_F(TextFileTest, ReadsEverySavedFormAlike) {
   const std::string clean = "one é\n\ntwo 😀\n";
-  std::string utf32;
-  for (const char32_t c : std::u32string_view(U"\ufeffone é\n\ntwo 😀\n")) {
-    utf32 += test::bytes_of(c);
-  }
   for (const std::string& saved :
        {clean, "\xef\xbb\xbf" + clean, "one é\r\n\r\ntwo 😀\r\n"s, "one é\r\rtwo 😀\r"s,
         "one é\r\r\n\r\r\ntwo 😀\r\r\n"s, "\xef\xbb\xbfone é\r\n\ntwo 😀\n"s,
         utf16(u"\ufeffone é\r\n\r\ntwo 😀\r\n"), utf16(u"\ufeffone é\n\ntwo 😀\n", true),
-        utf16(u"one é\n\ntwo 😀\n"), utf16(u"one é\n\ntwo 😀\n", true), utf32}) {
+        utf32(U"\ufeffone é\n\ntwo 😀\n"), utf32(U"\ufeffone é\n\ntwo 😀\n", true)}) {
     EXPECT_EQ(decode(saved), clean) << printable(saved);
     EXPECT_EQ(decode(saved, 0), clean) << "on disk: " << printable(saved);
   }
@@ -103,14 +122,19 @@ TEST_F(TextFileTest, ConvertsAcrossBlocks) {
 
 TEST_F(TextFileTest, PassesOddButReadableTextThrough) {
   EXPECT_EQ(decode(""), "");
-  EXPECT_EQ(decode("caf\xe9"), "caf\xe9");
+  EXPECT_EQ(decode("\xef\xbb\xbf"), "");
+  // A character lies across the end of a 16 MiB block.
+  const std::string large = std::string((16 << 20) - 1, 'a') + "数";
+  EXPECT_TRUE(decode(large) == large);
   EXPECT_EQ(decode("\x1b[1mone\x1b[0m\0 two"s), "\x1b[1mone\x1b[0m\0 two"s);
 }
 
 TEST_F(TextFileTest, NamesWhatIsNotText) {
   EXPECT_THAT(problem("\x1f\x8b\x08"), HasSubstr("in.txt: this is gzip data"));
   EXPECT_THAT(problem("PAR1\x15\x04"), HasSubstr("Parquet"));
-  EXPECT_THAT(problem("A\0\0\0B\0\0\0"s), HasSubstr("binary data, not text: 6 of its first 8"));
+  EXPECT_THAT(problem("\1\0\0\0\2\0\0\0"s), HasSubstr("binary data, not text"));
+  EXPECT_THAT(problem(utf16(u"one é\n")), HasSubstr("no byte order mark; save it as UTF-8"));
+  EXPECT_THAT(problem("one\ncaf\xe9"), HasSubstr(R"(line 2: invalid UTF-8 at `\xe9`; save)"));
   EXPECT_THAT(problem(test::lfs_pointer), HasSubstr("git lfs pull"));
   EXPECT_THAT(problem(utf16(u"\ufeffab") + "c"), HasSubstr("ends within a character"));
   EXPECT_THAT(problem(utf16(u"\ufeffa\xd800z")), HasSubstr("invalid character at byte 4"));

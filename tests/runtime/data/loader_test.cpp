@@ -4,155 +4,20 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <random>
 #include <tuple>
 
 #include "tests/formats/base/file_helpers.h"
+#include "tests/formats/dataset/numbered.h"
 
 namespace rankscope::runtime {
 namespace {
 
-using dataset::Document;
-using dataset::ignored_label;
+using namespace dataset;
 using testing::HasSubstr;
 using Ids = std::vector<int64_t>;
 using Offsets = std::vector<int32_t>;
-using Pieces = std::vector<Piece>;
 using Keys = std::vector<KeyRange>;
-
-// Each token says where it is: 1000 * (sequence + 1) + offset. A fine-tuning label is its token
-// plus one million, or ignored at every third offset.
-class Numbered final : public dataset::Dataset {
- public:
-  Numbered(std::vector<std::vector<Document>> documents, bool labels)
-      : documents_(std::move(documents)), labels_(labels) {}
-
-  static int64_t token(int64_t sequence, int64_t offset) { return 1000 * (sequence + 1) + offset; }
-  [[nodiscard]] int64_t label(int64_t sequence, int64_t offset) const {
-    if (!labels_) return token(sequence, offset);
-    return offset % 3 == 2 ? ignored_label : 1000000 + token(sequence, offset);
-  }
-
-  [[nodiscard]] std::string format() const override { return "numbered"; }
-  [[nodiscard]] int64_t sequence_count() const override { return std::ssize(documents_); }
-  [[nodiscard]] int64_t length(int64_t sequence) const override {
-    const auto& all = documents_.at(sequence);
-    return all.empty() ? 0 : all.back().offset + all.back().length;
-  }
-  [[nodiscard]] std::vector<Document> documents(int64_t sequence) const override {
-    ++visits;
-    return documents_.at(sequence);
-  }
-  [[nodiscard]] bool has_labels() const override { return labels_; }
-  void read_tokens(int64_t sequence, int64_t offset, std::span<int64_t> out) const override {
-    EXPECT_LE(offset + std::ssize(out), length(sequence));
-    std::iota(out.begin(), out.end(), token(sequence, offset));
-  }
-  void read_labels(int64_t sequence, int64_t offset, std::span<int64_t> out) const override {
-    EXPECT_LE(offset + std::ssize(out), length(sequence));
-    for (int64_t& value : out) value = label(sequence, offset++);
-  }
-
-  mutable int64_t visits = 0;
-
- private:
-  std::vector<std::vector<Document>> documents_;
-  bool labels_;
-};
-
-std::unique_ptr<Numbered> of_lengths(const Ids& lengths, bool labels = false) {
-  std::vector<std::vector<Document>> documents;
-  for (const int64_t length : lengths) {
-    documents.emplace_back(length > 0 ? 1 : 0, Document{0, length});
-  }
-  return std::make_unique<Numbered>(documents, labels);
-}
-
-// Has empty sequences, several documents in one, and stored padding between them.
-std::unique_ptr<Numbered> random_dataset(unsigned seed) {
-  std::mt19937 random(seed);
-  std::vector<std::vector<Document>> sequences(1 + random() % 60);
-  for (auto& documents : sequences) {
-    int64_t offset = 0;
-    for (size_t left = random() % 3; left > 0; --left) {
-      offset += static_cast<int64_t>(random() % 2);
-      documents.push_back({offset, 1 + static_cast<int64_t>(random() % (left == 1 ? 70 : 4))});
-      offset += documents.back().length;
-    }
-  }
-  sequences[random() % sequences.size()] = {{0, 5}};
-  return std::make_unique<Numbered>(sequences, seed % 2 == 0);
-}
-
-TEST(Packer, SplitsPretrainingDocumentsAfterShiftingTheirLabels) {
-  const auto data = of_lengths({3, 0, 4});
-  Packer packer(*data, 5);
-  const Pack first = packer.pack(0);
-  EXPECT_EQ(first.pieces, (Pieces{{0, 0, 3, true}, {2, 0, 2, false}}));
-  EXPECT_EQ(first.tokens, (Ids{1000, 1001, 1002, 3000, 3001}));
-  EXPECT_EQ(first.labels, (Ids{1001, 1002, -100, 3001, 3002}));
-  EXPECT_EQ(packer.pack(1).tokens, (Ids{3002, 3003}));
-  EXPECT_EQ(packer.pack(1).labels, (Ids{3003, -100}));
-  EXPECT_EQ(packer.pack(2).tokens, first.tokens);
-}
-
-TEST(Packer, KeepsFineTuningSamplesWholeUnlessTooLong) {
-  const auto data = of_lengths({3, 3, 7, 3, 1}, true);
-  Packer packer(*data, 5);
-  EXPECT_EQ(packer.pack(0).pieces, (Pieces{{0, 0, 3, true}}));
-  EXPECT_EQ(packer.pack(0).labels, (Ids{1001001, -100, -100}));
-  EXPECT_EQ(packer.pack(1).pieces, (Pieces{{1, 0, 3, true}}));
-  EXPECT_EQ(packer.pack(2).pieces, (Pieces{{2, 0, 5, false}}));
-  EXPECT_EQ(packer.pack(3).pieces, (Pieces{{2, 5, 2, true}, {3, 0, 3, true}}));
-  EXPECT_EQ(packer.pack(4).pieces, (Pieces{{4, 0, 1, true}}));
-}
-
-TEST(Packer, AnEpochHoldsEveryTokenOnceInOrderAndAnyPackCanBeSought) {
-  for (unsigned seed = 0; seed < 200; ++seed) {
-    SCOPED_TRACE(seed);
-    const auto data = random_dataset(seed);
-    Pack expected;
-    for (int64_t sequence = 0; sequence < data->sequence_count(); ++sequence) {
-      for (const auto [offset, length] : data->documents(sequence)) {
-        for (int64_t i = offset; i < offset + length; ++i) {
-          expected.tokens.push_back(Numbered::token(sequence, i));
-          expected.labels.push_back(i + 1 < offset + length ? data->label(sequence, i + 1) : -100);
-        }
-      }
-    }
-    const int64_t seq_length = 1 + seed % 37;
-    Packer in_order(*data, seq_length);
-    std::vector<Pack> epoch;
-    Pack joined;
-    while (joined.tokens.size() < expected.tokens.size()) {
-      const Pack& pack = epoch.emplace_back(in_order.pack(std::ssize(epoch)));
-      ASSERT_THAT(pack.tokens.size(), testing::AllOf(testing::Ge(1), testing::Le(seq_length)));
-      joined.tokens.insert(joined.tokens.end(), pack.tokens.begin(), pack.tokens.end());
-      joined.labels.insert(joined.labels.end(), pack.labels.begin(), pack.labels.end());
-    }
-    ASSERT_EQ(joined.tokens, expected.tokens);
-    ASSERT_EQ(joined.labels, expected.labels);
-
-    std::mt19937_64 random(seed);
-    Packer resumed(*data, seq_length);
-    for (int trial = 0; trial < 30; ++trial) {
-      const auto index = static_cast<int64_t>(random() % (trial == 9 ? INT64_MAX : epoch.size()));
-      ASSERT_EQ(resumed.pack(index).pieces, epoch[index % epoch.size()].pieces) << index;
-    }
-  }
-}
-
-TEST(Packer, LooksOnlyAsFarAsItMust) {
-  const auto data = of_lengths(Ids(100000, 4));
-  Packer packer(*data, 8);
-  packer.pack(0);
-  EXPECT_LT(data->visits, 10);
-  packer.pack(40000);
-  data->visits = 0;
-  packer.pack(20015);
-  EXPECT_LT(data->visits, 100);
-}
 
 Keys whole_keys(Microbatch batch) {
   batch.split.cp = 1;
@@ -161,7 +26,7 @@ Keys whole_keys(Microbatch batch) {
 
 TEST(Layout, PadsAndZigzagsEachSequence) {
   const auto data = of_lengths({5, 3});
-  const Pack pack = Packer(*data, 8).pack(0);
+  const Pack pack = PackReader(*data, 8).pack(0);
   const Microbatch first = lay_out({&pack, 1}, 2, 8, {.cp = 2, .cp_rank = 0});
   const Microbatch second = lay_out({&pack, 1}, 2, 8, {.cp = 2, .cp_rank = 1});
   EXPECT_EQ(first.cu_seqlens, (Offsets{0, 5, 8}));
@@ -266,12 +131,12 @@ TEST(Layout, EveryTokenAppearsOnceAndAlikeInAnyLayout) {
 
     Rows expected;
     const auto data = random_dataset(seed);
-    Packer packer(*data, plan.seq_length);
+    PackReader packer(*data, plan.seq_length);
     for (int64_t sample = 0; sample < plan.global_batch_size; ++sample) {
       const Pack pack = packer.pack(step * plan.global_batch_size + sample);
       int64_t at = 0;
-      for (const Piece& piece : pack.pieces) {
-        for (int32_t position = 0; position < piece.length; ++position, ++at) {
+      for (const DocumentPart& part : pack.parts) {
+        for (int32_t position = 0; position < part.length; ++position, ++at) {
           expected[sample * (1 << 28) + at] = {pack.tokens[at], pack.labels[at], position};
         }
       }
@@ -298,10 +163,10 @@ TEST(Loader, TheBuiltInSampleHasShortAndLongDocumentsAndHighBytesInEveryPack) {
   for (int64_t i = 0; i < data->sequence_count(); ++i) lengths.push_back(data->length(i));
   EXPECT_LT(std::ranges::min(lengths), 32);
   EXPECT_GT(std::ranges::max(lengths), 512);
-  const Pack all = Packer(*data, 1 << 20).pack(0);
+  const Pack all = PackReader(*data, 1 << 20).pack(0);
   EXPECT_GT(all.tokens.size(), 4000);
   EXPECT_LT(std::ranges::max(all.tokens), 256);
-  Packer packer(*data, 128);
+  PackReader packer(*data, 128);
   for (int64_t i = 0; i < 40; ++i) EXPECT_GE(std::ranges::max(packer.pack(i).tokens), 192) << i;
 }
 

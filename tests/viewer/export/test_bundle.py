@@ -1,3 +1,5 @@
+import gzip
+import io
 import json
 import socket
 import struct
@@ -163,3 +165,25 @@ def test_a_bundle_unpacks_with_tar_and_is_refused_when_cut_short(trace_of, tmp_p
     assert report("explain", tmp_path / "rankscope-bundle") == report("explain", path)
     path.write_bytes(path.read_bytes()[:-2000])
     assert "cut short" in refusal("explain", path)
+
+
+def test_a_tar_file_that_ends_between_members_is_refused(trace_of, tmp_path):
+    path = bundle(trace_of(), tmp_path)
+    assert path.read_bytes()[4:8] == bytes(4), "gzip's header holds no date"
+    path.write_bytes(gzip.decompress(path.read_bytes())[:-1024])
+    assert "cut short" in refusal("explain", path)
+
+
+def test_names_and_links_in_a_bundle_decide_nothing(trace_of, tmp_path):
+    other = tmp_path / "other.tar.gz"
+    with tarfile.open(bundle(trace_of(), tmp_path)) as old, tarfile.open(other, "w:gz") as new:
+        for member in old:
+            new.addfile(member, old.extractfile(member))
+        link = tarfile.TarInfo("rankscope-bundle/link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+        new.addfile(link)
+        for name in ("rankscope-bundle/link/a.txt", "../b.txt", f"{tmp_path}/c.txt"):
+            new.addfile(tarfile.TarInfo(name), io.BytesIO())
+    assert rankscope("import", other, "-o", tmp_path / "run").returncode == 0
+    assert {path.suffix for path in (tmp_path / "run").iterdir()} == {".rseg"}
+    assert list(tmp_path.rglob("*.txt")) == []

@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 
 import pytest
 
@@ -100,11 +101,27 @@ def test_diff_compares_the_launches_of_two_ranks_and_of_two_runs(tmp_path):
     assert report("diff", tmp_path / "0.json", tmp_path / "0.json")["verdict"] == "inconclusive"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_files_as_editors_save_them(tmp_path, encoding):
     text = "\r\n" + json.dumps(gpu_trace(), indent=1, sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "trace.json").write_bytes(text.encode(encoding))
     assert info(tmp_path)["launches"] == 4
+
+
+def test_utf_16_without_a_mark_is_named(tmp_path):
+    (tmp_path / "trace.json").write_text(json.dumps(gpu_trace()), encoding="utf-16-be")
+    assert "no byte order mark" in refusal("info", tmp_path / "trace.json")
+
+
+def test_an_xz_file_is_imported_with_the_typed_fields(tmp_path):
+    path = tmp_path / "trace.json.xz"
+    path.write_bytes(lzma.compress(json.dumps(gpu_trace()).encode()))
+    assert {one["header"]["recorded_by"] for one in records(path, "header")} == {
+        "RECORDED_BY_PROGRAM"
+    }
+    scopes = [one["scope_begin"] for one in records(path, "scope_begin")]
+    classes = {one["operation_class"] for one in scopes if one["kind"] == "SCOPE_KIND_OPERATION"}
+    assert classes == {"OPERATION_CLASS_OTHER"}
 
 
 def test_whole_numbers_with_a_point(tmp_path):

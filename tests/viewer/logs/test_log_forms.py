@@ -3,8 +3,10 @@
 # Log lines are as long as programs print them.
 # ruff: noqa: E501
 
+import bz2
 import gzip
 import json
+import lzma
 import random
 import re
 import subprocess
@@ -29,6 +31,17 @@ def each_line(pattern):
     return lambda log: "".join(pattern.format(line) + "\n" for line in log.splitlines())
 
 
+def zstd(data):
+    return subprocess.run(["zstd", "-c"], input=data, capture_output=True, check=True).stdout
+
+
+COMPRESSORS = {"gzip": gzip.compress, "zstd": zstd, "xz": lzma.compress, "bzip2": bz2.compress}
+
+
+def in_two_members(compress):
+    return lambda log: compress(log[:500].encode()) + compress(log[500:].encode())
+
+
 FORMS = {
     "timestamps": each_line("2025-03-01T10:00:00.5Z {}"),
     "pdsh": each_line("worker-1: {}"),
@@ -51,10 +64,13 @@ FORMS = {
     "cr": lambda log: log.replace("\n", "\r"),
     "bom": lambda log: log.encode("utf-8-sig"),
     "utf-16": lambda log: ("😀\n" + log).encode("utf-16"),
-    "utf-16-be": lambda log: log.encode("utf-16-be"),
+    "utf-16-be": lambda log: ("\ufeff" + log).encode("utf-16-be"),
+    "utf-32 in gzip": lambda log: gzip.compress(log.encode("utf-32")),
+    "broken utf-16": lambda log: ("\ud800\n" + log).encode("utf-16", "surrogatepass")[:-1],
+    "truncated while open": lambda log: "\0" * 100_001 + log,
     "gbk": lambda log: (PROSE + log).encode("gbk"),
     "junk": lambda log: b"x" + random.Random(1).randbytes(9000) + b"\0" * 99 + b"\n" + log.encode(),
-    "gzip": lambda log: gzip.compress(log[:500].encode()) + gzip.compress(log[500:].encode()),
+    **{name: in_two_members(compress) for name, compress in COMPRESSORS.items()},
 }
 
 
@@ -133,9 +149,47 @@ def test_a_cut_gzip_file_is_never_healthy(explain):
     assert "cut short" in report["findings"][0]["message"]
 
 
+def test_a_cut_gzip_file_is_read_up_to_the_cut(explain):
+    log = shapes.traceback(3, "KeyError: 1") + "the end\n" * 9
+    cause, damage = explain(gzip.compress(log.encode())[:-12])["findings"]
+    assert (cause["ranks"], damage["kind"]) == ([3], "damaged-trace")
+
+
+def test_a_gzip_file_with_a_wrong_checksum_is_never_healthy(explain):
+    stored = gzip.compress(shapes.steps(1, 1000).encode(), compresslevel=0)
+    assert explain(stored)["verdict"] == "ok"
+    report = explain(stored.replace(b"loss", b"lose", 1))
+    assert report["verdict"] == "inconclusive"
+    assert "gzip data is damaged" in report["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("name", COMPRESSORS)
+def test_the_start_of_any_cut_file_is_read(explain, name):
+    compress = COMPRESSORS[name]
+    log = shapes.traceback(3, "KeyError: 1") + "no news\n" * 40_000
+    cause, damage = explain(compress(log.encode()) + compress(b"the end\n" * 99)[:-6])["findings"]
+    assert cause["ranks"] == [3]
+    assert "cut short" in damage["message"]
+
+
+def test_utf_16_without_a_mark_keeps_a_folder_from_being_healthy(tmp_path):
+    (tmp_path / "a.log").write_text(shapes.steps(1, 10))
+    assert harness.report("explain", tmp_path)["verdict"] == "ok"
+    (tmp_path / "b.log").write_text(shapes.traceback(3, "KeyError: 1"), encoding="utf-16-le")
+    report = harness.report("explain", tmp_path)
+    assert report["verdict"] == "inconclusive"
+    assert re.match("b.log .* save it as UTF-8", report["findings"][0]["message"])
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"x" + random.Random(2).randbytes(9000), "binary data"), (b"\xfd7zXZ\0\0", "xz data")],
+    [
+        (b"x" + random.Random(2).randbytes(9000), "binary data"),
+        (b"PK\3\4\0\0", "zip archive"),
+        (b"\xfd7zXZ\0\0", "cut short"),
+        ("step 1 loss: 2".encode("utf-16-be"), "no byte order mark"),
+    ],
+    ids=["random", "zip", "cut xz", "utf-16 without a mark"],
 )
 def test_what_is_no_text_is_refused(tmp_path, content, words):
     (tmp_path / "job.log").write_bytes(content)

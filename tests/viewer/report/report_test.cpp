@@ -9,7 +9,7 @@
 #include "viewer/report/junit.h"
 #include "viewer/report/markup.h"
 #include "viewer/report/plots.h"
-#include "viewer/report/profile_text.h"
+#include "viewer/report/text.h"
 
 namespace rankscope::report {
 namespace {

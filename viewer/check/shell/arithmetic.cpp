@@ -1,7 +1,6 @@
 #include "viewer/check/shell/arithmetic.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 
 #include "formats/base/terminal.h"

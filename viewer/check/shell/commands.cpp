@@ -1,4 +1,5 @@
 // Simple commands: builtins, functions and other scripts are followed, and programs are only noted.
+#include <absl/strings/match.h>
 #include <fmt/core.h>
 #include <re2/re2.h>
 
@@ -31,11 +32,9 @@ std::string load(const fs::path& path) {
       path, most_script_mebibytes, "if it is no launch script but data, give it with --data-path"));
   static const RE2 hard_space(R"((?m)^[^#\n]*?(\xc2\xa0[-$\\]|--[\w-]+\xc2\xa0))", RE2::Latin1);
   if (re2::StringPiece found; RE2::PartialMatch(script, hard_space, &found)) {
-    text::refuse(
-        path, fmt::format("line {} has a no-break space (U+00A0), as copied from a web "
-                          "page, which Bash does not take for a blank; replace each one",
-                          1 + std::count(script.begin(),
-                                         script.begin() + (found.data() - script.data()), '\n')));
+    text::refuse(path, fmt::format("line {} has a no-break space (U+00A0), as copied from a web "
+                                   "page, which Bash does not take for a blank; replace each one",
+                                   text::line_number(script, found.data() - script.data())));
   }
   return script;
 }
@@ -121,7 +120,7 @@ void Interpreter::declare(const Words& words) {
       continue;
     }
     const std::string name = word.substr(0, name_length(word));
-    const auto has = [&](char option) { return options.find(option) != std::string::npos; };
+    const auto has = [&](char option) { return absl::StrContains(options, option); };
     if (!hidden_.empty() && words[0] != "export" && words[0] != "readonly" && !has('g')) {
       const auto before = expander_.variables.find(name);
       hidden_.back().try_emplace(
@@ -165,8 +164,8 @@ Truth Interpreter::run_words(const Words& words, const Node& node) {
   return run_program(words, node);
 }
 
-// A script that stops for want of an argument would have got it, so reading goes on. It also goes
-// on after a stop that is certain, to find what the script would have launched.
+// An `exit` that is reached only because an argument is missing is ignored. One that is always
+// reached is noted, and reading goes on, to find what the script would have launched.
 void Interpreter::leave(const Node& node) {
   if (!depends_on_.empty() || (subshells_ > 0 && assumed_branches_ == 0)) {
     flow_ = Flow::exit;
@@ -223,9 +222,9 @@ std::optional<Truth> Interpreter::run_builtin(const Words& words, const Node& no
 
 std::optional<std::string> Interpreter::input_of(const Node& node) {
   if (!node.input) return std::exchange(piped_, {});
-  if (node.input->form == Input::Form::word) return expander_.text(node.input->text) + "\n";
-  return node.input->form == Input::Form::document ? expander_.document(node.input->text)
-                                                   : node.input->text;
+  if (node.input->form == HereDocument::Form::word) return expander_.text(node.input->text) + "\n";
+  return node.input->form == HereDocument::Form::document ? expander_.document(node.input->text)
+                                                          : node.input->text;
 }
 
 Truth Interpreter::read_input(const Words& words, const Node& node) {
@@ -237,7 +236,7 @@ Truth Interpreter::read_input(const Words& words, const Node& node) {
       names.push_back(words[i]);
       continue;
     }
-    array = array || words[i].find('a') != std::string::npos;
+    array = array || absl::StrContains(words[i], 'a');
     whole = whole || words[i].ends_with('d');
     if (words[i].ends_with('d') || words[i].ends_with('p')) ++i;
   }
@@ -312,7 +311,7 @@ std::optional<Truth> Interpreter::run_inner_shell(const Words& words, const Node
     size_t first = is_shell ? at + 1 : at;
     bool is_text = at > 1 && at + 1 == words.size() && is_one_of(words[0], {"ssh", "pdsh"});
     for (; is_shell && first < words.size() && words[first].starts_with('-'); ++first) {
-      is_text = is_text || (!is_flag(words[first]) && words[first].find('c') != std::string::npos);
+      is_text = is_text || (!is_flag(words[first]) && absl::StrContains(words[first], 'c'));
     }
     const bool has_document = node.input && (is_shell || words[at] == "sbatch");
     if (!has_document &&

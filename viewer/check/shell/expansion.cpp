@@ -1,7 +1,8 @@
 #include "viewer/check/shell/expansion.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <algorithm>
-#include <cctype>
 
 #include "formats/base/input_error.h"
 #include "viewer/check/shell/arithmetic.h"
@@ -25,10 +26,10 @@ std::string not_set(const std::string& name) { return mark({{"$" + name}, true})
 // Of a name, a number or a special parameter such as @.
 size_t parameter_length(std::string_view text, bool braced) {
   if (const size_t length = name_length(text); length > 0 || text.empty()) return length;
-  if (braced && std::isdigit(static_cast<unsigned char>(text[0])) != 0) {
+  if (braced && absl::ascii_isdigit(text[0])) {
     return std::min(text.find_first_not_of("0123456789"), text.size());
   }
-  return std::string_view("0123456789@*#?$!-").find(text[0]) == npos ? 0 : 1;
+  return absl::StrContains("0123456789@*#?$!-", text[0]) ? 1 : 0;
 }
 
 size_t find_unquoted(std::string_view text, char wanted) {
@@ -67,7 +68,7 @@ class Expander::Builder {
       return;
     }
     for (const char c : text) {
-      if (quoting == Quoting::split && separators_.find(c) != npos) {
+      if (quoting == Quoting::split && absl::StrContains(separators_, c)) {
         open_ = false;
         continue;
       }
@@ -302,12 +303,9 @@ std::string Expander::edit(const std::string& value, std::string_view operation)
   const bool doubled = operation.size() > 1 && operation[1] == sign;
   if (sign == '^' || sign == ',') {
     if (!is_known(value)) return derived_from(value);
-    std::string out = value;
-    for (size_t i = 0; i < (doubled ? out.size() : 1) && i < out.size(); ++i) {
-      const auto c = static_cast<unsigned char>(out[i]);
-      out[i] = static_cast<char>(sign == '^' ? std::toupper(c) : std::tolower(c));
-    }
-    return out;
+    const std::string changed =
+        sign == '^' ? absl::AsciiStrToUpper(value) : absl::AsciiStrToLower(value);
+    return doubled ? changed : changed.substr(0, 1).append(after(value, 0));
   }
   if (sign != '#' && sign != '%' && sign != '/') return value;
   const bool anchored = operation.starts_with("/#") || operation.starts_with("/%");
@@ -315,7 +313,7 @@ std::string Expander::edit(const std::string& value, std::string_view operation)
   const size_t slash = sign == '/' ? find_unquoted(rest, '/') : rest.size();
   const std::string wanted = pattern(rest.substr(0, slash));
   if (!is_known(value + wanted)) return derived_from(value + wanted);
-  const bool searches = sign == '/' && wanted.find('*') != npos;
+  const bool searches = sign == '/' && absl::StrContains(wanted, '*');
   charge(value.size() * (wanted.size() + 1) *
          ((searches ? value.size() * value.size() : value.size()) / 16 + 1) / 16);
   if (sign != '/') return trim(value, wanted, sign == '%', doubled);

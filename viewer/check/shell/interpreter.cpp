@@ -11,7 +11,7 @@ namespace {
 
 using Kind = Node::Kind;
 
-// A loop that polls or retries has shown what it runs by then.
+// A loop that polls or retries may never end. After so many passes, its end is unknown.
 constexpr int most_passes = 2000;
 constexpr size_t cost_of_command = 1024;
 

@@ -1,3 +1,5 @@
+#include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -26,7 +28,7 @@ class Parser {
  private:
   struct PendingDocument {
     std::string delimiter;
-    std::shared_ptr<Input> input;
+    std::shared_ptr<HereDocument> input;
   };
 
   int line() {
@@ -81,7 +83,7 @@ class Parser {
   bool sees_keyword(std::string_view keyword) {
     skip_blanks();
     const size_t end = at_ + keyword.size();
-    return sees(keyword) && (end == text_.size() || word_ends.find(text_[end]) != npos);
+    return sees(keyword) && (end == text_.size() || absl::StrContains(word_ends, text_[end]));
   }
 
   bool take_keyword(std::string_view keyword) { return sees_keyword(keyword) && take(keyword); }
@@ -109,10 +111,9 @@ class Parser {
       const char c = text_[at_];
       if (sees("<(") || sees(">(")) {
         ++at_;
-      } else if (word_ends.find(c) != npos) {
+      } else if (absl::StrContains(word_ends, c)) {
         // An array's items, or an extended pattern.
-        if (c != '(' || at_ == start || std::string_view("=@!+*?").find(text_[at_ - 1]) == npos)
-          break;
+        if (c != '(' || at_ == start || !absl::StrContains("=@!+*?", text_[at_ - 1])) break;
       }
       pass_unit();
     }
@@ -127,16 +128,16 @@ class Parser {
     for (const std::string_view op :
          {"<<<", "<<-", "<<", "&>>", "&>", ">>", ">&", ">|", "<&", "<>", ">", "<"}) {
       if (!rest.starts_with(op)) continue;
-      node.redirected = node.redirected || (op.find('>') != npos && !sees("2"));
+      node.redirected = node.redirected || (absl::StrContains(op, '>') && !sees("2"));
       at_ = sign + op.size();
       std::string target = word();
       if (op == "<<<") {
-        node.input = std::make_shared<Input>(Input{Input::Form::word, target});
+        node.input = std::make_shared<HereDocument>(HereDocument{HereDocument::Form::word, target});
       } else if (op.starts_with("<<")) {
         const bool quoted =
             std::erase_if(target, [](char c) { return c == '\'' || c == '"' || c == '\\'; }) > 0;
-        node.input = std::make_shared<Input>(
-            Input{quoted ? Input::Form::quoted_document : Input::Form::document});
+        node.input = std::make_shared<HereDocument>(HereDocument{
+            quoted ? HereDocument::Form::quoted_document : HereDocument::Form::document});
         pending_.push_back({target, node.input});
       }
       return true;
@@ -219,11 +220,7 @@ class Parser {
     skip_blanks();
     if (sees("((")) {
       node.kind = Kind::for_count;
-      node.words.emplace_back();
-      for (const char c : double_parentheses()) {
-        if (c == ';') node.words.emplace_back();
-        if (c != ';') node.words.back() += c;
-      }
+      node.words = std::vector<std::string>(absl::StrSplit(double_parentheses(), ';'));
       node.words.resize(3);
     } else {
       node.kind = Kind::for_each;

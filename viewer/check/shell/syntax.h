@@ -18,7 +18,7 @@ class SyntaxError : public std::runtime_error {
 };
 
 // A here-document or here-string.
-struct Input {
+struct HereDocument {
   enum class Form : uint8_t { document, quoted_document, word };
   Form form = Form::document;
   std::string text;
@@ -46,7 +46,7 @@ struct Node {
   std::vector<std::string> words;
   std::vector<Node> children;
   std::shared_ptr<const Node> body;  // it outlives the text that defines it
-  std::shared_ptr<Input> input;
+  std::shared_ptr<HereDocument> input;
   bool redirected = false;  // its output goes to a file
 };
 

@@ -76,10 +76,4 @@ std::optional<int64_t> to_integer(std::string_view text) {
   return value;
 }
 
-std::string join(const Words& words, std::string_view separator) {
-  std::string text;
-  for (size_t i = 0; i < words.size(); ++i) text.append(i == 0 ? "" : separator).append(words[i]);
-  return text;
-}
-
 }  // namespace rankscope::check::shell

@@ -1,6 +1,7 @@
 // A script's variables, and what is left of them after a branch that could go either way.
 #pragma once
 
+#include <absl/strings/str_join.h>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -32,7 +33,9 @@ Variables merge(const Variables& a, const Variables& b, const Unknown& cause);
 // Of a whole decimal number, with blanks around it or not.
 std::optional<int64_t> to_integer(std::string_view text);
 
-std::string join(const Words& words, std::string_view separator = " ");
+inline std::string join(const Words& words, std::string_view separator = " ") {
+  return absl::StrJoin(words, separator);
+}
 
 inline bool is_flag(std::string_view word) { return word.size() > 2 && word.starts_with("--"); }
 

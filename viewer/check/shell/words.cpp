@@ -1,6 +1,7 @@
 // Where words and their quoted parts end.
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 #include <algorithm>
-#include <cctype>
 
 #include "viewer/check/shell/syntax.h"
 
@@ -89,7 +90,7 @@ std::vector<std::string> array_words(std::string_view text) {
 size_t name_length(std::string_view text) {
   size_t length = 0;
   for (const unsigned char c : text) {
-    if (c != '_' && std::isalpha(c) == 0 && (length == 0 || std::isdigit(c) == 0)) break;
+    if (c != '_' && !absl::ascii_isalpha(c) && (length == 0 || !absl::ascii_isdigit(c))) break;
     ++length;
   }
   return length;
@@ -104,13 +105,9 @@ size_t assignment_sign(std::string_view word) {
 }
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
-  std::vector<std::string> parts;
-  for (size_t at = text.find_first_not_of(separators); at != npos;) {
-    const size_t end = text.find_first_of(separators, at);
-    parts.emplace_back(text.substr(at, end - at));
-    at = text.find_first_not_of(separators, end);
-  }
-  return parts;
+  // Given no separators, Abseil would split after every character.
+  if (separators.empty()) return std::vector(text.empty() ? 0 : 1, std::string(text));
+  return absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipEmpty());
 }
 
 }  // namespace rankscope::check::shell

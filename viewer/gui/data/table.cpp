@@ -1,11 +1,11 @@
 #include "viewer/gui/data/table.h"
 
+#include <absl/strings/ascii.h>
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <sstream>
 
-#include "formats/base/letters.h"
 #include "formats/base/terminal.h"
 
 namespace rankscope::gui {
@@ -23,13 +23,13 @@ std::string natural_key(std::string_view text) {
     }
     key += text[i];
   }
-  return text::lower_case(key);
+  return absl::AsciiStrToLower(key);
 }
 
 bool matches(const std::vector<Cell>& row, const std::vector<std::string>& words) {
   if (words.empty()) return true;
   std::string text;
-  for (const Cell& cell : row) text += text::lower_case(cell.text) + "\n";
+  for (const Cell& cell : row) text += absl::AsciiStrToLower(cell.text) + "\n";
   return std::ranges::all_of(
       words, [&](const std::string& word) { return text.find(word) != std::string::npos; });
 }
@@ -38,7 +38,7 @@ bool matches(const std::vector<Cell>& row, const std::vector<std::string>& words
 
 std::vector<size_t> arrange(const Table& table, const TableOrder& order) {
   std::vector<std::string> words;
-  std::istringstream filter(text::lower_case(order.filter));
+  std::istringstream filter(absl::AsciiStrToLower(order.filter));
   for (std::string word; filter >> word;) words.push_back(word);
   std::vector<size_t> rows;
   for (size_t row = 0; row < table.rows.size(); ++row) {

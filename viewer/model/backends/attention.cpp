@@ -1,14 +1,17 @@
 #include "viewer/model/backends/attention.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <tuple>
 
 namespace rankscope::backends {
 namespace {
+
+using absl::StrContains;
 
 Version version(std::string_view text) { return *parse_version(text); }
 
@@ -76,9 +79,6 @@ class Refusals {
   Version cudnn_;
 };
 
-bool has(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
 bool packed(const Problem& problem) { return problem.format == "thd"; }
 bool windowed(const Problem& problem) {
   return problem.window_left != -1 || problem.window_right > 0;
@@ -108,8 +108,9 @@ void judge_any_kernel(Refusals& judge) {
     judge.refuse_if(refused, fmt::format("context parallelism does not go with {}", what),
                     "turn context parallelism off");
   };
-  refuse_with_cp(has(p.mask, "bottom_right"), "a bottom-right causal mask");
-  refuse_with_cp(has(p.mask, "causal") && p.query_length != p.key_length, "causal cross-attention");
+  refuse_with_cp(StrContains(p.mask, "bottom_right"), "a bottom-right causal mask");
+  refuse_with_cp(StrContains(p.mask, "causal") && p.query_length != p.key_length,
+                 "causal cross-attention");
   refuse_with_cp(p.bias != "no_bias" && (packed(p) || p.bias != "post_scale_bias"), "this bias");
 }
 
@@ -242,7 +243,7 @@ void judge_fused_packing(Refusals& judge) {
                            p.query_groups));
   }
   judge.refuse_if(
-      !has(p.mask, "padding") && p.mask != "arbitrary" && !(cudnn && cudnn->at_least(9, 7)),
+      !StrContains(p.mask, "padding") && p.mask != "arbitrary" && !(cudnn && cudnn->at_least(9, 7)),
       fmt::format("packed (thd) input needs a padding mask, not {}", p.mask),
       "use the padding_causal mask");
   if (judge.platform.sm == 120 && judge.since(2, 14)) {
@@ -255,17 +256,18 @@ void judge_fused_packing(Refusals& judge) {
 
 void judge_fused_variants(Refusals& judge) {
   const Problem& p = judge.problem;
-  if (has(p.mask, "bottom_right"))
-    judge.need_cudnn(has(p.mask, "padding") ? "9.6" : "9.3", "a bottom-right causal mask");
+  if (StrContains(p.mask, "bottom_right"))
+    judge.need_cudnn(StrContains(p.mask, "padding") ? "9.6" : "9.3", "a bottom-right causal mask");
   if (p.bias != "no_bias") {
-    judge.refuse_if(p.bias == "pre_scale_bias" || has(p.mask, "padding"),
+    judge.refuse_if(p.bias == "pre_scale_bias" || StrContains(p.mask, "padding"),
                     fmt::format("it takes no {} with a {} mask", p.bias, p.mask),
                     "drop the attention bias", Effort::model_or_hardware);
     if (p.bias == "alibi")
       judge.need_device([](int sm) { return sm >= 90; }, "sm90 or later", "ALiBi");
   }
   if (windowed(p)) {
-    judge.need_cudnn(packed(p) || has(p.mask, "padding") ? "9.6" : "9.2", "a sliding window");
+    judge.need_cudnn(packed(p) || StrContains(p.mask, "padding") ? "9.6" : "9.2",
+                     "a sliding window");
     judge.refuse_if(p.dropout != 0, "a sliding window does not go with dropout",
                     "set --attention-dropout 0");
     judge.refuse_if((p.window_right != 0 && !judge.since(2, 12)) || p.bias != "no_bias" ||
@@ -337,11 +339,18 @@ std::string smallest_fix(std::vector<Candidate> candidates) {
   const Candidate& next = candidates[1];
   if (std::get<Effort>(cost_of(next)) != Effort::model_or_hardware && next.fix != best.fix)
     text += fmt::format(", or {} (for {})", next.fix, next.name);
-  text[0] = static_cast<char>(std::toupper(text[0]));
+  text[0] = absl::ascii_toupper(text[0]);
   return text + ".";
 }
 
 }  // namespace
+
+std::vector<std::string> Candidate::reason_texts() const {
+  std::vector<std::string> texts;
+  texts.reserve(reasons.size());
+  for (const Reason& reason : reasons) texts.push_back(reason.text);
+  return texts;
+}
 
 VersionRange accepted_flash_attn(const Platform& platform) {
   const Version engine = platform.transformer_engine.value_or(version("2.8"));

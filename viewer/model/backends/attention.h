@@ -62,13 +62,14 @@ struct Reason {
 };
 
 struct Candidate {
-  std::string
-      name;  // FlashAttention 2, FlashAttention 3, FusedAttention, UnfusedDotProductAttention
+  // FlashAttention 2, FlashAttention 3, FusedAttention or UnfusedDotProductAttention.
+  std::string name;
   std::vector<Reason> reasons;          // every one; empty if nothing known refuses it
   std::vector<std::string> conditions;  // what it needs of the unknowns: "cuDNN 9.6 or later"
   std::string fix;  // all that it would take, in one phrase; empty if not refused
 
   [[nodiscard]] bool refused() const { return !reasons.empty(); }
+  [[nodiscard]] std::vector<std::string> reason_texts() const;
 };
 
 struct Selection {

@@ -1,5 +1,6 @@
 #include "viewer/model/backends/version.h"
 
+#include <absl/strings/strip.h>
 #include <charconv>
 #include <tuple>
 
@@ -29,8 +30,7 @@ std::optional<Version> parse_version(std::string_view text) {
     if (!take_number(text, number)) return std::nullopt;
     if (i < version.release.size()) version.release[i] = number;
   }
-  if (text.starts_with(".post")) {
-    text.remove_prefix(5);
+  if (absl::ConsumePrefix(&text, ".post")) {
     take_number(text, version.post);
     version.stage = 2;
   } else if (!text.empty()) {

@@ -1,52 +1,16 @@
-#include "viewer/import/input.h"
+#include "viewer/import/json_scanner.h"
 
-#include <zlib.h>
+#include <absl/strings/ascii.h>
 
-#include <cerrno>
-#include <cstring>
+#include "formats/base/mapped_file.h"
 
 namespace rankscope::imports {
-namespace {
-
-constexpr unsigned block_bytes = 1 << 16;
-
-bool is_blank(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
-
-bool is_wide_json(std::string_view start) {
-  for (const char c : start) {
-    if (c == '{') return start.substr(0, 4).find('\0') != std::string_view::npos;
-    if (c != '\0' && c != '\xfe' && c != '\xff' && !is_blank(c)) break;
-  }
-  return false;
-}
-
-}  // namespace
-
-Input::Input(const std::filesystem::path& path)
-    : file_(gzopen(path.c_str(), "rb"), gzclose), path_(path), buffer_(block_bytes, '\0') {
-  if (!file_) text::refuse(path, std::strerror(errno));
-}
-
-std::string_view Input::read() {
-  if (wide_) return {};
-  const int size = gzread(file_.get(), buffer_.data(), block_bytes);
-  int error = Z_OK;
-  gzerror(file_.get(), &error);
-  if (error == Z_ERRNO) text::refuse(path_, std::strerror(errno));
-  std::string_view bytes(buffer_.data(), std::max(size, 0));
-  if (started_) return bytes;
-  started_ = true;
-  if (gzdirect(file_.get()) != 0 && is_wide_json(bytes)) return wide_.emplace(path_).text();
-  if (bytes.starts_with(text::utf8_byte_order_mark))
-    bytes.remove_prefix(text::utf8_byte_order_mark.size());
-  return bytes;
-}
 
 bool JsonScanner::skip_blanks() {
   for (;; rest_.remove_prefix(1)) {
     if (rest_.empty()) rest_ = input_.read();
     if (rest_.empty()) return false;
-    if (!is_blank(rest_.front())) return true;
+    if (!absl::ascii_isspace(rest_.front())) return true;
   }
 }
 
