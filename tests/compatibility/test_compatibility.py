@@ -100,7 +100,7 @@ def test_a_program_built_with_the_old_header_records_the_same(traces, fresh):
 def test_todays_header_has_every_old_constant_and_function():
     def names(header):
         text = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.S)
-        functions = re.findall(r"RANKSCOPE_API ([\w *]+\(.*?\));", text, re.S)
+        functions = re.findall(r"^RANKSCOPE_API ([\w *]+\(.*?\));", text, re.S | re.M)
         constants = re.findall(r"RANKSCOPE_\w+ = \d+", text)
         return {" ".join(name.split()) for name in functions + constants}
 
