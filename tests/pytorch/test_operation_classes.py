@@ -9,6 +9,7 @@ from rankscope.hooks.classes import class_of_module
 from torch import nn
 from torch.nn import functional
 
+from bench.accuracy.harness import records
 from tests.pytorch import tiny
 from tests.pytorch.launch import run
 from tests.pytorch.reading import classes_by_site
@@ -80,6 +81,44 @@ def test_a_model_and_its_renamed_twin_record_equal_classes(tmp_path):
         "relu": {"RELU"},
     }
     assert twin == {".".join(TWIN.get(n, n) for n in site.split(".")): own[site] for site in own}
+
+
+class Mixture(nn.Module):
+    top_k = 2
+
+    def __init__(self, router, experts):
+        super().__init__()
+        self.add_module(router, nn.Linear(8, 4))
+        self.add_module(experts, nn.ModuleList(nn.Linear(8, 8) for _ in range(4)))
+        self.shared = nn.Linear(8, 8)
+
+    def forward(self, x):
+        router, experts, shared = self.children()
+        weights, chosen = router(x).topk(self.top_k)
+        y = shared(x)
+        for number, expert in enumerate(experts):
+            y = y + expert(x) * (weights * (chosen == number)).sum(-1, keepdim=True)
+        return y
+
+
+def train_mixture(router, experts):
+    torch.manual_seed(0)
+    model = nn.Sequential(Mixture(router, experts))
+    tiny.train(model, lambda step: model(torch.randn(2, 5, 8)).sum())
+
+
+def test_a_router_and_its_experts_are_found_under_any_names(tmp_path):
+    def tensors(router, experts):
+        trace = run(train_mixture, router, experts, trace=tmp_path / router).trace
+        return [
+            (r["site"].replace(router, "R").replace(experts, "E"), t["name"], t["role"])
+            for r in records(trace, "tensor")
+            for t in [r["tensor"]]
+        ]
+
+    usual = tensors("gate", "experts")
+    assert {site for site, name, _ in usual if name == "choices"} == {"0.R"}
+    assert tensors("chooser", "bank") == usual
 
 
 def test_operators_have_their_own_classes(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -40,6 +41,7 @@ class TorchLayout(Layout):
         # For each parameter whose placement is known: its module's id, and its cuts.
         self._weights: dict[int, tuple[int, dict[int, Axis]]] = {}
         self._in_experts: set[int] = set()
+        self._expert_lists: WeakSet[nn.Module] = WeakSet()
         # Each router's top-k, if it returns no choices itself.
         self._routers: dict[int, int | None] = {}
         self._scores: tuple[Any, TokenShape] | None = None
@@ -126,12 +128,19 @@ class TorchLayout(Layout):
         self._in_experts.discard(id(module))
         self._routers.pop(id(module), None)
         *_, container, name = ["", "", *site.split(".")]
-        if id(parent) in self._in_experts or container == "experts":
+        if id(parent) in self._in_experts or container == "experts" or parent in self._expert_lists:
             self._in_experts.add(id(module))
-        elif name in ("gate", "router") and "experts" in children_of(parent):
-            sizes = (getattr(parent, key, None) for key in self._host.frameworks.top_k_attributes)
-            top_k = next((size for size in sizes if isinstance(size, int)), None)
+            return
+        top_k = self._top_k_of(parent)
+        experts = routers.experts_beside(module, parent) if top_k or self._top_k_of(module) else []
+        # Under expert parallelism a rank holds fewer experts than it scores, so only names tell.
+        if experts or (name in ("gate", "router") and "experts" in children_of(parent)):
+            self._expert_lists.update(experts)
             self._routers[id(module)] = top_k if "Linear" in class_names(module) else None
+
+    def _top_k_of(self, module: nn.Module) -> int | None:
+        sizes = (getattr(module, key, None) for key in self._host.frameworks.top_k_attributes)
+        return next((size for size in sizes if isinstance(size, int)), None)
 
     def begin_microbatch(
         self, call: ModuleCall, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -1,6 +1,23 @@
 """A router's choices and margins, by which `diff` tells a harmless flip from a misrouted token."""
 
 import torch
+from torch import nn
+
+from .._torch_private import own_parameters
+
+
+def experts_beside(router: nn.Module, block: nn.Module | None) -> list[nn.Module]:
+    """The block's lists or stacks that hold one expert for each row of the router's weight."""
+
+    def counts(module: nn.Module) -> list[int]:
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            return [len(module)]
+        return [len(p) for p in own_parameters(module).values() if p is not None and p.ndim == 3]
+
+    weight = own_parameters(router).get("weight")
+    if block is None or weight is None or weight.ndim != 2 or len(weight) < 2:
+        return []
+    return [child for child in block.children() if len(weight) in counts(child)]
 
 
 def chosen_experts(routing_map: torch.Tensor, top_k: int) -> torch.Tensor:
