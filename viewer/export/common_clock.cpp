@@ -60,14 +60,7 @@ void CommonClock::align(const Step& step) {
   for (size_t t = 0; t < shifts_.size(); ++t) {
     // A leader keeps its place, so that a step without collectives does not jump.
     if (leaders[t] != t) shifts_[t] = shifts_[leaders[t]] - std::llround(offsets[t]);
-    // offset = min(host time - device end time): the host sees each completion with some delay.
-    std::optional<int64_t> least;
-    for (const Record& record : step.rank_steps[t].records()) {
-      if (!profile::has_device_times(record)) continue;
-      const auto gap = static_cast<int64_t>(record.time_ns() - record.completion().device_end_ns());
-      least = std::min(least.value_or(gap), gap);
-    }
-    device_to_host_[t] = least.value_or(0);
+    device_to_host_[t] = profile::device_to_host(step.rank_steps[t]).value_or(0);
   }
 }
 

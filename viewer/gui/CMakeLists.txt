@@ -7,8 +7,8 @@ target_compile_options(rankscope_gui_settings INTERFACE $<$<CONFIG:Release>:-O1>
 # Everything that is drawn. It needs an ImGui context, but no window.
 add_library(rankscope_gui STATIC
   app/app.cpp app/bars.cpp app/commands.cpp app/open_dialog.cpp app/workspace.cpp
-  panes/backends_pane.cpp panes/diff_pane.cpp panes/diff_plot.cpp panes/findings_pane.cpp
-  panes/inspector_common.cpp panes/inspector_heat_map.cpp panes/inspector_pane.cpp
+  panes/backends_pane.cpp panes/common.cpp panes/diff_pane.cpp panes/diff_plot.cpp
+  panes/findings_pane.cpp panes/inspector_heat_map.cpp panes/inspector_pane.cpp
   panes/inspector_strip.cpp panes/inspector_views.cpp panes/launches_pane.cpp panes/plots_pane.cpp
   panes/profile_pane.cpp panes/rank_map_pane.cpp panes/replay_bar.cpp panes/rerun_pane.cpp
   panes/timeline_chart.cpp panes/timeline_paint.cpp panes/timeline_pane.cpp

@@ -5,24 +5,8 @@
 #include <queue>
 
 namespace rankscope::profile {
-namespace {
 
 using namespace analysis;
-
-void add_evidence(const Step& step, const Event& first, const Event& second, ClockLinks& links) {
-  if (first.rank_step->outcome_of(*first.record) != trace::OUTCOME_DONE ||
-      second.rank_step->outcome_of(*second.record) != trace::OUTCOME_DONE) {
-    return;
-  }
-  const auto call = [&](const Event& own, const Event& other) {
-    return ClockLinks::Reading{step.index_of(*own.rank_step), own.record->time_ns(),
-                               own.rank_step->end_of(*own.record)->time_ns(),
-                               depends_on(own, other)};
-  };
-  links.add(call(first, second), call(second, first));
-}
-
-}  // namespace
 
 double ClockLinks::Link::uncertainty() const { return std::abs(highest - lowest); }
 
@@ -51,10 +35,20 @@ void ClockLinks::add(const Reading& first, const Reading& second) {
 }
 
 std::vector<double> clock_offsets(const Step& step, const Causality& causality) {
+  const auto done = [](const Event& call) {
+    return call.rank_step->outcome_of(*call.record) == trace::OUTCOME_DONE;
+  };
+  const auto reading = [&](const Event& own, const Event& other) {
+    return ClockLinks::Reading{step.index_of(*own.rank_step), own.record->time_ns(),
+                               own.rank_step->end_of(*own.record)->time_ns(),
+                               depends_on(own, other)};
+  };
   ClockLinks links;
   for (const Exchange& exchange : causality.exchanges()) {
-    for (const Event& call : exchange.calls)
-      add_evidence(step, exchange.calls.front(), call, links);
+    const Event& first = exchange.calls.front();
+    for (const Event& call : exchange.calls) {
+      if (done(first) && done(call)) links.add(reading(first, call), reading(call, first));
+    }
   }
   std::vector<std::string_view> hosts;
   for (const RankStep& rank_step : step.rank_steps) hosts.emplace_back(rank_step.header().host());

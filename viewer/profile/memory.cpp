@@ -30,8 +30,8 @@ struct Growth {
   }
 };
 
-// Each quarter's lowest value must pass the previous quarter's median. A cache that fills and then
-// stays, one jump, and sizes that follow the batch all fail that.
+// Each quarter's lowest value must pass the previous quarter's median. That rules out a cache that
+// fills once, a single jump, and sizes that follow the batch.
 std::optional<Growth> growth_from(const Series& live, size_t first) {
   const size_t count = live.values.size() - first;
   double earlier_median = -HUGE_VAL;

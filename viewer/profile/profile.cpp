@@ -218,7 +218,7 @@ class Profiler {
   const Run& run_;
   Cluster cluster_;
   Profile profile_;
-  Totals all_steps_;  // filled only while they are too few to spare the first
+  Totals all_steps_;  // the first steps, for a run too short to leave out a warm-up
   Totals later_steps_;
   Stragglers stragglers_;
   Balance balance_;

@@ -298,9 +298,7 @@ std::optional<Stragglers::Suspect> Stragglers::slow_site(const Rank& rank,
 
 std::optional<Stragglers::Suspect> Stragglers::slow_device(const Rank& rank, const RankFacts& facts,
                                                            bool shares_cores) {
-  const auto lost_at = [](const auto& entry) {
-    return entry.second.typical_seconds - entry.second.expected_seconds;
-  };
+  const auto lost_at = [](const auto& entry) { return entry.second.lost_seconds(); };
   const auto& [operation, history] = *std::ranges::max_element(rank.operations, {}, lost_at);
   const double limit = shares_cores || !history.sized ? slow_shared_factor : slow_device_factor;
 
@@ -324,8 +322,7 @@ std::optional<Stragglers::Suspect> Stragglers::slow_device(const Rank& rank, con
   // If one site has most of the loss, the device is not slow as a whole.
   double lost_anywhere = 0;
   for (const auto& entry : rank.operations) lost_anywhere += std::max(lost_at(entry), 0.0);
-  if (history.typical_seconds - history.expected_seconds > 0.75 * lost_anywhere)
-    return std::nullopt;
+  if (history.lost_seconds() > 0.75 * lost_anywhere) return std::nullopt;
 
   const double factor = 1 + lost / expected;
   Finding finding = straggler_at(operation, steps.front(), lost, facts, "slow-device");

@@ -49,6 +49,8 @@ class Stragglers {
     double longest_overrun = 0;
     int64_t longest_step = 0;
     std::vector<Episode> episodes;
+
+    [[nodiscard]] double lost_seconds() const { return typical_seconds - expected_seconds; }
   };
 
   struct StepPace {

@@ -21,22 +21,13 @@ struct Interval {
 // One process's records in nanoseconds from its first in the step.
 class Clock {
  public:
-  explicit Clock(const RankStep& rank_step) : rank_step_(&rank_step) {
+  explicit Clock(const RankStep& rank_step)
+      : rank_step_(&rank_step), device_to_host_(device_to_host(rank_step)) {
     if (!rank_step.records().empty()) origin_ = rank_step.records().front().time_ns();
-    // The host records a completion after the device's end, so the least delay aligns their clocks.
-    for (const Record& record : rank_step.records()) {
-      if (!has_device_times(record)) continue;
-      const uint64_t end = record.completion().device_end_ns();
-      if (!has_device_ || on_device(end) > at(record)) {
-        device_anchor_ = end;
-        host_anchor_ = at(record);
-      }
-      has_device_ = true;
-    }
   }
 
   [[nodiscard]] uint64_t origin() const { return origin_; }
-  [[nodiscard]] bool has_device() const { return has_device_; }
+  [[nodiscard]] bool has_device() const { return device_to_host_.has_value(); }
   [[nodiscard]] double at(const Record& record) const {
     return nanoseconds_between(origin_, record.time_ns());
   }
@@ -51,14 +42,12 @@ class Clock {
 
  private:
   [[nodiscard]] double on_device(uint64_t time) const {
-    return host_anchor_ + nanoseconds_between(device_anchor_, time);
+    return nanoseconds_between(origin_, time + device_to_host_.value_or(0));
   }
 
   const RankStep* rank_step_;
+  std::optional<int64_t> device_to_host_;
   uint64_t origin_ = 0;
-  bool has_device_ = false;
-  uint64_t device_anchor_ = 0;
-  double host_anchor_ = 0;
 };
 
 // When the last member came to a collective, on the caller's clock.
@@ -94,8 +83,8 @@ void add_arrivals(const Step& step, const Exchange& exchange, const std::vector<
 }
 
 // Gives each moment to the span that began last among those that are open.
-void share_out(const std::vector<Interval>& intervals, const Arrivals& arrivals,
-               std::vector<Span>& spans) {
+void attribute_time(const std::vector<Interval>& intervals, const Arrivals& arrivals,
+                    std::vector<Span>& spans) {
   std::vector<size_t> order(spans.size());
   for (size_t i = 0; i < order.size(); ++i) order[i] = i;
   std::ranges::stable_sort(order, {}, [&](size_t i) { return intervals[i].begin; });
@@ -175,7 +164,7 @@ std::optional<RankTiming> time_rank(const RankStep& rank_step, const Clock& cloc
   if (!extent) return std::nullopt;
   // A host that runs ahead begins a step while its device is still in the one before.
   if (device_step) extent = device_step;
-  share_out(intervals, arrivals, timing.spans);
+  attribute_time(intervals, arrivals, timing.spans);
   for (const Span& span : timing.spans) timing.times.add(span.times);
   timing.times.other = std::max(0.0, (extent->end - extent->begin) / second - timing.times.total());
   time_kernels(rank_step, clock, timing);
@@ -187,6 +176,16 @@ std::optional<RankTiming> time_rank(const RankStep& rank_step, const Clock& cloc
 bool has_device_times(const Record& record) {
   const trace::Completion& done = record.completion();
   return done.device_start_ns() > 0 && done.device_end_ns() >= done.device_start_ns();
+}
+
+std::optional<int64_t> device_to_host(const RankStep& rank_step) {
+  std::optional<int64_t> least;
+  for (const Record& record : rank_step.records()) {
+    if (!has_device_times(record)) continue;
+    const auto delay = static_cast<int64_t>(record.time_ns() - record.completion().device_end_ns());
+    least = std::min(least.value_or(delay), delay);
+  }
+  return least;
 }
 
 std::vector<RankTiming> time_step(const Step& step) {

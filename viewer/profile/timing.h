@@ -26,6 +26,10 @@ struct RankTiming {
 // The record is a completion that says when the device ran the work.
 bool has_device_times(const analysis::Record& record);
 
+// What to add to the device's times, modulo 2^64, to get the host's. The host records a completion
+// after the device's end, so the least delay between them is taken. Empty without device times.
+std::optional<int64_t> device_to_host(const analysis::RankStep& rank_step);
+
 // Leaves out processes that recorded no scope or collective in the step.
 std::vector<RankTiming> time_step(const analysis::Step& step);
 

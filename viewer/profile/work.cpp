@@ -18,7 +18,7 @@ bool runs_over_tokens(const trace::Axis& axis) {
   return axis.role() != trace::AXIS_ROLE_COLUMN && axis.role() != trace::AXIS_ROLE_ROW;
 }
 
-// Attention compares each token of a sequence with the others.
+// The sum of the squared sequence lengths: attention's cost grows with that.
 std::optional<double> count_pairs(const RankStep& rank_step, const Record& boundaries) {
   const auto ends = rank_step.reals(boundaries);
   if (!ends) return std::nullopt;

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/report/page.h"

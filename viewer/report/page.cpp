@@ -7,6 +7,7 @@
 
 #include "viewer/findings/phrases.h"
 #include "viewer/report/markup.h"
+#include "viewer/report/text.h"
 
 namespace rankscope::report {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 using namespace analysis;
 
 constexpr size_t most_open_findings = 3;
-constexpr size_t most_mapped_ranks = 4096;
+constexpr int64_t most_mapped_ranks = 4096;
 
 // Okabe and Ito's colours. Shapes, dashes and words repeat what a colour says.
 constexpr std::string_view style = R"(
@@ -72,27 +73,17 @@ std::string finding_html(const Finding& finding, bool first) {
     facts += fmt::format("<dt>{}</dt>", name);
     for (const std::string& line : lines) facts += fmt::format("<dd>{}</dd>", escaped(line));
   };
-  std::string where = describe(finding.place);
-  if (!finding.ranks.empty())
-    where = name_ranks(finding.ranks) + (where.empty() ? "" : ", ") + where;
-  add("Where", {where});
+  add("Where", {where_text(finding)});
   add("Evidence", finding.details);
   if (!finding.victims.empty()) add("Victims", {name_ranks(finding.victims)});
-  add("Kind",
-      {fmt::format("{}, {}", name_of(finding.kind),
-                   finding.confidence == Confidence::unknown ? "cause unknown"
-                                                             : name_of(finding.confidence))});
+  add("Kind", {kind_text(finding)});
   add("Next", {finding.advice});
 
   std::string values;
   for (const auto& [name, value] : finding.evidence) values += row(name, {escaped(text_of(value))});
-  const std::string_view tag = finding.severity == Severity::note      ? "Note"
-                               : finding.severity == Severity::warning ? "Warning"
-                               : first                                 ? "Cause"
-                                                                       : "Also";
   return fmt::format(
       "<article class=\"{}\"><h3><span class=\"tag\">{}</span> {}</h3><dl>{}</dl>{}</article>\n",
-      name_of(finding.severity), tag, escaped(finding.message), facts,
+      name_of(finding.severity), label_of(finding, first), escaped(finding.message), facts,
       folded("Values", table({}, values)));
 }
 
@@ -131,7 +122,7 @@ std::string rank_map(const Report& report, const std::vector<MappedRank>& ranks)
                         : has_rank(cause.victims, rank.rank) ? 1
                         : !rank.recorded                     ? 2
                                                              : 3;
-    if (++counts[role] > static_cast<int64_t>(most_mapped_ranks)) continue;
+    if (++counts[role] > most_mapped_ranks) continue;
     stages[rank.recorded ? rank.stage : -1] +=
         fmt::format(R"(<span class="rank {}" title="{}: {}">{}</span>)", roles[role].style,
                     escaped(rank.name), roles[role].words, rank.rank);
@@ -149,7 +140,7 @@ std::string rank_map(const Report& report, const std::vector<MappedRank>& ranks)
   for (const auto& [role, count] : counts) {
     html += fmt::format(R"(<span><span class="rank {}">&#160;</span> {} ({}{})</span>)",
                         roles[role].style, roles[role].words, counted(count, "rank"),
-                        count > static_cast<int64_t>(most_mapped_ranks) ? ", not all drawn" : "");
+                        count > most_mapped_ranks ? ", not all drawn" : "");
   }
   return section("Ranks", html + "</div>");
 }

@@ -21,15 +21,7 @@ using profile::Times;
 constexpr double bar_width = 240;
 constexpr size_t most_open_rows = 12;
 
-struct Part {
-  std::string_view name;
-  std::string_view colour;
-  double Times::* seconds;
-};
-constexpr Part parts[] = {{"compute", "c0", &Times::compute},
-                          {"communication", "c4", &Times::communication},
-                          {"waiting", "c1", &Times::waiting},
-                          {"other", "c5", &Times::other}};
+constexpr std::string_view part_colours[] = {"c0", "c4", "c1", "c5"};  // in the order of `parts_of`
 
 std::string block(std::string_view colour, double x, double width, std::string_view title) {
   return fmt::format(
@@ -40,11 +32,11 @@ std::string block(std::string_view colour, double x, double width, std::string_v
 std::string bar(const Times& times, double longest) {
   std::string blocks;
   double x = 0;
-  for (const Part& part : parts) {
-    const double seconds = times.*part.seconds;
+  for (size_t i = 0; const auto& [name, seconds] : parts_of(times)) {
+    const std::string_view colour = part_colours[i++];
     if (seconds <= 0) continue;
     const double width = bar_width * seconds / longest;
-    blocks += block(part.colour, x, width, fmt::format("{}: {}", part.name, seconds_text(seconds)));
+    blocks += block(colour, x, width, fmt::format("{}: {}", name, seconds_text(seconds)));
     x += width;
   }
   return fmt::format(R"(<svg width="{}" height="12">{}</svg>)", bar_width, blocks);
@@ -52,9 +44,9 @@ std::string bar(const Times& times, double longest) {
 
 std::string legend() {
   std::string html;
-  for (const Part& part : parts) {
+  for (size_t i = 0; const auto& [name, seconds] : parts_of({})) {
     html += fmt::format(R"(<span><svg width="18" height="12">{}</svg>{}</span>)",
-                        block(part.colour, 0, 12, part.name), part.name);
+                        block(part_colours[i++], 0, 12, name), name);
   }
   return R"(<div class="legend">)" + html + "</div>";
 }

@@ -81,14 +81,12 @@ std::string comparison_text(const profile::Result& result, const TextStyle& styl
   const auto change = [](std::string_view name, double from, double to) {
     return line(name, {duration(from), duration(to), difference(from, to)});
   };
-  const Times& a = result.runs[0].times;
-  const Times& b = result.runs[1].times;
+  const auto a = parts_of(result.runs[0].times);
+  const auto b = parts_of(result.runs[1].times);
   const size_t shown = rows_of(result.changes.size(), style, 2 * most_rows);
-  std::string out = "\n" + line("One step", {"A", "B", "change"}) +
-                    change("compute", a.compute, b.compute) +
-                    change("communication", a.communication, b.communication) +
-                    change("waiting", a.waiting, b.waiting) + change("other", a.other, b.other) +
-                    "\n" + line("Site, without waiting", {"A", "B", "change"});
+  std::string out = "\n" + line("One step", {"A", "B", "change"});
+  for (size_t i = 0; i < a.size(); ++i) out += change(a[i].first, a[i].second, b[i].second);
+  out += "\n" + line("Site, without waiting", {"A", "B", "change"});
   for (size_t i = 0; i < shown; ++i)
     out += change(result.changes[i].name, result.changes[i].a, result.changes[i].b);
   if (!style.verbose) return out;

@@ -1,7 +1,7 @@
 #include "viewer/report/profile_words.h"
 
+#include <absl/strings/str_join.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -21,7 +21,7 @@ std::string shares(const std::vector<Entry>& entries, const Profile& run, size_t
   std::vector<std::string> parts;
   for (size_t i = 0; i < std::min(entries.size(), most); ++i)
     parts.push_back(entries[i].name + " " + percent(entries[i].times.total(), run.times.total()));
-  return fmt::to_string(fmt::join(parts, ", "));
+  return absl::StrJoin(parts, ", ");
 }
 
 std::string pipeline_fact(const profile::Pipeline& pipeline) {
@@ -42,7 +42,7 @@ std::string balance_fact(const Profile& run) {
     parts.push_back(fmt::format("the busiest expert has {:.2f} times the mean, at {}",
                                 worst.imbalance, worst.site));
   }
-  return fmt::to_string(fmt::join(parts, "; "));
+  return absl::StrJoin(parts, "; ");
 }
 
 std::string memory_fact(const Profile& run) {
@@ -60,10 +60,17 @@ std::string memory_fact(const Profile& run) {
     if (most >= 0)
       parts.push_back(fmt::format("{} up to {} (rank {})", word, bytes_text(most), fullest));
   }
-  return fmt::to_string(fmt::join(parts, ", "));
+  return absl::StrJoin(parts, ", ");
 }
 
 }  // namespace
+
+std::array<std::pair<std::string_view, double>, 4> parts_of(const Times& times) {
+  return {{{"compute", times.compute},
+           {"communication", times.communication},
+           {"waiting", times.waiting},
+           {"other", times.other}}};
+}
 
 std::string duration(double seconds) { return seconds > 0 ? seconds_text(seconds) : "-"; }
 
@@ -86,12 +93,11 @@ std::vector<const RankProfile*> ranks_by_interest(const Profile& run, size_t roo
 }
 
 std::vector<std::pair<std::string_view, std::string>> profile_facts(const Profile& run) {
-  const Times& times = run.times;
-  const double step = times.total();
+  std::vector<std::string> times;
+  for (const auto& [name, seconds] : parts_of(run.times))
+    times.push_back(fmt::format("{} {}", name, percent(seconds, run.times.total())));
   std::vector<std::pair<std::string_view, std::string>> facts = {
-      {"Time", fmt::format("compute {}, communication {}, waiting {}, other {}",
-                           percent(times.compute, step), percent(times.communication, step),
-                           percent(times.waiting, step), percent(times.other, step))},
+      {"Time", absl::StrJoin(times, ", ")},
       {"Phases", shares(run.phases, run, run.phases.size())},
       {"Kernels", shares(run.kernels, run, 3)},
       {"Waits", run.waits.empty()

@@ -1,6 +1,7 @@
 // A profile's figures in words, for the terminal, the HTML report and the window.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,6 +10,9 @@
 #include "viewer/profile/profile.h"
 
 namespace rankscope::report {
+
+// Compute, communication, waiting and other: each one's name and seconds.
+std::array<std::pair<std::string_view, double>, 4> parts_of(const profile::Times& times);
 
 // Labels with one sentence each, not yet escaped.
 std::vector<std::pair<std::string_view, std::string>> profile_facts(const profile::Profile& run);

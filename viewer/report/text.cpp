@@ -38,23 +38,17 @@ std::string wrap(std::string_view raw, size_t left, const TextStyle& style) {
 }
 
 std::string heading(const Finding& finding, bool root, const TextStyle& style) {
-  const std::string_view label = root                                    ? "Cause"
-                                 : finding.severity == Severity::error   ? "Also"
-                                 : finding.severity == Severity::warning ? "Warning"
-                                                                         : "Note";
   const std::string_view colour = finding.severity == Severity::error     ? "1;31"
                                   : finding.severity == Severity::warning ? "1;33"
                                                                           : "1";
-  return paint(fmt::format("{:{}}", label, indent), colour, style) +
+  return paint(fmt::format("{:{}}", label_of(finding, root), indent), colour, style) +
          wrap(finding.message, indent, style);
 }
 
 std::string finding_text(const Finding& finding, bool root, const TextStyle& style) {
   std::string out = heading(finding, root, style);
   const bool full = root || style.verbose;
-  std::string where = describe(finding.place);
-  if (!finding.ranks.empty())
-    where = name_ranks(finding.ranks) + (where.empty() ? "" : ", ") + where;
+  const std::string where = where_text(finding);
   if (!where.empty()) out += field("  where", where, style);
   if (full || finding.severity != Severity::error) {
     for (size_t i = 0; i < finding.details.size(); ++i)
@@ -62,14 +56,8 @@ std::string finding_text(const Finding& finding, bool root, const TextStyle& sty
   }
   if (full && !finding.victims.empty())
     out += field("  victims", name_ranks(finding.victims), style);
-  if (full && finding.severity == Severity::error) {
-    out +=
-        field("  kind",
-              fmt::format("{}, {}", name_of(finding.kind),
-                          finding.confidence == Confidence::unknown ? "cause unknown"
-                                                                    : name_of(finding.confidence)),
-              style);
-  }
+  if (full && finding.severity == Severity::error)
+    out += field("  kind", kind_text(finding), style);
   if ((full || finding.severity != Severity::error) && !finding.advice.empty())
     out += field("  next", finding.advice, style);
   return out;
@@ -148,6 +136,23 @@ std::string settings_text(const Evidence& settings) {
 }
 
 }  // namespace
+
+std::string_view label_of(const Finding& finding, bool first) {
+  if (finding.severity == Severity::error) return first ? "Cause" : "Also";
+  return finding.severity == Severity::warning ? "Warning" : "Note";
+}
+
+std::string where_text(const Finding& finding) {
+  const std::string place = describe(finding.place);
+  const std::string ranks = finding.ranks.empty() ? "" : name_ranks(finding.ranks);
+  return ranks + (ranks.empty() || place.empty() ? "" : ", ") + place;
+}
+
+std::string kind_text(const Finding& finding) {
+  const bool unknown = finding.confidence == Confidence::unknown;
+  return fmt::format("{}, {}", name_of(finding.kind),
+                     unknown ? "cause unknown" : name_of(finding.confidence));
+}
 
 std::string field(std::string_view label, std::string_view text, const TextStyle& style) {
   return paint(fmt::format("{:{}}", label, indent), "2", style) + wrap(text, indent, style);

@@ -20,6 +20,13 @@ std::string to_text(const analysis::Report& report, const TextStyle& style);
 std::string to_text(const analysis::Summary& summary, const TextStyle& style);
 std::string to_text(const profile::Result& result, const TextStyle& style);
 
+// "Cause" for the first finding if it is an error; otherwise "Also", "Warning" or "Note".
+std::string_view label_of(const analysis::Finding& finding, bool first);
+// "ranks 0-3, step 2, forward"; empty if it names neither ranks nor a place.
+std::string where_text(const analysis::Finding& finding);
+// "hang, likely".
+std::string kind_text(const analysis::Finding& finding);
+
 // "label  text", with the text made printable and wrapped beside the label.
 std::string field(std::string_view label, std::string_view text, const TextStyle& style);
 

@@ -14,6 +14,8 @@ namespace {
 
 constexpr double notice_seconds = 1.5;
 constexpr float zoom_step = 1.125F;
+constexpr ImGuiKeyChord ctrl = ImGuiMod_Ctrl;
+constexpr ImGuiKeyChord shift = ImGuiMod_Shift;
 
 // Whether two reports blame the same thing. A growing trace rewords its findings as it goes.
 bool same_cause(const analysis::Finding& a, const analysis::Finding& b) {
@@ -82,7 +84,7 @@ void App::take_session() {
   }
   workspace_ = std::make_unique<Workspace>();
   state_ = {.tab = session_->compares() ? Tab::diff : Tab::plots};
-  wandered_ = false;
+  user_moved_ = false;
   take_report(nullptr);
 }
 
@@ -97,7 +99,7 @@ void App::take_report(const Session* before) {
   const bool failed = has_error(report.findings);
   if (failed && (before == nullptr || find_again(report, 0, before->report) != 0)) {
     state_.select_finding(report, 0);
-  } else if (!failed && !wandered_) {
+  } else if (!failed && !user_moved_) {
     const bool placed = !report.findings.empty() && !report.findings.front().place.site.empty();
     if (first && placed) {
       state_.select_finding(report, 0);
@@ -143,99 +145,61 @@ void App::copy(const std::string& text) {
   copied_until_ = ImGui::GetTime() + notice_seconds;
 }
 
-void App::add_view_commands(Commands& commands) {
+Menu App::file_menu() {
   const bool open = session_ != nullptr;
-  for (size_t i = 0; i < all_tabs.size(); ++i) {
+  Menu menu{"File"};
+  menu.add("Open…", "Ctrl+O", {ctrl | ImGuiKey_O}, true, [this] { show_dialog(false); });
+  menu.add("Compare with…", "Ctrl+Shift+O", {ctrl | shift | ImGuiKey_O}, open,
+           [this] { show_dialog(true); });
+  menu.add("Reload", "F5", {ImGuiKey_F5}, open, [this] { loader_.reload(); });
+  const auto toggle_following = [this] { loader_.set_following(!loader_.following()); };
+  menu.add("Follow a growing trace", "", {}, true, toggle_following).checked = loader_.following();
+  menu.add("Copy the pane as text", "Ctrl+C", {ctrl | ImGuiKey_C}, open,
+           [this] { workspace_->ask_to_copy(); });
+  menu.add("Quit", "Ctrl+Q", {ctrl | ImGuiKey_Q}, true, [this] { quit_ = true; });
+  return menu;
+}
+
+Menu App::view_menu() {
+  const bool open = session_ != nullptr;
+  Menu menu{"View"};
+  for (int i = 0; i < std::ssize(all_tabs); ++i) {
     const Tab tab = all_tabs[i].tab;
-    commands.push_back({"View",
-                        all_tabs[i].title,
-                        std::to_string(i + 1),
-                        {ImGuiKey_1 + static_cast<int>(i)},
-                        [this, tab] { state_.tab = tab; },
-                        open && (tab != Tab::diff || session_->compares()),
-                        open && state_.tab == tab});
+    const bool possible = open && (tab != Tab::diff || session_->compares());
+    const auto turn_to = [this, tab] { state_.tab = tab; };
+    menu.add(all_tabs[i].title, std::to_string(i + 1), {ImGuiKey_1 + i}, possible, turn_to)
+        .checked = open && state_.tab == tab;
   }
+  menu.add("Switch between runs A and B", "X", {ImGuiKey_X}, open && session_->compares_runs(),
+           [this] { switch_side(state_.side == Side::a ? Side::b : Side::a); });
+  const auto toggle_maximised = [this] { workspace_->toggle_maximised(); };
+  menu.add("Maximise or restore the pane", "F", {ImGuiKey_F}, open, toggle_maximised).checked =
+      open && workspace_->is_maximised();
+  const auto toggle_theme = [this] { settings_.dark = !settings_.dark; };
+  menu.add("Light theme", "T", {ImGuiKey_T}, true, toggle_theme).checked = !settings_.dark;
   const auto zoom_by = [this](float factor) {
-    return [this, factor] {
-      settings_.zoom = std::clamp(settings_.zoom * factor, least_zoom, most_zoom);
-    };
+    settings_.zoom = std::clamp(settings_.zoom * factor, least_zoom, most_zoom);
   };
-  const auto reset_layout = [this] {
+  menu.add("Larger", "Ctrl++",
+           {ctrl | ImGuiKey_Equal, ctrl | shift | ImGuiKey_Equal, ctrl | ImGuiKey_KeypadAdd}, true,
+           [=] { zoom_by(zoom_step); });
+  menu.add("Smaller", "Ctrl+-", {ctrl | ImGuiKey_Minus, ctrl | ImGuiKey_KeypadSubtract}, true,
+           [=] { zoom_by(1 / zoom_step); });
+  menu.add("Reset the layout", "Ctrl+0", {ctrl | ImGuiKey_0}, true, [this] {
     settings_ = {.width = settings_.width,
                  .height = settings_.height,
                  .dark = settings_.dark,
                  .recent = settings_.recent};
-    if (workspace_) workspace_->maximise({});
-  };
-  constexpr ImGuiKeyChord ctrl = ImGuiMod_Ctrl;
-  commands.insert(
-      commands.end(),
-      {{"View",
-        "Switch between runs A and B",
-        "X",
-        {ImGuiKey_X},
-        [this] { switch_side(state_.side == Side::a ? Side::b : Side::a); },
-        open && session_->compares_runs()},
-       {"View",
-        "Maximise or restore the pane",
-        "F",
-        {ImGuiKey_F},
-        [this] { workspace_->toggle_maximised(); },
-        open,
-        open && workspace_->is_maximised()},
-       {"View",
-        "Light theme",
-        "T",
-        {ImGuiKey_T},
-        [this] { settings_.dark = !settings_.dark; },
-        true,
-        !settings_.dark},
-       {"View",
-        "Larger",
-        "Ctrl++",
-        {ctrl | ImGuiKey_Equal, ctrl | ImGuiMod_Shift | ImGuiKey_Equal, ctrl | ImGuiKey_KeypadAdd},
-        zoom_by(zoom_step)},
-       {"View",
-        "Smaller",
-        "Ctrl+-",
-        {ctrl | ImGuiKey_Minus, ctrl | ImGuiKey_KeypadSubtract},
-        zoom_by(1 / zoom_step)},
-       {"View", "Reset the layout", "Ctrl+0", {ctrl | ImGuiKey_0}, reset_layout}});
+    if (workspace_) workspace_->restore();
+  });
+  return menu;
 }
 
-Commands App::make_commands() {
-  const bool open = session_ != nullptr;
-  constexpr ImGuiKeyChord ctrl = ImGuiMod_Ctrl;
-  Commands commands{
-      {"File", "Open…", "Ctrl+O", {ctrl | ImGuiKey_O}, [this] { show_dialog(false); }},
-      {"File",
-       "Compare with…",
-       "Ctrl+Shift+O",
-       {ctrl | ImGuiMod_Shift | ImGuiKey_O},
-       [this] { show_dialog(true); },
-       open},
-      {"File", "Reload", "F5", {ImGuiKey_F5}, [this] { loader_.reload(); }, open},
-      {"File",
-       "Follow a growing trace",
-       "",
-       {},
-       [this] { loader_.set_following(!loader_.following()); },
-       true,
-       loader_.following()},
-      {"File",
-       "Copy the pane as text",
-       "Ctrl+C",
-       {ctrl | ImGuiKey_C},
-       [this] { workspace_->ask_to_copy(); },
-       open},
-      {"File", "Quit", "Ctrl+Q", {ctrl | ImGuiKey_Q}, [this] { quit_ = true; }}};
-  add_view_commands(commands);
-  add_replay_commands(commands, state_, session_.get());
-  commands.push_back(
-      {"Help", "Shortcuts", "F1 or ?", {ImGuiKey_F1, ImGuiMod_Shift | ImGuiKey_Slash}, [this] {
-         help_ = true;
-       }});
-  return commands;
+Menus App::make_menus() {
+  Menu help{"Help"};
+  help.add("Shortcuts", "F1 or ?", {ImGuiKey_F1, shift | ImGuiKey_Slash}, true,
+           [this] { help_ = true; });
+  return {file_menu(), view_menu(), replay_menu(state_, session_.get()), help};
 }
 
 void App::draw() {
@@ -252,8 +216,8 @@ void App::draw() {
   const bool placing = state_.locate;
   const uint64_t revision = state_.revision;
 
-  const Commands commands = make_commands();
-  run_shortcuts(commands);
+  const Menus menus = make_menus();
+  run_shortcuts(menus);
   Frame frame{session_, state_, theme_, jobs_, probe_};
   ImGui::SetNextWindowPos({0, 0});
   ImGui::SetNextWindowSize(ImGui::GetIO().DisplaySize);
@@ -264,12 +228,11 @@ void App::draw() {
                ImGuiWindowFlags_NoDecoration | ImGuiWindowFlags_NoMove | ImGuiWindowFlags_MenuBar |
                    ImGuiWindowFlags_NoScrollWithMouse | ImGuiWindowFlags_NoBringToFrontOnFocus);
   ImGui::PopStyleVar(3);
-  draw_menus(commands);
+  draw_menus(menus);
   if (session_) {
     draw_error();
     draw_status(frame);
-    workspace_->draw(frame, settings_);
-    if (const auto text = workspace_->take_copied()) copy(*text);
+    if (const auto text = workspace_->draw(frame, settings_)) copy(*text);
     if (const auto other = std::exchange(state_.compare_with, {}))
       open({.a = session_->path(state_.side), .ranks = {{*state_.selection.rank, *other}}});
   } else {
@@ -277,11 +240,11 @@ void App::draw() {
   }
   if (const auto path = dialog_.draw(jobs_, theme_, probe_))
     open(dialog_compares_ ? Request{session_->request.a, *path} : Request{*path});
-  draw_help(help_, commands, help_ && workspace_ ? workspace_->shortcuts() : ShortcutGroups(),
-            theme_, probe_);
+  draw_help(help_, menus, help_ && workspace_ ? workspace_->shortcuts() : ShortcutGroups(), theme_,
+            probe_);
   ImGui::End();
 
-  if (!placing && state_.revision != revision) wandered_ = true;
+  if (!placing && state_.revision != revision) user_moved_ = true;
   wants_frame_ = frame.again || summary() != before;
   settled_ = !wants_frame_ && !frame.busy && !jobs_.busy() && jobs_.events() == events &&
              !loader_.working() && !state_.has_requests();

@@ -53,11 +53,12 @@ class App {
   void show_dialog(bool compare);
   void switch_side(Side side);
   void copy(const std::string& text);
-  Commands make_commands();
-  void add_view_commands(Commands& commands);
+  Menu file_menu();
+  Menu view_menu();
+  Menus make_menus();
 
   // In bars.cpp.
-  void draw_menus(const Commands& commands);
+  void draw_menus(const Menus& menus);
   void draw_recent(bool in_menu);
   void draw_status(Frame& frame);
   void draw_activity();
@@ -76,7 +77,7 @@ class App {
   State state_;
   std::unique_ptr<Workspace> workspace_;
   std::optional<Tab> first_tab_;
-  bool wandered_ = false;  // the user has moved away from where the trace opened
+  bool user_moved_ = false;  // the user has moved away from where the trace opened
 
   OpenDialog dialog_;
   bool dialog_compares_ = false;

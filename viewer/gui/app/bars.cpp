@@ -20,15 +20,20 @@ std::string paths_of(const Request& request) {
 
 }  // namespace
 
-void App::draw_menus(const Commands& commands) {
+void App::draw_menus(const Menus& menus) {
   if (!ImGui::BeginMenuBar()) return;
-  for (const std::string_view menu : {"File", "View", "Replay", "Help"}) {
-    if (!ImGui::BeginMenu(std::string(menu).c_str())) {
-      probe_.item(fmt::format("menu.{}", menu));
+  for (const Menu& menu : menus) {
+    if (!ImGui::BeginMenu(menu.name.c_str())) {
+      probe_.item("menu." + menu.name);
       continue;
     }
-    draw_menu_items(commands, menu, probe_);
-    if (menu == "File" && !settings_.recent.empty()) {
+    for (const Command& command : menu.commands) {
+      if (ImGui::MenuItem(command.text.c_str(), command.keys_text.c_str(), command.checked,
+                          command.enabled))
+        command.run();
+      probe_.item("menu." + command.text);
+    }
+    if (menu.name == "File" && !settings_.recent.empty()) {
       ImGui::SeparatorText("Recent");
       draw_recent(true);
     }

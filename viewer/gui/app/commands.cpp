@@ -7,22 +7,21 @@
 namespace rankscope::gui {
 namespace {
 
-ShortcutGroups group_by_menu(const Commands& commands) {
+ShortcutGroups shortcuts_of(const Menus& menus) {
   ShortcutGroups groups;
-  for (const Command& command : commands) {
-    if (command.keys_text.empty()) continue;
-    auto group = std::ranges::find(groups, command.menu, &ShortcutGroups::value_type::first);
-    if (group == groups.end()) group = groups.insert(group, {command.menu, {}});
-    group->second.push_back({command.keys_text, command.text});
+  for (const Menu& menu : menus) {
+    std::vector<Shortcut>& shortcuts =
+        groups.emplace_back(menu.name, std::vector<Shortcut>()).second;
+    for (const Command& command : menu.commands) {
+      if (!command.keys_text.empty()) shortcuts.push_back({command.keys_text, command.text});
+    }
   }
   return groups;
 }
 
 void draw_group(const std::string& title, const std::vector<Shortcut>& shortcuts,
                 const Theme& theme) {
-  ImGui::PushFont(theme.bold, 0);
-  label(title);
-  ImGui::PopFont();
+  heading(theme, title);
   const float keys_width = em(7.5F);
   for (const Shortcut& shortcut : shortcuts) {
     const ImVec2 at = ImGui::GetCursorScreenPos();
@@ -36,16 +35,13 @@ void draw_group(const std::string& title, const std::vector<Shortcut>& shortcuts
 
 }  // namespace
 
-void add_replay_commands(Commands& commands, State& state, const Session* session) {
-  const auto add = [&](const char* text, const char* keys_text, ImGuiKeyChord key, bool possible,
-                       std::function<void()> run) {
-    commands.push_back({"Replay", text, keys_text, {key}, std::move(run), possible});
-  };
+Menu replay_menu(State& state, const Session* session) {
+  Menu menu{"Replay"};
   const bool open = session != nullptr;
-  add("Play or pause", "Space", ImGuiKey_Space, open, [&state] { state.playing = !state.playing; });
+  menu.add("Play or pause", "Space", {ImGuiKey_Space}, open,
+           [&state] { state.playing = !state.playing; });
   const auto add_move = [&](const char* text, const char* keys_text, ImGuiKeyChord key, Move move) {
-    add(text, keys_text, key, open, [&state, move] { state.move(move); });
-    commands.back().repeats = true;
+    menu.add(text, keys_text, {key}, open, [&state, move] { state.move(move); }).repeats = true;
   };
   constexpr ImGuiKeyChord left = ImGuiKey_LeftArrow;
   constexpr ImGuiKeyChord right = ImGuiKey_RightArrow;
@@ -59,48 +55,39 @@ void add_replay_commands(Commands& commands, State& state, const Session* sessio
     const std::vector<int64_t>& steps = session->run(state.side).steps;
     state.go_to({steps.empty() ? -1 : end ? steps.back() : steps.front(), end ? 1.0 : 0.0});
   };
-  add("Start of the run", "Home", ImGuiKey_Home, open, [=] { go_to_edge(false); });
-  add("End of the run", "End", ImGuiKey_End, open, [=] { go_to_edge(true); });
-  for (const int by : {1, -1}) {
-    add(by > 0 ? "Next rank" : "Previous rank", by > 0 ? "Down" : "Up",
-        by > 0 ? ImGuiKey_DownArrow : ImGuiKey_UpArrow, open, [&state, session, by] {
-          const int64_t last = std::max<int64_t>(std::ssize(session->run(state.side).ranks) - 1, 0);
-          state.select_rank(std::clamp<int64_t>(state.selection.rank.value_or(-by) + by, 0, last));
-        });
-    commands.back().repeats = true;
-  }
+  menu.add("Start of the run", "Home", {ImGuiKey_Home}, open, [=] { go_to_edge(false); });
+  menu.add("End of the run", "End", {ImGuiKey_End}, open, [=] { go_to_edge(true); });
+  const auto move_rank = [&state, session](int by) {
+    const int64_t last = std::max<int64_t>(std::ssize(session->run(state.side).ranks) - 1, 0);
+    state.select_rank(std::clamp<int64_t>(state.selection.rank.value_or(-by) + by, 0, last));
+  };
+  menu.add("Next rank", "Down", {ImGuiKey_DownArrow}, open, [=] { move_rank(1); }).repeats = true;
+  menu.add("Previous rank", "Up", {ImGuiKey_UpArrow}, open, [=] { move_rank(-1); }).repeats = true;
   const bool findings = session != nullptr && !session->report.findings.empty();
-  add("Next finding", "N", ImGuiKey_N, findings,
-      [&state, session] { state.select_other_finding(session->report, true); });
-  add("Previous finding", "P", ImGuiKey_P, findings,
-      [&state, session] { state.select_other_finding(session->report, false); });
-  add("Re-run the operation", "R", ImGuiKey_R, open, [&state] { state.rerun = true; });
+  menu.add("Next finding", "N", {ImGuiKey_N}, findings,
+           [&state, session] { state.select_other_finding(session->report, true); });
+  menu.add("Previous finding", "P", {ImGuiKey_P}, findings,
+           [&state, session] { state.select_other_finding(session->report, false); });
+  menu.add("Re-run the operation", "R", {ImGuiKey_R}, open, [&state] { state.rerun = true; });
+  return menu;
 }
 
-void run_shortcuts(const Commands& commands) {
+void run_shortcuts(const Menus& menus) {
   if (!keys_are_free()) return;
-  for (const Command& command : commands) {
-    const auto pressed = [&](ImGuiKeyChord chord) { return is_pressed(chord, command.repeats); };
-    if (command.enabled && std::ranges::any_of(command.keys, pressed)) command.run();
+  for (const Menu& menu : menus) {
+    for (const Command& command : menu.commands) {
+      const auto pressed = [&](ImGuiKeyChord chord) { return is_pressed(chord, command.repeats); };
+      if (command.enabled && std::ranges::any_of(command.keys, pressed)) command.run();
+    }
   }
 }
 
-void draw_menu_items(const Commands& commands, std::string_view menu, Probe& probe) {
-  for (const Command& command : commands) {
-    if (command.menu != menu) continue;
-    if (ImGui::MenuItem(command.text.c_str(), command.keys_text.c_str(), command.checked,
-                        command.enabled))
-      command.run();
-    probe.item("menu." + command.text);
-  }
-}
-
-void draw_help(bool& open, const Commands& commands, const ShortcutGroups& of_panes,
-               const Theme& theme, Probe& probe) {
+void draw_help(bool& open, const Menus& menus, const ShortcutGroups& of_panes, const Theme& theme,
+               Probe& probe) {
   const bool appearing = open && !ImGui::IsPopupOpen("help");
   if (appearing) ImGui::OpenPopup("help");
   if (!begin_dialog("help", {em(76), em(32)})) return;
-  ShortcutGroups groups = group_by_menu(commands);
+  ShortcutGroups groups = shortcuts_of(menus);
   groups.insert(groups.end(), of_panes.begin(), of_panes.end());
   size_t lines = 0;
   for (const auto& group : groups) lines += group.second.size() + 2;

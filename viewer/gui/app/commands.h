@@ -10,30 +10,34 @@
 namespace rankscope::gui {
 
 struct Command {
-  std::string menu;
   std::string text;
   std::string keys_text;
   std::vector<ImGuiKeyChord> keys;
-  std::function<void()> run;
   bool enabled = true;
+  std::function<void()> run;
   bool checked = false;
   bool repeats = false;  // while its key is held
 };
 
-using Commands = std::vector<Command>;
+struct Menu {
+  std::string name;
+  std::vector<Command> commands;
+
+  Command& add(const char* text, const std::string& keys_text, std::vector<ImGuiKeyChord> keys,
+               bool enabled, std::function<void()> run) {
+    return commands.emplace_back(
+        Command{text, keys_text, std::move(keys), enabled, std::move(run)});
+  }
+};
+using Menus = std::vector<Menu>;
 
 // Moving the cursor and the selection. `session` is null if nothing is open.
-void add_replay_commands(Commands& commands, State& state, const Session* session);
+Menu replay_menu(State& state, const Session* session);
 
-void run_shortcuts(const Commands& commands);
-
-// The items of one menu. The probe knows each as "menu.TEXT".
-void draw_menu_items(const Commands& commands, std::string_view menu, Probe& probe);
-
-using ShortcutGroups = std::vector<std::pair<std::string, std::vector<Shortcut>>>;
+void run_shortcuts(const Menus& menus);
 
 // Draws the overlay while `open`, and clears that when it is dismissed.
-void draw_help(bool& open, const Commands& commands, const ShortcutGroups& of_panes,
-               const Theme& theme, Probe& probe);
+void draw_help(bool& open, const Menus& menus, const ShortcutGroups& of_panes, const Theme& theme,
+               Probe& probe);
 
 }  // namespace rankscope::gui

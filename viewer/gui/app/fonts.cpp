@@ -1,5 +1,4 @@
-#include "viewer/gui/app/fonts.h"
-
+// Finds the system's fonts through Fontconfig.
 #include <fontconfig/fontconfig.h>
 #include <imgui.h>
 #include <unistd.h>
@@ -8,6 +7,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "viewer/gui/app/window.h"
 
 namespace rankscope::gui {
 namespace {

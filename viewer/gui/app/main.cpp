@@ -8,7 +8,6 @@
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
 #include "viewer/gui/app/options.h"
-#include "viewer/gui/app/probe_file.h"
 #include "viewer/gui/app/window.h"
 
 namespace rankscope::gui {

@@ -101,9 +101,7 @@ std::optional<fs::path> OpenDialog::draw(Jobs& jobs, const Theme& theme, Probe& 
   const bool appearing = std::exchange(appearing_, false);
   if (appearing) ImGui::OpenPopup("open");
   if (!begin_dialog("open", {em(46), em(30)})) return std::nullopt;
-  ImGui::PushFont(theme.bold, 0);
-  fitted(purpose_);
-  ImGui::PopFont();
+  heading(theme, purpose_);
   probe.show("dialog", purpose_);
 
   if (button(probe, "dialog.up", "Up", folder_.has_relative_path())) enter(folder_.parent_path());

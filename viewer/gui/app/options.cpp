@@ -1,10 +1,10 @@
 #include "viewer/gui/app/options.h"
 
+#include <absl/strings/match.h>
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
-#include <cstring>
 
 #include "formats/base/input_error.h"
 
@@ -27,7 +27,7 @@ void check_screenshot(const std::filesystem::path& file) {
     throw InputError(fmt::format("cannot write {}: {}", file.string(), reason));
   };
   std::error_code ignored;
-  if (CLI::detail::to_lower(file.extension().string()) != ".png")
+  if (!absl::EqualsIgnoreCase(file.extension().string(), ".png"))
     refuse("a screenshot's name must end in .png");
   if (is_directory(file, ignored)) refuse("it is a folder");
   if (!is_directory(absolute(file).parent_path(), ignored)) refuse("its folder does not exist");
@@ -48,10 +48,9 @@ std::optional<Options> parse_options(int argc, char** argv) {
   for (int tab = 0; tab <= static_cast<int>(Tab::rerun); ++tab)
     tabs.emplace_back(name_of(static_cast<Tab>(tab)));
   Options options;
-  std::string a;
-  std::string b;
+  std::filesystem::path& a = options.request.a;
+  std::filesystem::path& b = options.request.b;
   std::vector<int64_t> ranks;
-  std::string screenshot;
   std::string size;
   std::string theme;
   std::string tab;
@@ -66,7 +65,7 @@ std::optional<Options> parse_options(int argc, char** argv) {
       ->excludes(second);
   app.add_flag("--exact", options.request.exact, "Count any differing bit as a divergence")
       ->needs(second);
-  app.add_option("--screenshot", screenshot, "Draw the loaded view into a file, and exit")
+  app.add_option("--screenshot", options.screenshot, "Draw the loaded view into a file, and exit")
       ->type_name("FILE.png");
   app.add_option("--tab", tab, "Open on this tab")->check(CLI::IsMember(tabs));
   app.add_option("--theme", theme, "The colours")->check(CLI::IsMember({"dark", "light"}));
@@ -83,13 +82,10 @@ std::optional<Options> parse_options(int argc, char** argv) {
     throw InputError("a trace's name is empty");
   if (options.scale && !(*options.scale >= 0.5F && *options.scale <= 4))
     throw InputError("--scale must be from 0.5 to 4");
-  if (app.count("--screenshot") > 0) check_screenshot(screenshot);
+  if (app.count("--screenshot") > 0) check_screenshot(options.screenshot);
   if (tab == name_of(Tab::diff) && b.empty() && ranks.empty())
     throw InputError("--tab diff needs two traces, or --ranks I,J");
-  options.request.a = a;
-  options.request.b = b;
   if (!ranks.empty()) options.request.ranks = {ranks[0], ranks[1]};
-  options.screenshot = screenshot;
   if (app.count("--size") > 0) options.size = parse_size(size);
   if (!theme.empty()) options.dark = theme == "dark";
   if (!tab.empty()) options.tab = static_cast<Tab>(std::ranges::find(tabs, tab) - tabs.begin());

@@ -1,7 +1,6 @@
-#include "viewer/gui/app/probe_file.h"
-
 #include <nlohmann/json.hpp>
 
+#include "viewer/gui/app/window.h"
 #include "viewer/gui/data/replace_file.h"
 
 namespace rankscope::gui {
@@ -24,7 +23,6 @@ void write_probe_file(const std::filesystem::path& file, App& app, bool resting)
   for (const auto& [name, box] : app.probe().targets) targets[name] = {box.x, box.y, box.z, box.w};
   const json frame = {
       {"frame", ImGui::GetFrameCount()},
-
       {"settled", resting && app.settled()},
       {"title", app.title()},
       {"size", {io.DisplaySize.x, io.DisplaySize.y}},

@@ -19,7 +19,6 @@
 #include <utility>
 
 #include "formats/base/input_error.h"
-#include "viewer/gui/app/fonts.h"
 
 namespace rankscope::gui {
 namespace {

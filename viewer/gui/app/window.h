@@ -57,4 +57,12 @@ class Window {
   std::vector<std::filesystem::path> dropped_;
 };
 
+// Adds the system's regular, bold and monospaced fonts to ImGui's atlas, in that order, each with a
+// fallback for Chinese. Where the system has none, ImGui's built-in font stands in.
+void load_fonts();
+
+// Writes what the last frame showed as JSON, for tests that drive the window from outside.
+// `resting`: no further frame is due until something happens.
+void write_probe_file(const std::filesystem::path& file, App& app, bool resting);
+
 }  // namespace rankscope::gui

@@ -48,12 +48,12 @@ bool tab_button(Frame& frame, const TabInfo& info) {
   return clicked;
 }
 
-}  // namespace
-
-std::string_view name_of(Area area) {
+std::string_view area_name(Area area) {
   constexpr std::array names{"findings", "ranks", "timeline", "tabs", "replay"};
   return names.at(static_cast<size_t>(area));
 }
+
+}  // namespace
 
 Workspace::Workspace() {
   for (size_t i = 0; i < tabs_.size(); ++i) tabs_[i] = all_tabs[i].make();
@@ -69,18 +69,15 @@ void Workspace::toggle_maximised() {
   maximised_ = maximised_ || active_ == Area::replay ? std::nullopt : std::optional(active_);
 }
 
-std::optional<std::string> Workspace::take_copied() { return std::exchange(copied_, {}); }
-
-std::vector<std::pair<std::string, std::vector<Shortcut>>> Workspace::shortcuts() const {
-  std::vector<std::pair<std::string, std::vector<Shortcut>>> all{
-      {"Timeline", timeline_->shortcuts()}};
+ShortcutGroups Workspace::shortcuts() const {
+  ShortcutGroups all{{"Timeline", timeline_->shortcuts()}};
   for (size_t i = 0; i < tabs_.size(); ++i)
     all.emplace_back(all_tabs[i].title, tabs_[i]->shortcuts());
   std::erase_if(all, [](const auto& each) { return each.second.empty(); });
   return all;
 }
 
-void Workspace::draw(Frame& frame, Settings& settings) {
+std::optional<std::string> Workspace::draw(Frame& frame, Settings& settings) {
   const bool compares = frame.session->compares();
   for (Pane* pane : {replay_.get(), timeline_.get(), findings_.get(), ranks_.get()})
     pane->update(frame);
@@ -113,11 +110,12 @@ void Workspace::draw(Frame& frame, Settings& settings) {
   }
   draw_area(frame, Area::replay, {at.x, at.y + box.y + gap()}, {box.x, bar});
   if (const auto area = std::exchange(copy_, {}))
-    copied_ = pane_of(*area, frame.state.tab).as_text(frame);
+    return pane_of(*area, frame.state.tab).as_text(frame);
+  return std::nullopt;
 }
 
 void Workspace::draw_area(Frame& frame, Area area, ImVec2 at, ImVec2 size) {
-  const std::string name = fmt::format("pane.{}", name_of(area));
+  const std::string name = fmt::format("pane.{}", area_name(area));
   ImGui::SetCursorScreenPos(at);
   ImGui::PushStyleColor(ImGuiCol_ChildBg, frame.theme.background);
   ImGui::BeginChild(

@@ -32,20 +32,17 @@ class Workspace {
  public:
   Workspace();
 
-  // Fills what is left of the current window.
-  void draw(Frame& frame, Settings& settings);
+  // Fills what is left of the current window. Returns the text that it was asked to copy.
+  std::optional<std::string> draw(Frame& frame, Settings& settings);
 
   // These two act on the pane that the mouse is over, or was over last.
   void toggle_maximised();
   void ask_to_copy() { copy_ = active_; }
-  void maximise(std::optional<Area> area) { maximised_ = area; }
+  void restore() { maximised_.reset(); }
   [[nodiscard]] bool is_maximised() const { return maximised_.has_value(); }
 
-  // The text that the last frame was asked to copy.
-  std::optional<std::string> take_copied();
-
   // Each pane's own, under its title.
-  [[nodiscard]] std::vector<std::pair<std::string, std::vector<Shortcut>>> shortcuts() const;
+  [[nodiscard]] ShortcutGroups shortcuts() const;
 
  private:
   Pane& pane_of(Area area, Tab tab);
@@ -60,9 +57,6 @@ class Workspace {
   Area active_ = Area::findings;
   std::optional<Area> maximised_;
   std::optional<Area> copy_;
-  std::optional<std::string> copied_;
 };
-
-std::string_view name_of(Area area);
 
 }  // namespace rankscope::gui

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -51,30 +52,38 @@ class Lazy {
   Lazy() = default;
   Lazy(const Lazy&) = delete;
   Lazy& operator=(const Lazy&) = delete;
-  ~Lazy() {
-    if (job_) job_->cancelled = true;
-  }
+  ~Lazy() { reset(); }
 
   // Call it every frame. Null until the value for `key` is there, and if `work(Job&)` threw.
   template <typename Work>
   const Value* get(Jobs& jobs, const std::string& key, Work&& work) {
     if (job_ && job_->done) {
-      key_ = std::move(job_key_);
       error_ = job_->error;
       value_ = std::move(*slot_);
       job_.reset();
-      answered_ = true;
     }
-    if (answered_ && key == key_) return value_.get();
+    if (!job_ && key == key_) return value_.get();
     error_.clear();
     if (job_) return nullptr;
-    answered_ = false;
-    job_key_ = key;
+    key_ = key;
     slot_ = std::make_shared<std::shared_ptr<const Value>>();
     job_ = jobs.start([slot = slot_, work = std::forward<Work>(work)](Job& job) mutable {
       *slot = std::make_shared<const Value>(work(job));
     });
     return nullptr;
+  }
+
+  // The same, but a new key first cancels the work for the old one, and drops its value.
+  template <typename Work>
+  const Value* get_afresh(Jobs& jobs, const std::string& key, Work&& work) {
+    if (key != key_) reset();
+    return get(jobs, key, std::forward<Work>(work));
+  }
+
+  void reset() {
+    if (job_) std::exchange(job_, nullptr)->cancelled = true;
+    key_.reset();
+    value_.reset();
   }
 
   // The latest value, for whichever key. Drawing it while the next loads avoids flicker.
@@ -84,12 +93,10 @@ class Lazy {
 
  private:
   std::shared_ptr<Job> job_;
-  std::string job_key_;
   std::shared_ptr<std::shared_ptr<const Value>> slot_;
-  std::string key_;
+  std::optional<std::string> key_;  // of the latest job
   std::shared_ptr<const Value> value_;
   std::string error_;
-  bool answered_ = false;
 };
 
 }  // namespace rankscope::gui

@@ -16,10 +16,6 @@ struct Loader::Mailbox {
   std::atomic<uint64_t> signature = 0;
 };
 
-struct Loader::Watch {
-  std::atomic<bool> changed = false;
-};
-
 void Loader::open(const Request& request) { start(request, Purpose::open); }
 
 void Loader::reload() {
@@ -30,7 +26,7 @@ void Loader::cancel() {
   if (job_) job_->cancelled = true;
   job_.reset();
   mailbox_.reset();
-  watch_.reset();
+  changed_.reset();
 }
 
 void Loader::set_following(bool following) {
@@ -67,7 +63,7 @@ void Loader::start(const Request& request, Purpose purpose) {
 }
 
 void Loader::poll() {
-  if (watch_ && watch_->changed) start(session_->request, Purpose::follow);
+  if (changed_ && *changed_) start(session_->request, Purpose::follow);
   if (!job_) return;
   const bool done = job_->done;
   {
@@ -85,21 +81,21 @@ void Loader::poll() {
   watch();
 }
 
-// The thread ends once nobody else holds its watch.
+// The thread ends once nobody else holds its flag.
 void Loader::watch() {
-  watch_.reset();
+  changed_.reset();
   if (!following_ || !session_ || (session_->a.closed && session_->b.closed)) return;
-  watch_ = std::make_shared<Watch>();
+  changed_ = std::make_shared<std::atomic<bool>>(false);
   // A job that hangs writes nothing, and yet its diagnosis changes with time.
   const bool alive = error_.empty() && (session_->a.alive || session_->b.alive);
   // Following takes at most a third of one core.
   const Clock::duration pause = std::max<Clock::duration>(std::chrono::seconds(1), 2 * took_);
-  std::thread([weak = std::weak_ptr(watch_), request = session_->request, signature = signature_,
+  std::thread([weak = std::weak_ptr(changed_), request = session_->request, signature = signature_,
                alive, pause, wake = jobs_->waker()] {
     std::this_thread::sleep_for(pause);
     for (int looks = 0; !weak.expired(); ++looks) {
       if (signature_of(request) != signature || (alive && looks >= 3)) {
-        if (const auto watch = weak.lock()) watch->changed = true;
+        if (const auto changed = weak.lock()) *changed = true;
         wake();
         return;
       }

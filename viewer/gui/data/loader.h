@@ -40,7 +40,6 @@ class Loader {
  private:
   enum class Purpose { open, reload, follow };
   struct Mailbox;
-  struct Watch;
 
   void start(const Request& request, Purpose purpose);
   void watch();
@@ -59,7 +58,7 @@ class Loader {
   bool delivered_ = false;
   std::chrono::steady_clock::time_point started_;
 
-  std::shared_ptr<Watch> watch_;
+  std::shared_ptr<std::atomic<bool>> changed_;  // set by the thread that watches the trace
   uint64_t signature_ = 0;
   std::chrono::steady_clock::duration took_{};
 };

@@ -1,6 +1,5 @@
 #include "viewer/gui/data/opening.h"
 
-#include <algorithm>
 #include <chrono>
 
 #include "formats/base/parallel.h"

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "formats/trace/reader.h"
-#include "viewer/gui/data/tabulate.h"
+#include "viewer/findings/phrases.h"
 #include "viewer/report/profile_words.h"
 
 namespace rankscope::gui {

@@ -1,7 +1,6 @@
 // A profile as tables, each row with what a click on it selects.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "viewer/gui/data/session.h"

@@ -26,7 +26,8 @@ struct Finished {
   std::string output;  // both streams
 };
 
-pid_t spawn(std::vector<std::string> words, int output) {
+// Returns 0 or an error number.
+int spawn(std::vector<std::string> words, int output, pid_t& child) {
   std::error_code ignored;
   const auto beside =
       std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / program;
@@ -40,24 +41,21 @@ pid_t spawn(std::vector<std::string> words, int output) {
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, output, STDERR_FILENO);
-  pid_t child = 0;
-  errno = posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ);
-  const int error = errno;
+  const int error = posix_spawnp(&child, pointers[0], &actions, nullptr, pointers.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
-  errno = error;
-  return error == 0 ? child : -1;
+  return error;
 }
 
 Finished run(const std::vector<std::string>& words, const Job& job) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0)
     throw InputError(fmt::format("cannot start {}: {}", program, std::strerror(errno)));
-  const pid_t child = spawn(words, ends[1]);
-  const int error = errno;
+  pid_t child = 0;
+  const int error = spawn(words, ends[1], child);
   close(ends[1]);
   Finished finished;
   std::array<char, 4096> buffer{};
-  while (child > 0) {
+  while (error == 0) {
     if (job.cancelled || finished.output.size() > most_output) {
       kill(child, SIGKILL);
       break;
@@ -69,7 +67,7 @@ Finished run(const std::vector<std::string>& words, const Job& job) {
     finished.output.append(buffer.data(), count);
   }
   close(ends[0]);
-  if (child < 0) {
+  if (error != 0) {
     throw InputError(fmt::format("cannot start {}, which should be beside this program: {}",
                                  program, std::strerror(error)));
   }

@@ -27,16 +27,20 @@ std::optional<Tab> tab_for(const analysis::Finding& finding, bool diff) {
 }  // namespace
 
 void State::select(Selection next) {
-  select_at(std::move(next), cursor);
+  select_here(std::move(next));
   locate = true;
   playing = false;
   seek.reset();
   moves.clear();
 }
 
-void State::select_at(Selection next, Cursor at) {
+void State::select_in_b(Selection next) {
+  side = Side::b;
+  select(std::move(next));
+}
+
+void State::select_here(Selection next) {
   selection = std::move(next);
-  cursor = at;
   ++revision;
 }
 
@@ -63,10 +67,9 @@ void State::select_rank(int64_t rank) {
 void State::select_finding(const analysis::Report& report, size_t index) {
   const analysis::Finding& finding = report.findings.at(index);
   const analysis::Ranks& named = finding.ranks.empty() ? finding.victims : finding.ranks;
-  select({.rank = named.empty() ? std::nullopt : std::optional(named.front()),
-          .place = finding.place,
-          .finding = index});
-  side = Side::b;
+  select_in_b({.rank = named.empty() ? std::nullopt : std::optional(named.front()),
+               .place = finding.place,
+               .finding = index});
   open_finding = index;
   tab = tab_for(finding, report.agreement.has_value()).value_or(tab);
 }
@@ -79,7 +82,7 @@ void State::select_other_finding(const analysis::Report& report, bool forward) {
 }
 
 std::string_view name_of(Health health) {
-  constexpr std::array names{"healthy", "non-finite", "diverged", "waiting", "dead", "no trace"};
+  constexpr std::array names{"no trace", "healthy", "waiting", "diverged", "non-finite", "dead"};
   return names.at(static_cast<size_t>(health));
 }
 

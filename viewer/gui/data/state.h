@@ -7,8 +7,13 @@
 #include <vector>
 
 #include "viewer/findings/report.h"
+#include "viewer/gui/data/timeline/moments.h"
 
 namespace rankscope::gui {
+
+using timeline::Health;
+using timeline::RankState;
+using timeline::Stride;
 
 // The runs of a diff. With one trace open, both mean that trace.
 enum class Side { a, b };
@@ -29,18 +34,9 @@ struct Cursor {
   bool operator==(const Cursor&) const = default;
 };
 
-enum class Stride { operation, microbatch, step };
-
 struct Move {
   Stride stride = Stride::operation;
   bool forward = true;
-};
-
-enum class Health { healthy, non_finite, diverged, waiting, dead, unrecorded };
-
-struct RankState {
-  Health health = Health::unrecorded;
-  std::string doing;  // "all-reduce 12 of group tp", "layers.2.attn.core", "died of SIGSEGV"
 };
 
 enum class Tab { inspector, diff, launches, backends, profile, plots, rerun };
@@ -53,9 +49,8 @@ struct State {
   std::vector<RankState> ranks;  // at the cursor, by global rank
   bool playing = false;
   Tab tab = Tab::inspector;
-  std::optional<size_t>
-      open_finding;    // the last one selected; it stays open while one looks around
-  bool rerun = false;  // asks the re-run pane to replay the selection
+  std::optional<size_t> open_finding;   // the last one selected, whatever is selected since
+  bool rerun = false;                   // asks the re-run pane to replay the selection
   std::optional<int64_t> compare_with;  // asks for a diff of the selected rank and this one
 
   // Requests, which the timeline carries out once it has the records, and then clears. It stops
@@ -66,8 +61,10 @@ struct State {
 
   // Selects, and asks for the cursor to follow.
   void select(Selection next);
+  // The same in run B, which findings and diffs are about.
+  void select_in_b(Selection next);
   // Selects something that the caller has already put the cursor on.
-  void select_at(Selection next, Cursor at);
+  void select_here(Selection next);
   // Both pause the replay.
   void move(Move by);
   void go_to(Cursor at);

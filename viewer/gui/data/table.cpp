@@ -2,11 +2,13 @@
 
 #include <absl/strings/ascii.h>
 #include <algorithm>
+#include <atomic>
 #include <cctype>
 #include <cmath>
 #include <sstream>
 
 #include "formats/base/terminal.h"
+#include "viewer/findings/phrases.h"
 
 namespace rankscope::gui {
 namespace {
@@ -35,6 +37,15 @@ bool matches(const std::vector<Cell>& row, const std::vector<std::string>& words
 }
 
 }  // namespace
+
+Cell count_cell(int64_t count) {
+  return {analysis::with_commas(count), Tone::plain, static_cast<double>(count)};
+}
+
+uint64_t new_table_id() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
 
 std::vector<size_t> arrange(const Table& table, const TableOrder& order) {
   std::vector<std::string> words;

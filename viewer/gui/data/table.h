@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace rankscope::gui {
@@ -18,15 +17,21 @@ struct Cell {
   std::optional<float> bar;      // from 0 to 1, drawn behind the text
 };
 
+Cell count_cell(int64_t count);
+
 struct Column {
   std::string name;
   bool stretch = false;  // shares the spare width; the others fit their contents
   bool sites = false;    // a text that is too long keeps its end
 };
 
+uint64_t new_table_id();
+
+// Not to be changed once it has been drawn: views cache their layout by its id.
 struct Table {
   std::vector<Column> columns;
   std::vector<std::vector<Cell>> rows;
+  uint64_t id = new_table_id();
 };
 
 struct TableOrder {

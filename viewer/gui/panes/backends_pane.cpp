@@ -4,16 +4,14 @@
 
 #include <algorithm>
 
-#include "viewer/gui/data/tables/decisions.h"
-#include "viewer/gui/data/tabulate.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/gui/panes/common.h"
 #include "viewer/gui/widgets/table_view.h"
-#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {
 
 struct Choices {
-  std::string key;
   std::vector<tables::Decisions> groups;
   Table table;
 };
@@ -81,30 +79,22 @@ std::string lines_text(const tables::Decisions& decisions) {
 class BackendsPane : public Pane {
  public:
   void draw(Frame& frame) override {
-    const std::string key = frame.run_key();
-    choices_.get(frame.jobs, key,
-                 [session = frame.session, side = frame.state.side, key](Job& job) {
-                   auto groups = tables::decisions_in(source_of(session->run(side), job));
-                   Table table = tabulate(groups);
-                   return Choices{key, std::move(groups), std::move(table)};
-                 });
-    const Choices* choices = choices_.last().get();
-    if (choices == nullptr) {
-      pending(frame, "backends.empty", choices_.error(), choices_.progress());
-      return;
-    }
-    if (choices->groups.empty()) {
-      empty_state(frame, "backends.empty", "The trace holds no choice of a back end.");
-      return;
-    }
+    const auto read = [source = source_of(frame.run())](Job& job) {
+      const auto groups = tables::decisions_in(source, effort_of(job));
+      return Choices{groups, tabulate(groups)};
+    };
+    const auto choices = latest(frame, "backends.empty", choices_, frame.run_key(), read);
+    if (!choices) return;
+    if (choices->groups.empty())
+      return empty_state(frame, "backends.empty", "The trace holds no choice of a back end.");
     follow_finding(frame, *choices);
     const size_t rows = choices->groups.size();
-    if (const auto row = view_.draw(frame, "backends", choices->table, choices->key,
+    if (const auto row = view_.draw(frame, "backends", choices->table,
                                     {.filter = rows > 1,
                                      .height = TableView::height_of(std::min<size_t>(rows, 4)),
                                      .selected = selected_})) {
       const tables::Decisions& group = choices->groups[selected_ = *row];
-      frame.state.select(selection_of(group.first, group.ranks, frame.state.selection.rank));
+      select_example(frame.state, group.first, group.ranks);
     }
     draw_reasons(frame, choices->groups[selected_]);
   }

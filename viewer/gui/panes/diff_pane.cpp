@@ -66,9 +66,8 @@ class DiffPane final : public Pane {
     const auto errors =
         latest(frame, "diff.empty", errors_, fmt::format("{} {}", frame.session->generation, step),
                [session = frame.session, step](Job& job) {
-                 inspect::Effort effort = effort_of(job);
-                 effort.bytes = step_bytes;
-                 return inspect::compare_step(pair_of(*session), session->report, step, effort);
+                 return inspect::compare_step(pair_of(*session), session->report, step,
+                                              effort_of(job, step_bytes));
                });
     if (!errors) return;
     if (errors->tensors.empty()) return empty_state(frame, "diff.empty", errors->note);
@@ -106,17 +105,14 @@ class DiffPane final : public Pane {
   void select(Frame& frame, size_t index) {
     const TensorError& tensor = shown_->tensors[index];
     picked_ = tensor.tensor;
-    frame.state.side = Side::b;
-    frame.state.select({.rank = tensor.rank, .place = place_of(tensor.tensor, shown_->step)});
+    frame.state.select_in_b({.rank = tensor.rank, .place = place_of(tensor.tensor, shown_->step)});
   }
 
   void draw_selected(Frame& frame) const {
     const TensorError& one = shown_->tensors[selected_];
     const std::string title = one.tensor.title();
     const std::string verdict = moment_of(one.tensor, shown_->step) + ": " + describe(one);
-    ImGui::PushFont(frame.theme.bold, 0);
-    fitted(title);
-    ImGui::PopFont();
+    heading(frame.theme, title);
     same_line_if_fits(em(12));
     fitted(verdict, one.exceeds() ? frame.theme.error : frame.theme.faint);
     frame.probe.show("diff.tensor", title);
@@ -186,14 +182,12 @@ class DiffPane final : public Pane {
     choice(frame, "diff.scale", scales, logarithmic_);
     draw_selected(frame);
     if (std::exchange(viewed_, query.tensor) != query.tensor) side_view_ = {};
-    const inspect::SideBySide* sides =
-        sides_.get(frame.jobs, fmt::format("{} {}", frame.session->generation, key_of(query)),
-                   [pair = pair_of(*frame.session), query](Job& job) {
-                     inspect::Effort effort = effort_of(job);
-                     effort.bytes = step_bytes;
-                     return inspect::load_side_by_side(pair, query, effort);
-                   });
-    if (sides == nullptr) return sides_.explain(frame, "diff.empty");
+    const inspect::SideBySide* sides = sides_.get_afresh(
+        frame.jobs, fmt::format("{} {}", frame.session->generation, key_of(query)),
+        [pair = pair_of(*frame.session), query](Job& job) {
+          return inspect::load_side_by_side(pair, query, effort_of(job, step_bytes));
+        });
+    if (sides == nullptr) return pending(frame, "diff.empty", sides_);
     if (!sides->problem.empty()) return empty_state(frame, "diff.empty", sides->problem);
     frame.probe.show("diff.caption", sides->caption);
 
@@ -244,7 +238,6 @@ class DiffPane final : public Pane {
           {{row.section, Tone::faint}, {row.name}, cell(row.a), cell(row.b)});
       setting_rows_.push_back(&row);
     }
-    ++setting_version_;
   }
 
   void draw_settings(Frame& frame, int64_t step) {
@@ -265,12 +258,10 @@ class DiffPane final : public Pane {
           fmt::format("The settings are equal, and so are step {}'s launches and back ends.",
                       step));
     }
-    const auto clicked = setting_list_.draw(frame, "diff.settings", setting_table_,
-                                            fmt::to_string(setting_version_), {});
+    const auto clicked = setting_list_.draw(frame, "diff.settings", setting_table_, {});
     if (!clicked || !setting_rows_[*clicked]->rank) return;
     const inspect::ContrastRow& row = *setting_rows_[*clicked];
-    frame.state.side = Side::b;
-    frame.state.select({row.rank, row.place, row.record});
+    frame.state.select_in_b({row.rank, row.place, row.record});
   }
 
   int view_ = along_model;
@@ -288,7 +279,7 @@ class DiffPane final : public Pane {
   HeatView map_view_;
   int rows_ = 0;
 
-  Restarted<inspect::SideBySide> sides_;
+  Lazy<inspect::SideBySide> sides_;
   std::array<HeatMap, 3> side_maps_;
   HeatView side_view_;
   inspect::TensorName viewed_;
@@ -298,7 +289,6 @@ class DiffPane final : public Pane {
   std::shared_ptr<const inspect::Contrast> contrast_;
   std::vector<const inspect::ContrastRow*> setting_rows_;
   Table setting_table_;
-  uint64_t setting_version_ = 0;
   TableView setting_list_;
   int equal_too_ = 0;
 };

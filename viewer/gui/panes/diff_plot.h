@@ -2,7 +2,7 @@
 #pragma once
 
 #include "viewer/gui/data/inspect/errors.h"
-#include "viewer/gui/panes/inspector_common.h"
+#include "viewer/gui/panes/common.h"
 
 namespace rankscope::gui {
 

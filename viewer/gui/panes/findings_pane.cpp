@@ -14,10 +14,8 @@ constexpr size_t most_rank_links = 8;
 constexpr size_t hops_at_first = 3;
 
 std::string title_of(const Session& session, size_t index) {
-  const Finding& finding = session.report.findings[index];
-  if (finding.severity != analysis::Severity::error)
-    return finding.severity == analysis::Severity::warning ? "Warning" : "Note";
-  if (index > 0) return "Also";
+  const std::string_view title = report::label_of(session.report.findings[index], index == 0);
+  if (title != "Cause") return std::string(title);
   return session.examined ? "Root cause" : "First guess";
 }
 
@@ -26,7 +24,7 @@ class FindingsPane : public Pane {
   void draw(Frame& frame) override {
     const Session& session = *frame.session;
     const auto& findings = session.report.findings;
-    heading(frame, "Findings");
+    heading(frame.theme, "Findings");
     frame.probe.show("findings.count", std::to_string(findings.size()));
     if (findings.empty()) {
       empty_state(frame, "findings.empty",
@@ -85,10 +83,8 @@ class FindingsPane : public Pane {
     const float title_width = text_size(title).x + em(0.5F);
     draw_text({at.x, at.y + em(0.3F)}, frame.theme.of(finding.severity), title);
     ImGui::PopFont();
-    const bool unknown = finding.confidence == analysis::Confidence::unknown;
     draw_fitted({at.x + title_width, at.y + em(0.3F)}, width - title_width, frame.theme.faint,
-                fmt::format("{}, {}", name_of(finding.kind),
-                            unknown ? "cause unknown" : name_of(finding.confidence)));
+                report::kind_text(finding));
     draw_text({at.x, at.y + em(1.6F)}, 0, finding.message, width);
     if (ImGui::InvisibleButton("card", {width, em(1.6F) + text_size(finding.message, width).y}))
       frame.state.select_finding(frame.session->report, index);
@@ -103,11 +99,6 @@ class FindingsPane : public Pane {
     label(name, frame.theme.faint);
     ImGui::SameLine(text_size("Victims").x + em(1.3F));
     ImGui::BeginGroup();
-  }
-
-  static void go_to(Frame& frame, Selection selection) {
-    frame.state.side = Side::b;
-    frame.state.select(std::move(selection));
   }
 
   static void draw_ranks(Frame& frame, const char* field, const char* name,
@@ -128,7 +119,7 @@ class FindingsPane : public Pane {
         same_line_if_fits(text_size(text).x + 1);
       }
       if (link(frame, fmt::format("{}.{}", name, ranks[i]), text))
-        go_to(frame, {.rank = ranks[i], .place = finding.place, .finding = index});
+        frame.state.select_in_b({.rank = ranks[i], .place = finding.place, .finding = index});
     }
     ImGui::EndGroup();
   }
@@ -145,7 +136,7 @@ class FindingsPane : public Pane {
                       hop.place.site.empty() ? "" : " at ", hop.place.site);
       frame.probe.show(name, text);
       if (link(frame, name, text) && !hop.ranks.empty())
-        go_to(frame, {hop.ranks.front(), hop.place, hop.record, index});
+        frame.state.select_in_b({hop.ranks.front(), hop.place, hop.record, index});
     }
     if (!whole) {
       whole_path_ = link(frame, "findings.more_hops",

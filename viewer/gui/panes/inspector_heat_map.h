@@ -1,7 +1,7 @@
 // A zoomable picture of a grid. Where cells share a pixel, the one that stands out most is drawn.
 #pragma once
 
-#include "viewer/gui/panes/inspector_common.h"
+#include "viewer/gui/panes/common.h"
 
 namespace rankscope::gui {
 

@@ -5,7 +5,6 @@
 
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/panes/inspector_heat_map.h"
-#include "viewer/gui/panes/inspector_strip.h"
 #include "viewer/gui/panes/inspector_views.h"
 #include "viewer/gui/widgets/table_view.h"
 
@@ -92,7 +91,6 @@ class InspectorPane final : public Pane {
     if (catalog != catalog_) {
       catalog_ = catalog;
       list_table_ = table_of(*catalog);
-      ++list_version_;
     }
     revision_ = frame.state.revision;
     const Selection& selection = frame.state.selection;
@@ -116,8 +114,7 @@ class InspectorPane final : public Pane {
   }
 
   void draw_list(Frame& frame) {
-    const auto clicked = list_.draw(frame, "inspector.list", list_table_,
-                                    fmt::to_string(list_version_), {.selected = entry_});
+    const auto clicked = list_.draw(frame, "inspector.list", list_table_, {.selected = entry_});
     if (!clicked) return;
     const inspect::Entry& entry = catalog_->entries[*clicked];
     const Selection& now = frame.state.selection;
@@ -131,37 +128,24 @@ class InspectorPane final : public Pane {
     return fmt::format("{}{} {}", frame.run_key(), every_rank_, key_of(query_));
   }
 
-  // What every piece of work on the tensor needs.
-  struct Task {
-    inspect::Source source;
-    inspect::Query query;
-    bool every_rank = false;
-
-    [[nodiscard]] inspect::Effort effort(Job& job) const {
-      inspect::Effort effort = effort_of(job);
-      if (every_rank) effort.bytes = std::numeric_limits<uint64_t>::max();
-      return effort;
-    }
-  };
-
-  [[nodiscard]] Task task(const Frame& frame) const {
-    return {source_of(frame.run()), query_, every_rank_};
+  [[nodiscard]] uint64_t bytes_to_read() const {
+    return every_rank_ ? std::numeric_limits<uint64_t>::max() : inspect::Effort().bytes;
   }
 
   void draw_tensor(Frame& frame) {
     const std::string key = tensor_key(frame);
-    const auto work = [task = task(frame)](Job& job) {
-      return inspect::describe_tensor(task.source, task.query, task.effort(job));
+    const auto work = [source = source_of(frame.run()), query = query_,
+                       bytes = bytes_to_read()](Job& job) {
+      return inspect::describe_tensor(source, query, effort_of(job, bytes));
     };
     // Reading every rank can take long, so it ends when the selection moves on.
-    if (thorough_key_ != key && !std::exchange(thorough_key_, "").empty()) details_.emplace();
-    if (every_rank_) thorough_key_ = key;
-    const auto shown = latest(frame, "inspector.empty", *details_, key, work);
+    if (every_rank_key_ != key && !std::exchange(every_rank_key_, "").empty()) details_.reset();
+    if (every_rank_) every_rank_key_ = key;
+    const auto shown = latest(frame, "inspector.empty", details_, key, work);
     if (!shown) return;
     if (shown != details_shown_) {
       details_shown_ = shown;
       piece_table_ = table_of(shown->pieces);
-      ++piece_version_;
     }
     const TensorDetail& detail = *shown;
     if (!detail.problem.empty()) return empty_state(frame, "inspector.empty", detail.problem);
@@ -175,9 +159,7 @@ class InspectorPane final : public Pane {
 
   void draw_heading(Frame& frame, const TensorDetail& detail) {
     const std::string title = detail.query.tensor.title();
-    ImGui::PushFont(frame.theme.bold, 0);
-    fitted(title);
-    ImGui::PopFont();
+    heading(frame.theme, title);
     const std::string below = subtitle(detail);
     same_line_if_fits(text_size(below).x);
     fitted(below, frame.theme.faint);
@@ -200,7 +182,7 @@ class InspectorPane final : public Pane {
     if (detail.ranks_read == detail.ranks_recorded || view_ == batch) return;
     const std::string share =
         every_rank_
-            ? fmt::format("Reading all ranks… {:.0f}%", 100 * std::max(details_->progress(), 0.0F))
+            ? fmt::format("Reading all ranks… {:.0f}%", 100 * std::max(details_.progress(), 0.0F))
             : fmt::format("From {} of {} ranks", detail.ranks_read,
                           analysis::with_commas(detail.ranks_recorded));
     same_line_if_fits(text_size(share).x + em(5));
@@ -223,7 +205,7 @@ class InspectorPane final : public Pane {
   void draw_history_of(Frame& frame, const TensorDetail& detail) {
     // A history is kept while it holds the step and the rank in view.
     inspect::Query& from = history_query_;
-    const inspect::History* known = histories_.last();
+    const inspect::History* known = histories_.last().get();
     if (from.tensor != detail.query.tensor ||
         (known != nullptr && (!std::ranges::binary_search(known->steps_read, detail.query.step) ||
                               (known->only_rank && known->only_rank != detail.query.rank)))) {
@@ -231,16 +213,15 @@ class InspectorPane final : public Pane {
     }
     const std::string key = fmt::format("{}{} {} {}", frame.run_key(), every_step_,
                                         analysis::list_of(detail.ranks), key_of(from));
-    const inspect::History* history = histories_.get(
+    const inspect::History* history = histories_.get_afresh(
         frame.jobs, key,
         [source = source_of(frame.run()), from, ranks = detail.ranks, all = every_step_](Job& job) {
-          inspect::Effort effort = effort_of(job);
-          effort.bytes *= 2;
+          const inspect::Effort effort = effort_of(job, 2 * inspect::Effort().bytes);
           return inspect::follow_tensor(source, from, ranks, all, effort);
         });
     if (history == nullptr) {
       if (every_step_ && button(frame, "inspector.every_step", "Stop")) every_step_ = false;
-      return histories_.explain(frame, "inspector.history");
+      return pending(frame, "inspector.history", histories_);
     }
     if (history->points.empty()) {
       return empty_state(frame, "inspector.history", "No step has statistics of this tensor.");
@@ -289,8 +270,7 @@ class InspectorPane final : public Pane {
     });
     TableView::Options options{.filter = false};
     if (own != detail.pieces.end()) options.selected = own - detail.pieces.begin();
-    if (const auto row = piece_list_.draw(frame, "inspector.pieces", piece_table_,
-                                          fmt::to_string(piece_version_), options)) {
+    if (const auto row = piece_list_.draw(frame, "inspector.pieces", piece_table_, options)) {
       clicked = row;
     }
     if (!clicked) return;
@@ -319,12 +299,13 @@ class InspectorPane final : public Pane {
   }
 
   void draw_values(Frame& frame) {
+    const auto read = [source = source_of(frame.run()), query = query_, whole = extent_ == 0,
+                       bytes = bytes_to_read()](Job& job) {
+      return inspect::load_values(source, query, whole, effort_of(job, bytes));
+    };
     const inspect::Values* shown =
-        values_.get(frame.jobs, fmt::format("{} {}", extent_, tensor_key(frame)),
-                    [task = task(frame), whole = extent_ == 0](Job& job) {
-                      return inspect::load_values(task.source, task.query, whole, task.effort(job));
-                    });
-    if (shown == nullptr) return values_.explain(frame, "inspector.empty");
+        values_.get_afresh(frame.jobs, fmt::format("{} {}", extent_, tensor_key(frame)), read);
+    if (shown == nullptr) return pending(frame, "inspector.empty", values_);
     if (!shown->flags.empty()) {
       ImGui::Dummy({0, em()});
       paragraph(shown->problem, frame.theme.faint);
@@ -396,20 +377,18 @@ class InspectorPane final : public Pane {
   std::optional<int64_t> listed_rank_;
   std::shared_ptr<const inspect::Catalog> catalog_;
   Table list_table_;
-  uint64_t list_version_ = 0;
   TableView list_;
   size_t entry_ = 0;
   inspect::Query query_;
 
-  std::optional<Lazy<TensorDetail>> details_{std::in_place};
+  Lazy<TensorDetail> details_;
   std::shared_ptr<const TensorDetail> details_shown_;
   bool every_rank_ = false;
-  std::string thorough_key_;
+  std::string every_rank_key_;
   Table piece_table_;
-  uint64_t piece_version_ = 0;
   TableView piece_list_;
 
-  Restarted<inspect::History> histories_;
+  Lazy<inspect::History> histories_;
   inspect::Query history_query_;
   std::string fitted_key_;
   bool every_step_ = false;
@@ -419,7 +398,7 @@ class InspectorPane final : public Pane {
   HeatView profile_view_;
   HeatView column_view_;
 
-  Restarted<inspect::Values> values_;
+  Lazy<inspect::Values> values_;
   HeatMap value_map_;
   HeatView heat_view_;
   int extent_ = 0;

@@ -1,8 +1,9 @@
-#include "viewer/gui/panes/inspector_strip.h"
-
+// Draws a microbatch's lanes over one axis of tokens.
 #include <fmt/format.h>
 
 #include <cmath>
+
+#include "viewer/gui/panes/inspector_views.h"
 
 namespace rankscope::gui {
 namespace {

@@ -41,11 +41,6 @@ int format_number(double value, char* text, int size, void* /*unused*/) {
   return std::snprintf(text, size, "%.4g", value);
 }
 
-int format_step(double value, char* text, int size, void* /*unused*/) {
-  *text = '\0';
-  return value == std::trunc(value) && value >= 0 ? std::snprintf(text, size, "%.0f", value) : 0;
-}
-
 double peak_of(const Statistics& statistics) {
   return std::max(std::abs(statistics.min), std::abs(statistics.max));
 }
@@ -59,7 +54,7 @@ void plot_line(const char* name, const inspect::History& history, ImU32 colour,
     steps.push_back(static_cast<double>(step));
     values.push_back(measure(statistics));
   }
-  const ImVec4 ink = ImGui::ColorConvertU32ToFloat4(colour);
+  const ImVec4 ink = ImColor(colour);
   ImPlot::SetNextLineStyle(ink);
   if (steps.size() <= 40) ImPlot::SetNextMarkerStyle(ImPlotMarker_Circle, IMPLOT_AUTO, ink, 1, ink);
   ImPlot::PlotLine(name, steps.data(), values.data(), static_cast<int>(steps.size()));
@@ -196,7 +191,7 @@ std::optional<int64_t> draw_history(Frame& frame, const inspect::History& histor
             [&](const Statistics& one) { return on_axis(one.rms); });
   const auto is_bad = [](const auto& point) { return !non_finite_text(point.statistics).empty(); };
   if (std::ranges::any_of(history.points, is_bad)) {
-    ImPlot::SetNextLineStyle(ImGui::ColorConvertU32ToFloat4(theme.non_finite));
+    ImPlot::SetNextLineStyle(ImColor(theme.non_finite));
     ImPlot::PlotDummy("NaN, Inf");
   }
 

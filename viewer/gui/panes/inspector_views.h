@@ -1,9 +1,10 @@
 // The inspector's tables and plots of one tensor.
 #pragma once
 
+#include "viewer/gui/data/inspect/batch.h"
 #include "viewer/gui/data/inspect/catalog.h"
 #include "viewer/gui/data/inspect/tensor.h"
-#include "viewer/gui/panes/inspector_common.h"
+#include "viewer/gui/panes/common.h"
 
 namespace rankscope::gui {
 
@@ -30,5 +31,9 @@ std::optional<int64_t> draw_history(Frame& frame, const inspect::History& histor
 std::optional<size_t> draw_areas(Frame& frame, const inspect::TensorDetail& detail, float height);
 
 void draw_histogram(Frame& frame, const inspect::Histogram& histogram, ImVec2 size);
+
+// A microbatch's lanes over one axis of tokens. Returns the rank of the span that was clicked.
+std::optional<int64_t> draw_strip(Frame& frame, const inspect::BatchStrip& strip,
+                                  inspect::Window& window);
 
 }  // namespace rankscope::gui

@@ -2,11 +2,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/contrast.h"
-#include "viewer/gui/data/tables/launches.h"
-#include "viewer/gui/data/tabulate.h"
+#include "viewer/gui/panes/common.h"
 #include "viewer/gui/widgets/table_view.h"
-#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {
@@ -14,7 +13,6 @@ namespace {
 using analysis::with_commas;
 
 struct StepLaunches {
-  std::string key;
   int64_t step = 0;
   std::vector<tables::Launches> groups;
   Table table;
@@ -92,41 +90,28 @@ class LaunchesPane : public Pane {
  public:
   void draw(Frame& frame) override {
     const int64_t step = frame.state.cursor.step;
-    const std::string key = frame.run_key() + std::to_string(step);
-    launches_.get(frame.jobs, key,
-                  [session = frame.session, side = frame.state.side, key, step](Job& job) {
-                    auto groups = tables::launches_in(source_of(session->run(side), job), step);
-                    Table table = tabulate(groups);
-                    return StepLaunches{key, step, std::move(groups), std::move(table)};
-                  });
-    const StepLaunches* launches = launches_.last().get();
-    if (launches == nullptr) {
-      pending(frame, "launches.empty", launches_.error(), launches_.progress());
-      return;
-    }
+    const auto read = [source = source_of(frame.run()), step](Job& job) {
+      const auto groups = tables::launches_in(source, step, effort_of(job));
+      return StepLaunches{step, groups, tabulate(groups)};
+    };
+    const auto launches =
+        latest(frame, "launches.empty", launches_, frame.run_key() + std::to_string(step), read);
+    if (!launches) return;
     if (launches->groups.empty()) {
-      empty_state(frame, "launches.empty",
-                  fmt::format("The trace holds no kernel launch in step {}.", launches->step));
-      return;
+      return empty_state(
+          frame, "launches.empty",
+          fmt::format("The trace holds no kernel launch in step {}.", launches->step));
     }
-    if (const std::string seen = launches->key + " " + std::to_string(frame.state.revision);
-        seen != matched_for_) {
-      matched_for_ = seen;
-      const bool kept =
-          selected_ && clicked_in_ == launches->key &&
-          launches->groups[*selected_].first.place.site == frame.state.selection.place.site;
-      if (!kept) selected_ = find_selected(*launches, frame.state.selection);
-      if (!kept) clicked_in_.clear();
-    }
+    follow_selection(frame.state, *launches);
     const float below = 2 * ImGui::GetTextLineHeightWithSpacing() + ImGui::GetStyle().ItemSpacing.y;
     const float height = ImGui::GetContentRegionAvail().y - ImGui::GetFrameHeightWithSpacing();
     if (const auto row =
-            view_.draw(frame, "launches", launches->table, launches->key,
+            view_.draw(frame, "launches", launches->table,
                        {.height = std::max(height - below, em(4)), .selected = selected_})) {
       const tables::Launches& group = launches->groups[*row];
-      frame.state.select(selection_of(group.first, group.ranks, frame.state.selection.rank));
+      select_example(frame.state, group.first, group.ranks);
       selected_ = row;
-      clicked_in_ = launches->key;
+      clicked_in_ = launches->table.id;
     }
     draw_details(frame, *launches);
   }
@@ -136,6 +121,17 @@ class LaunchesPane : public Pane {
   }
 
  private:
+  // A row that was clicked stays selected while the selection is at its site.
+  void follow_selection(const State& state, const StepLaunches& launches) {
+    const std::pair seen(launches.table.id, state.revision);
+    if (std::exchange(matched_for_, seen) == seen) return;
+    if (clicked_in_ == launches.table.id &&
+        launches.groups[*selected_].first.place.site == state.selection.place.site)
+      return;
+    selected_ = find_selected(launches, state.selection);
+    clicked_in_ = 0;
+  }
+
   void draw_details(Frame& frame, const StepLaunches& launches) const {
     if (!selected_) {
       fitted(
@@ -164,8 +160,8 @@ class LaunchesPane : public Pane {
   Lazy<StepLaunches> launches_;
   TableView view_;
   std::optional<size_t> selected_;
-  std::string matched_for_;
-  std::string clicked_in_;
+  std::pair<uint64_t, uint64_t> matched_for_;  // a table's id and a selection's revision
+  uint64_t clicked_in_ = 0;                    // a table's id
 };
 
 }  // namespace

@@ -8,10 +8,9 @@
 #include <map>
 
 #include "formats/trace/conventions.h"
-#include "viewer/gui/data/tables/metrics.h"
-#include "viewer/gui/data/tabulate.h"
+#include "viewer/findings/phrases.h"
+#include "viewer/gui/panes/common.h"
 #include "viewer/gui/widgets/table_view.h"
-#include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 namespace {
@@ -30,7 +29,6 @@ struct Plot {
 };
 
 struct Plots {
-  std::string key;
   std::vector<Plot> plots;
   Table table;
   std::vector<int64_t> steps;  // of the table's rows
@@ -84,10 +82,10 @@ void tabulate(Plots& plots, bool two_runs) {
   }
 }
 
-Plots read_plots(const Session& session, const std::string& key, Job& job) {
-  Plots plots{key};
+Plots read_plots(const Session& session, const inspect::Effort& effort) {
+  Plots plots;
   for (size_t run = 0; run < (session.compares_runs() ? 2 : 1); ++run) {
-    for (Metric& metric : tables::metrics_of(source_of(run == 0 ? session.a : session.b, job))) {
+    for (Metric& metric : tables::metrics_of(source_of(run == 0 ? session.a : session.b), effort)) {
       auto plot = std::ranges::find(plots.plots, metric.name, &Plot::name);
       if (plot == plots.plots.end()) plot = plots.plots.insert(plot, {metric.name});
       Curve& curve = plot->curves.emplace_back(Curve{std::move(metric), run});
@@ -122,12 +120,6 @@ std::string values_at(const Plot& plot, double step, bool two_runs, bool with_ra
   return text;
 }
 
-int format_step(double value, char* buffer, int size, void* /*data*/) {
-  const std::string text =
-      value == std::round(value) && value >= 0 ? fmt::format("{:.0f}", std::abs(value)) : "";
-  return std::snprintf(buffer, size, "%s", text.c_str());
-}
-
 int format_bytes(double value, char* buffer, int size, void* /*data*/) {
   return std::snprintf(buffer, size, "%s", value < 0 ? "" : analysis::bytes_text(value).c_str());
 }
@@ -156,7 +148,7 @@ void select_step(State& state, int64_t step) {
 void draw_curve(const Theme& theme, const Curve& curve, bool two_runs) {
   const Metric& metric = curve.metric;
   const auto count = static_cast<int>(metric.steps.size());
-  const ImVec4 colour = ImGui::ColorConvertU32ToFloat4(theme.series.at(curve.run));
+  const ImVec4 colour = ImColor(theme.series.at(curve.run));
   const char* name = curve.run == 0 ? "A" : "B";
   if (curve.bad_steps.empty()) {
     ImPlot::SetNextFillStyle(colour, 0.2F);
@@ -169,21 +161,17 @@ void draw_curve(const Theme& theme, const Curve& curve, bool two_runs) {
     ImPlot::SetNextMarkerStyle(beneath ? ImPlotMarker_Square : ImPlotMarker_Circle,
                                em(beneath ? 0.3F : 0.17F), colour, 0, colour);
   ImPlot::PlotLine(name, metric.steps.data(), metric.most.data(), count);
-  ImPlot::SetNextLineStyle(ImGui::ColorConvertU32ToFloat4(theme.non_finite), em(0.3F));
+  ImPlot::SetNextLineStyle(ImColor(theme.non_finite), em(0.3F));
   ImPlot::PlotInfLines("##bad", curve.bad_steps.data(), static_cast<int>(curve.bad_steps.size()));
 }
 
 class PlotsPane : public Pane {
  public:
   void draw(Frame& frame) override {
-    const std::string key = std::to_string(frame.session->generation);
-    plots_.get(frame.jobs, key,
-               [session = frame.session, key](Job& job) { return read_plots(*session, key, job); });
-    const Plots* plots = plots_.last().get();
-    if (plots == nullptr) {
-      pending(frame, "plots.empty", plots_.error(), plots_.progress());
-      return;
-    }
+    const auto plots = latest(
+        frame, "plots.empty", plots_, std::to_string(frame.session->generation),
+        [session = frame.session](Job& job) { return read_plots(*session, effort_of(job)); });
+    if (!plots) return;
     if (plots->plots.empty()) {
       empty_state(frame, "plots.empty",
                   "The trace holds no metric, such as the loss. They come at the end of a step.");
@@ -221,7 +209,7 @@ class PlotsPane : public Pane {
     const auto at = std::ranges::find(plots.steps, frame.state.cursor.step);
     std::optional<size_t> selected;
     if (at != plots.steps.end()) selected = at - plots.steps.begin();
-    if (const auto row = view_.draw(frame, "plots", plots.table, plots.key, {.selected = selected}))
+    if (const auto row = view_.draw(frame, "plots", plots.table, {.selected = selected}))
       select_step(frame.state, plots.steps[*row]);
   }
 
@@ -286,8 +274,7 @@ class PlotsPane : public Pane {
       ImPlot::SetupAxisTicks(ImAxis_Y1, 0, 4 * tick, 5);
     }
     for (const Curve& curve : plot.curves) draw_curve(frame.theme, curve, two_runs);
-    ImPlot::SetNextLineStyle(ImGui::ColorConvertU32ToFloat4(with_alpha(frame.theme.cursor, 0.6F)),
-                             em(0.07F));
+    ImPlot::SetNextLineStyle(ImColor(with_alpha(frame.theme.cursor, 0.6F)), em(0.07F));
     ImPlot::PlotInfLines("##cursor", &step, 1);
 
     const ImVec2 min = ImPlot::GetPlotPos();

@@ -3,12 +3,11 @@
 #include <implot.h>
 
 #include <algorithm>
-#include <array>
 
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/profile_tables.h"
+#include "viewer/gui/panes/common.h"
 #include "viewer/gui/widgets/table_view.h"
-#include "viewer/gui/widgets/widgets.h"
 #include "viewer/report/profile_words.h"
 #include "viewer/report/text.h"
 
@@ -19,13 +18,12 @@ constexpr size_t most_findings = 2;
 constexpr double bytes_without_asking = 1 << 30;
 
 struct Profiled {
-  std::string key;
   profile::Result result;
   std::vector<std::vector<ProfileTable>> tables;  // of each run
 };
 
-Profiled profile_session(const Session& session, const std::string& key) {
-  Profiled profiled{key, profile::profile(*session.a.reader)};
+Profiled profile_session(const Session& session) {
+  Profiled profiled{profile::profile(*session.a.reader)};
   if (session.compares_runs()) {
     profiled.result =
         profile::compare(std::move(profiled.result), profile::profile(*session.b.reader));
@@ -37,26 +35,19 @@ Profiled profile_session(const Session& session, const std::string& key) {
 
 void draw_shares(Frame& frame, const profile::Profile& run) {
   const Theme& theme = frame.theme;
-  struct Part {
-    const char* name;
-    double seconds;
-    ImU32 fill;
-  };
-  const std::array parts{Part{"compute", run.times.compute, theme.compute},
-                         Part{"communication", run.times.communication, theme.transfer},
-                         Part{"waiting", run.times.waiting, theme.waiting},
-                         Part{"other", run.times.other, theme.other}};
+  const ImU32 fills[] = {theme.compute, theme.transfer, theme.waiting, theme.other};
   label(fmt::format("A step takes {}", report::duration(run.times.total())));
   ImGui::SameLine();
   ImVec2 at = ImGui::GetCursorScreenPos();
   const float width = ImGui::GetContentRegionAvail().x;
-  for (const Part& part : parts) {
-    if (part.seconds <= 0) continue;
-    const auto length = static_cast<float>(width * part.seconds / run.times.total());
+  for (size_t i = 0; const auto& [name, seconds] : report::parts_of(run.times)) {
+    const ImU32 fill = fills[i++];
+    if (seconds <= 0) continue;
+    const auto length = static_cast<float>(width * seconds / run.times.total());
     ImGui::GetWindowDrawList()->AddRectFilled({at.x, at.y - em(0.1F)},
-                                              {at.x + length, at.y + em(1.1F)}, part.fill);
-    draw_fitted({at.x + em(0.3F), at.y}, length - em(0.4F), ink_on(part.fill),
-                fmt::format("{} {}", report::percent(part.seconds, run.times.total()), part.name));
+                                              {at.x + length, at.y + em(1.1F)}, fill);
+    draw_fitted({at.x + em(0.3F), at.y}, length - em(0.4F), ink_on(fill),
+                fmt::format("{} {}", report::percent(seconds, run.times.total()), name));
     at.x += length;
   }
   ImGui::Dummy({width, em(1.1F)});
@@ -105,14 +96,10 @@ class ProfilePane : public Pane {
  public:
   void draw(Frame& frame) override {
     if (!may_start(frame)) return;
-    const std::string key = std::to_string(frame.session->generation);
-    profiled_.get(frame.jobs, key,
-                  [session = frame.session, key](Job&) { return profile_session(*session, key); });
-    const Profiled* profiled = profiled_.last().get();
-    if (profiled == nullptr) {
-      pending(frame, "profile.empty", profiled_.error(), -1);
-      return;
-    }
+    const auto profiled =
+        latest(frame, "profile.empty", profiled_, std::to_string(frame.session->generation),
+               [session = frame.session](Job&) { return profile_session(*session); });
+    if (!profiled) return;
     const size_t run = frame.state.side == Side::b ? profiled->tables.size() - 1 : 0;
     const std::vector<ProfileTable>& tables = profiled->tables[run];
     if (tables.empty()) {
@@ -131,14 +118,13 @@ class ProfilePane : public Pane {
     }
     const ProfileTable& shown = tables[chosen_];
     frame.probe.show("profile.table", shown.name);
-    const std::string version = fmt::format("{} {} {}", profiled->key, run, chosen_);
     if (std::string_view(shown.name) != experts_table) {
       same_line_if_fits(em(17));
-      draw_table(frame, shown, version);
+      draw_table(frame, shown);
       return;
     }
     ImGui::BeginChild("sites", {ImGui::GetContentRegionAvail().x * 0.6F, 0});
-    draw_table(frame, shown, version);
+    draw_table(frame, shown);
     ImGui::EndChild();
     const auto& experts = profiled->result.runs[run].experts;
     const auto& load = experts[std::min(clicked_.value_or(0), experts.size() - 1)];
@@ -171,8 +157,8 @@ class ProfilePane : public Pane {
     return false;
   }
 
-  void draw_table(Frame& frame, const ProfileTable& shown, const std::string& version) {
-    const auto row = view_.draw(frame, fmt::format("profile.{}", shown.name), shown.table, version,
+  void draw_table(Frame& frame, const ProfileTable& shown) {
+    const auto row = view_.draw(frame, fmt::format("profile.{}", shown.name), shown.table,
                                 {.selected = clicked_});
     if (!row) return;
     clicked_ = row;

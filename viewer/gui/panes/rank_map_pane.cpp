@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/rank_layout.h"
@@ -12,7 +13,8 @@
 namespace rankscope::gui {
 namespace {
 
-constexpr size_t health_count = 6;
+constexpr Health legend_order[] = {Health::healthy, Health::non_finite, Health::diverged,
+                                   Health::waiting, Health::dead,       Health::unrecorded};
 
 const RankState& state_of(const State& state, int64_t rank) {
   static const RankState unknown;
@@ -45,7 +47,7 @@ void draw_mark(Health health, ImVec2 centre, float radius, ImU32 ink) {
 const analysis::Ranks& blamed_ranks(const Frame& frame) {
   static const analysis::Ranks none;
   const std::optional<size_t> index = frame.state.open_finding;
-  if (!index || (frame.state.side == Side::a && frame.session->compares_runs())) return none;
+  if (!index || frame.shows_reference()) return none;
   return frame.session->report.findings.at(*index).ranks;
 }
 
@@ -143,7 +145,7 @@ class RankMapPane : public Pane {
     const auto& dimensions = frame.run().dimensions;
     const bool experts = std::ranges::find(dimensions, "ep", &Dimension::name) != dimensions.end();
     if (experts) ImGui::AlignTextToFramePadding();
-    heading(frame, "Ranks");
+    heading(frame.theme, "Ranks");
     if (!experts) {
       view_ = 0;
       return;
@@ -155,9 +157,9 @@ class RankMapPane : public Pane {
 
   static void draw_legend(Frame& frame) {
     const float top = ImGui::GetCursorPosY();
-    std::array<analysis::Ranks, health_count> ranks;
+    std::map<Health, analysis::Ranks> ranks;
     for (int64_t rank = 0; rank < std::ssize(frame.state.ranks); ++rank)
-      ranks.at(static_cast<size_t>(frame.state.ranks[rank].health)).push_back(rank);
+      ranks[frame.state.ranks[rank].health].push_back(rank);
     label("");
     const auto entry = [&](std::string_view name, const analysis::Ranks& members) {
       const std::string text = fmt::format("{} {}", members.size(), name);
@@ -179,10 +181,9 @@ class RankMapPane : public Pane {
       const ImVec2 at = entry("at fault", blamed);
       draw_blame(frame.theme, {at.x + em(0.1F), at.y + em(0.1F)}, em(2.2F));
     }
-    for (size_t i = 0; i < health_count; ++i) {
-      if (ranks[i].empty()) continue;
-      const auto health = static_cast<Health>(i);
-      const ImVec2 at = entry(name_of(health), ranks[i]);
+    for (const Health health : legend_order) {
+      if (!ranks.contains(health)) continue;
+      const ImVec2 at = entry(name_of(health), ranks[health]);
       const ImU32 fill = frame.theme.of(health);
       ImGui::GetWindowDrawList()->AddRectFilled(at, {at.x + em(), at.y + em()}, fill, em(0.15F));
       draw_mark(health, {at.x + em(0.5F), at.y + em(0.5F)}, em(0.25F), ink_on(fill));

@@ -50,7 +50,7 @@ class RerunPane : public Pane {
     if (result != nullptr) {
       draw_result(frame, *result);
     } else if (!result_->error().empty()) {
-      heading(frame, "It could not be judged.");
+      heading(frame.theme, "It could not be judged.");
       paragraph(result_->error());
       frame.probe.show("rerun.error", result_->error());
     } else {
@@ -82,7 +82,7 @@ class RerunPane : public Pane {
     paragraph(result.operation);
     if (!result.message.empty()) paragraph(result.message, frame.theme.faint);
     if (result.errors.rows.empty()) return;
-    view_.draw(frame, "rerun.errors", result.errors, command_,
+    view_.draw(frame, "rerun.errors", result.errors,
                {.filter = false, .height = TableView::height_of(result.errors.rows.size())});
   }
 

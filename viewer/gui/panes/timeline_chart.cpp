@@ -278,7 +278,7 @@ void TimelineChart::draw_scopes(Frame& frame, TimelinePainter& painter,
   const float needed = static_cast<float>(scopes_.rows.size()) * at.row_height;
   for (size_t row = 0;
        replay.item() && scrolled_for_ != frame.state.revision && row < scopes_.rows.size(); ++row) {
-    // A tensor's row is the last, and the operation around it tells more.
+    // Tensors are in the last row, and scrolling there would hide their operation.
     const auto is_selected = [&](const Box& box) { return box.span->id == replay.item()->id; };
     if (std::ranges::none_of(scopes_.rows[row].boxes, is_selected)) continue;
     const float y = static_cast<float>(row) * at.row_height;
@@ -434,9 +434,9 @@ void TimelineChart::draw(Frame& frame, TimelineReplay& replay, std::string_view 
                        frame.theme.cursor);
     // The cursor opens on the NaN, and must not cover it.
     draw_marks(painter, scene_.selected_rank);
-    const ImVec2 spot{x + em(0.035F), y_of(static_cast<double>(scene_.selected_rank) + 0.5)};
-    if (at.rank_height < em(0.6F) && spot.y >= at.ranks_top && spot.y <= at.ranks_bottom)
-      list.AddCircle(spot, em(0.42F), frame.theme.cursor, 0, em(0.1F));
+    const ImVec2 centre{x + em(0.035F), y_of(static_cast<double>(scene_.selected_rank) + 0.5)};
+    if (at.rank_height < em(0.6F) && centre.y >= at.ranks_top && centre.y <= at.ranks_bottom)
+      list.AddCircle(centre, em(0.42F), frame.theme.cursor, 0, em(0.1F));
     list.AddTriangleFilled({x - em(0.3F), at.ranks_top - em(0.3F)},
                            {x + em(0.37F), at.ranks_top - em(0.3F)},
                            {x + em(0.035F), at.ranks_top + em(0.1F)}, frame.theme.cursor);

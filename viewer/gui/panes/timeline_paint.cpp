@@ -67,7 +67,7 @@ std::string tick_text(Time time, Time unit) {
                      names[power / 3]);
 }
 
-// The end of a dotted name tells most: "…attn.qkv".
+// A dotted name that is too wide loses its first parts, which are the least specific.
 void draw_caption(ImVec2 at, float width, ImU32 colour, std::string_view text) {
   if (text_size(text).x <= width) return draw_text(at, colour, text);
   while (text_size(text).x > width) {
@@ -213,7 +213,7 @@ void TimelinePainter::marks(const Band& band, float top, float bottom) {
     for (const MarkedColumns& marked : band.marks) {
       if ((marked.marks & kinds) == 0) continue;
       draw(x_of_column(marked.first), x_of_column(marked.end),
-           marked.vague ? with_alpha(colour, 0.55F) : colour);
+           marked.approximate ? with_alpha(colour, 0.55F) : colour);
     }
   }
   if (band.first_death && view_.time.holds(*band.first_death))
@@ -253,7 +253,7 @@ void TimelinePainter::box(const Box& box, int64_t rank, float top, float bottom)
   const auto shade = [&](ImU32 colour) {
     return dimmed || box.count > 1 ? mix(colour, theme_.background, dimmed ? 0.7F : 0.3F) : colour;
   };
-  // The first of several does not speak for the rest.
+  // A box of several spans does not take the first one's marks.
   const ImU32 fill = shade(fill_of(theme_, span, box.count == 1 ? span.marks : 0));
   const float right = to - from > 2 * pixel_ ? to - pixel_ : to;
   const float arrival =

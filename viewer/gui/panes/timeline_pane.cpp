@@ -70,7 +70,8 @@ class TimelinePane : public Pane {
     }
   }
 
-  void show_run() {
+  void show_run(Frame& frame) {
+    frame.again = true;
     whole_run_.reset();
     chart_.show_all_ranks();
   }
@@ -115,10 +116,7 @@ class TimelinePane : public Pane {
     }
 
     ImGui::SameLine();
-    if (button(frame, "timeline.run", "Run")) {
-      show_run();
-      frame.again = true;
-    }
+    if (button(frame, "timeline.run", "Run")) show_run(frame);
     hint("Show the whole run (Shift+Z)");
     ImGui::SameLine(0, em(0.15F));
     const auto step = model.find_step(frame.state.cursor.step);
@@ -162,10 +160,7 @@ class TimelinePane : public Pane {
     if (is_pressed(ImGuiKey_A)) view.pan(-0.15, run);
     if (is_pressed(ImGuiKey_D)) view.pan(0.15, run);
     if (is_pressed(ImGuiKey_Z, false)) show_selection();
-    if (is_pressed(ImGuiMod_Shift | ImGuiKey_Z, false)) {
-      show_run();
-      frame.again = true;
-    }
+    if (is_pressed(ImGuiMod_Shift | ImGuiKey_Z, false)) show_run(frame);
   }
 
   TimelineReplay replay_;

@@ -39,13 +39,13 @@ Time time_of(const Model& model, const Cursor& cursor) {
   return span.begin + static_cast<Time>(cursor.fraction * length);
 }
 
-bool broke_off(const std::optional<Item>& item) {
-  return item && (item->marks & (timeline::mark_open | timeline::mark_failure)) != 0;
+bool is_unfinished(const std::optional<Item>& item) {
+  return item && timeline::is_unfinished(item->marks);
 }
 
 // The moment at which the ranks show what the finding says.
-Time telling_moment(const Model& model, const Item& item, std::optional<Kind> kind) {
-  if (kind == Kind::hang || (kind == Kind::collective_mismatch && broke_off(item)))
+Time moment_to_show(const Model& model, const Item& item, std::optional<Kind> kind) {
+  if (kind == Kind::hang || (kind == Kind::collective_mismatch && is_unfinished(item)))
     return item.time.begin + item.time.length() / 2;
   if (kind == Kind::crash || kind == Kind::exception || kind == Kind::out_of_memory)
     return std::max(item.time.end, model.death_of(item.rank).value_or(item.time.end));
@@ -61,15 +61,15 @@ Landing locate(const Model& model, const Selection& selection,
     target.kind = timeline::ItemKind::collective;
   std::optional<Item> item = model.locate(target);
   // A rank that never made a call has nothing to show there. Those that wait for it have.
-  const bool stands_still =
+  const bool hangs =
       kind == Kind::hang || (kind == Kind::collective_mismatch && !target.place.step);
-  if (stands_still && !broke_off(item)) {
+  if (hangs && !is_unfinished(item)) {
     const auto call =
         model.locate({selection.place, finding->victims, 0, timeline::ItemKind::collective});
-    if (broke_off(call)) item = call;
+    if (is_unfinished(call)) item = call;
   }
   if (!item) return {};
-  const Time time = telling_moment(model, *item, kind);
+  const Time time = moment_to_show(model, *item, kind);
   const Time step = span_of(model, model.step_at(item->time.begin)).length();
   if (selection.place.site.empty() && (item->marks & timeline::mark_open) == 0)
     return {item, time, step * 5 / 2};
@@ -82,10 +82,7 @@ Landing locate(const Model& model, const Selection& selection,
 Landing take_moves(const Model& model, timeline::Position from, const std::vector<Move>& moves) {
   Landing landing;
   for (const Move& move : moves) {
-    const auto stride = move.stride == Stride::step         ? timeline::Stride::step
-                        : move.stride == Stride::microbatch ? timeline::Stride::microbatch
-                                                            : timeline::Stride::operation;
-    const std::optional<Item> next = model.advance(from, stride, move.forward);
+    const std::optional<Item> next = model.advance(from, move.stride, move.forward);
     landing.ran_out = !next;
     if (!next) continue;
     landing = {next, next->time.begin};
@@ -94,14 +91,8 @@ Landing take_moves(const Model& model, timeline::Position from, const std::vecto
   return landing;
 }
 
-Health health_of(timeline::RankState state) {
-  constexpr std::array healths{Health::unrecorded, Health::healthy, Health::waiting,
-                               Health::non_finite, Health::dead};
-  return healths.at(static_cast<size_t>(state));
-}
-
 const analysis::Finding* find_divergence(const Frame& frame) {
-  if (frame.session->compares_runs() && frame.state.side == Side::a) return nullptr;
+  if (frame.shows_reference()) return nullptr;
   for (const analysis::Finding& finding : frame.session->report.findings) {
     if (finding.severity == analysis::Severity::error &&
         (finding.kind == Kind::divergence || finding.kind == Kind::replica_mismatch))
@@ -138,7 +129,7 @@ void TimelineReplay::update(Frame& frame) {
 }
 
 void TimelineReplay::follow_trace(Frame& frame) {
-  const size_t side = frame.session->compares_runs() && frame.state.side == Side::a ? 0 : 1;
+  const size_t side = frame.shows_reference() ? 0 : 1;
   auto& lazy = models_.at(side);
   const OpenRun& run = frame.run();
   const auto latest = [&] {
@@ -178,10 +169,8 @@ void TimelineReplay::start_task(Frame& frame) {
   const State& state = frame.state;
   Task task{.key = std::to_string(++tasks_), .revision = state.revision};
   if (state.locate) {
-    const auto& findings = frame.session->report.findings;
-    const std::optional<size_t> index = state.selection.finding;
-    const auto finding =
-        index && *index < findings.size() ? std::optional(findings[*index]) : std::nullopt;
+    const analysis::Finding* selected = frame.selected_finding();
+    const auto finding = selected != nullptr ? std::optional(*selected) : std::nullopt;
     task.locates = true;
     task.work = [selection = state.selection, finding](const Model& model) {
       return locate(model, selection, finding);
@@ -220,7 +209,7 @@ void TimelineReplay::finish_task(Frame& frame, const Task& task, const Landing& 
     move_to(state, landing);
     // A finding that names no rank must not seem to blame one.
     if (chosen.rank || chosen.finding) return;
-    return state.select_at({landing.item->rank, chosen.place}, state.cursor);
+    return state.select_here({landing.item->rank, chosen.place});
   }
   if (task.seek && state.seek == task.seek) state.seek.reset();
   state.moves.erase(
@@ -237,8 +226,7 @@ void TimelineReplay::finish_task(Frame& frame, const Task& task, const Landing& 
 
 void TimelineReplay::land(Frame& frame, const Landing& landing) {
   move_to(frame.state, landing);
-  frame.state.select_at({landing.item->rank, landing.item->place, landing.item->id},
-                        frame.state.cursor);
+  frame.state.select_here({landing.item->rank, landing.item->place, landing.item->id});
   frame.again = true;
 }
 
@@ -253,32 +241,28 @@ void TimelineReplay::move_to(State& state, const Landing& landing) {
 
 void TimelineReplay::update_ranks(Frame& frame) {
   const analysis::Finding* finding = find_divergence(frame);
-  std::optional<Item> parting;
+  bool has_diverged = false;
   if (finding != nullptr) {
     const std::string key =
         frame.run_key() + describe(finding->place) + analysis::list_of(finding->ranks);
     const timeline::Target target{finding->place, finding->ranks};
     const auto* found = divergence_.get(
         frame.jobs, key, [model = model_, target](Job& /*job*/) { return model->locate(target); });
-    if (found != nullptr) parting = *found;
+    has_diverged = found != nullptr && *found && (*found)->time.begin <= time_;
   }
-  const bool parted = parting && parting->time.begin <= time_;
-  std::string key = fmt::format("{} {} {}", time_, model_->revision(), parted);
+  std::string key = fmt::format("{} {} {}", time_, model_->revision(), has_diverged);
   if (key == ranks_key_) return;
   ranks_key_ = std::move(key);
   frame.again = true;
 
   std::vector<RankState>& ranks = frame.state.ranks;
-  ranks.clear();
-  for (timeline::RankMoment& moment : model_->states_at(time_)) {
-    Health health = health_of(moment.state);
+  ranks = model_->states_at(time_);
+  for (int64_t rank = 0; has_diverged && rank < std::ssize(ranks); ++rank) {
     // Where the evidence singles out no rank, the run as a whole has diverged.
-    const bool diverged =
-        parted && (finding->ranks.empty() ? finding->kind == Kind::divergence
-                                          : analysis::has_rank(finding->ranks, std::ssize(ranks)));
-    if (diverged && (health == Health::healthy || health == Health::waiting))
-      health = Health::diverged;
-    ranks.push_back({health, std::move(moment.doing)});
+    const bool blamed = finding->ranks.empty() ? finding->kind == Kind::divergence
+                                               : analysis::has_rank(finding->ranks, rank);
+    Health& health = ranks[rank].health;
+    if (blamed && health != Health::unrecorded) health = std::max(health, Health::diverged);
   }
 }
 

@@ -26,10 +26,18 @@ struct Frame {
   bool busy = false;
 
   [[nodiscard]] const OpenRun& run() const { return session->run(state.side); }
+  // Run A of two. The findings are about B.
+  [[nodiscard]] bool shows_reference() const {
+    return state.side == Side::a && session->compares_runs();
+  }
+  // Null if none is selected.
+  [[nodiscard]] const analysis::Finding* selected_finding() const {
+    const size_t index = state.selection.finding.value_or(SIZE_MAX);
+    return index < session->report.findings.size() ? &session->report.findings[index] : nullptr;
+  }
   // The start of a `Lazy` key for anything read from `run()`.
   [[nodiscard]] std::string run_key() const {
-    return std::to_string(session->generation) +
-           (state.side == Side::a && session->compares_runs() ? "a " : "b ");
+    return std::to_string(session->generation) + (shows_reference() ? "a " : "b ");
   }
 };
 
@@ -37,13 +45,11 @@ struct Shortcut {
   std::string keys;
   std::string action;
 };
+using ShortcutGroups = std::vector<std::pair<std::string, std::vector<Shortcut>>>;  // by title
 
 // Made anew for each trace that is opened, and kept while that trace grows.
 class Pane {
  public:
-  Pane() = default;
-  Pane(const Pane&) = delete;
-  Pane& operator=(const Pane&) = delete;
   virtual ~Pane() = default;
 
   // Before any pane is drawn, in every frame, even if this one is hidden.

@@ -38,9 +38,9 @@ void draw_cell(const Theme& theme, const Column& column, const Cell& cell, bool 
 
 float TableView::height_of(size_t rows) { return static_cast<float>(rows + 1) * row_height() + 2; }
 
-void TableView::refresh(const Table& table, std::string_view version) {
-  if (version != version_ || widths_.size() != table.columns.size()) {
-    version_ = version;
+void TableView::refresh(const Table& table) {
+  if (table.id != table_id_) {
+    table_id_ = table.id;
     arranged_for_.reset();
     scrolled_to_.reset();
     widths_.clear();
@@ -134,11 +134,11 @@ std::optional<size_t> TableView::draw_rows(Frame& frame, std::string_view name, 
 }
 
 std::optional<size_t> TableView::draw(Frame& frame, std::string_view name, const Table& table,
-                                      std::string_view version, const Options& options) {
+                                      const Options& options) {
   if (options.filter)
     text_field(frame, fmt::format("{}.filter", name), "Filter", order_.filter, em(11));
   const bool rearranged = arranged_for_ && arranged_for_ != order_;
-  refresh(table, version);
+  refresh(table);
   if (options.filter) {
     const std::string count = analysis::counted(std::ssize(table.rows), "row");
     ImGui::SameLine();

@@ -19,10 +19,10 @@ class TableView {
     std::optional<size_t> selected;  // a row to highlight, and to scroll to when it changes
   };
 
-  // `version` must change whenever the table does. Returns the row that was clicked. The probe gets
-  // NAME.filter, NAME.column.N, NAME.row.N (as arranged) and NAME.rows (their count).
+  // Returns the row that was clicked. The probe gets NAME.filter, NAME.column.N, NAME.row.N
+  // (as arranged) and NAME.rows (their count).
   std::optional<size_t> draw(Frame& frame, std::string_view name, const Table& table,
-                             std::string_view version, const Options& options);
+                             const Options& options);
 
   // Room for the headings and this many rows.
   static float height_of(size_t rows);
@@ -30,14 +30,14 @@ class TableView {
   [[nodiscard]] const TableOrder& order() const { return order_; }
 
  private:
-  void refresh(const Table& table, std::string_view version);
+  void refresh(const Table& table);
   void draw_headings(Frame& frame, std::string_view name, const Table& table);
   std::optional<size_t> draw_rows(Frame& frame, std::string_view name, const Table& table,
                                   std::optional<size_t> selected);
 
   TableOrder order_;
   std::optional<TableOrder> arranged_for_;
-  std::string version_;
+  uint64_t table_id_ = 0;
   std::vector<size_t> rows_;
   std::vector<float> widths_;  // in ems
   std::vector<bool> numeric_;

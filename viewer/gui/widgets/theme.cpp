@@ -12,8 +12,6 @@ constexpr ImU32 rgb(uint32_t hex) {
   return IM_COL32(hex >> 16, (hex >> 8) & 0xff, hex & 0xff, 0xff);
 }
 
-ImVec4 floats(ImU32 colour) { return ImGui::ColorConvertU32ToFloat4(colour); }
-
 void set_sizes(ImGuiStyle& style, float scale) {
   style.WindowPadding = {8, 6};
   style.FramePadding = {7, 3};
@@ -29,7 +27,7 @@ void set_sizes(ImGuiStyle& style, float scale) {
 
 void set_colours(ImGuiStyle& style, const Theme& theme) {
   const auto set = [&](ImU32 colour, std::initializer_list<ImGuiCol> parts) {
-    for (const ImGuiCol part : parts) style.Colors[part] = floats(colour);
+    for (const ImGuiCol part : parts) style.Colors[part] = ImColor(colour);
   };
   const auto lifted = [&](float share) { return mix(theme.background, theme.text, share); };
   const auto tinted = [&](float share) { return mix(theme.background, theme.accent, share); };
@@ -66,9 +64,9 @@ void set_plot_style(const Theme& theme, float scale) {
   style.LineWeight = 1.5F * scale;
   style.MarkerSize = 2.5F * scale;
   style.Colors[ImPlotCol_FrameBg] = style.Colors[ImPlotCol_PlotBg] = {0, 0, 0, 0};
-  style.Colors[ImPlotCol_PlotBorder] = floats(theme.line);
-  style.Colors[ImPlotCol_AxisGrid] = floats(with_alpha(theme.line, 0.7F));
-  style.Colors[ImPlotCol_AxisText] = floats(theme.faint);
+  style.Colors[ImPlotCol_PlotBorder] = ImColor(theme.line);
+  style.Colors[ImPlotCol_AxisGrid] = ImColor(with_alpha(theme.line, 0.7F));
+  style.Colors[ImPlotCol_AxisText] = ImColor(theme.faint);
   const char* name = theme.dark ? "rankscope dark" : "rankscope light";
   style.Colormap = ImPlot::GetColormapIndex(name);
   if (style.Colormap < 0)
@@ -78,20 +76,9 @@ void set_plot_style(const Theme& theme, float scale) {
 }  // namespace
 
 ImU32 Theme::of(Health health) const {
-  switch (health) {
-    case Health::healthy:
-      return mix(background, compute, 0.45F);
-    case Health::non_finite:
-      return non_finite;
-    case Health::diverged:
-      return diverged;
-    case Health::waiting:
-      return waiting;
-    case Health::dead:
-      return dead;
-    default:
-      return raised;
-  }
+  const ImU32 healthy = mix(background, compute, 0.45F);
+  const std::array fills{raised, healthy, waiting, diverged, non_finite, dead};
+  return fills.at(static_cast<size_t>(health));
 }
 
 ImU32 Theme::of(analysis::Severity severity) const {
@@ -141,7 +128,7 @@ void apply_theme(const Theme& theme, float scale) {
 }
 
 ImU32 ink_on(ImU32 fill) {
-  const ImVec4 colour = floats(fill);
+  const ImVec4 colour = ImColor(fill);
   const float light = 0.2126F * std::pow(colour.x, 2.2F) + 0.7152F * std::pow(colour.y, 2.2F) +
                       0.0722F * std::pow(colour.z, 2.2F);
   return light > 0.21F ? rgb(0x0c0e12) : rgb(0xffffff);
@@ -153,8 +140,8 @@ ImU32 with_alpha(ImU32 colour, float alpha) {
 }
 
 ImU32 mix(ImU32 from, ImU32 to, float share) {
-  const ImVec4 a = floats(from);
-  const ImVec4 b = floats(to);
+  const ImVec4 a = ImColor(from);
+  const ImVec4 b = ImColor(to);
   return ImGui::ColorConvertFloat4ToU32({std::lerp(a.x, b.x, share), std::lerp(a.y, b.y, share),
                                          std::lerp(a.z, b.z, share), std::lerp(a.w, b.w, share)});
 }

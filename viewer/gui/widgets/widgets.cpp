@@ -47,11 +47,15 @@ std::string_view take_line(std::string_view& rest, float wrap) {
 
 float line_pitch() { return std::round(em(1.07F)); }
 
-void wrapped(std::string_view text, ImU32 colour, float wrap) {
-  // An empty label finds the line's baseline.
+// Returns where text starts on this line: an empty label finds its baseline.
+ImVec2 begin_text_group() {
   ImGui::BeginGroup();
   label("");
-  const ImVec2 at = ImGui::GetItemRectMin();
+  return ImGui::GetItemRectMin();
+}
+
+void wrapped(std::string_view text, ImU32 colour, float wrap) {
+  const ImVec2 at = begin_text_group();
   ImGui::SetCursorScreenPos(at);
   ImGui::Dummy(text_size(text, wrap));
   if (ImGui::IsItemVisible()) draw_text(at, colour, text, wrap);
@@ -100,9 +104,9 @@ void paragraph(std::string_view text, ImU32 colour) {
   wrapped(text, colour, std::max(ImGui::GetContentRegionAvail().x - em(0.3F), em()));
 }
 
-void heading(const Frame& frame, std::string_view text) {
-  ImGui::PushFont(frame.theme.bold, 0);
-  label(text);
+void heading(const Theme& theme, std::string_view text) {
+  ImGui::PushFont(theme.bold, 0);
+  fitted(text);
   ImGui::PopFont();
 }
 
@@ -141,9 +145,7 @@ void fitted(std::string_view text, ImU32 colour, float width) {
     label(text, colour);
     return;
   }
-  ImGui::BeginGroup();
-  label("");
-  draw_fitted(ImGui::GetItemRectMin(), width, colour, text);
+  draw_fitted(begin_text_group(), width, colour, text);
   ImGui::SameLine(0, 0);
   ImGui::Dummy({width, em()});
   ImGui::EndGroup();
@@ -151,9 +153,7 @@ void fitted(std::string_view text, ImU32 colour, float width) {
 }
 
 void badge(std::string_view text, ImU32 fill) {
-  ImGui::BeginGroup();
-  label("");
-  const ImVec2 at = ImGui::GetItemRectMin();
+  const ImVec2 at = begin_text_group();
   const float width = text_size(text).x + em(0.8F);
   ImGui::GetWindowDrawList()->AddRectFilled({at.x, at.y - em(0.08F)},
                                             {at.x + width, at.y + em(1.1F)}, fill, em(0.25F));
@@ -202,9 +202,7 @@ bool button(Probe& probe, std::string_view name, std::string_view text, bool ena
 bool link(Frame& frame, std::string_view name, std::string_view text) {
   const float room = std::max(ImGui::GetContentRegionAvail().x, em());
   const ImVec2 size = text_size(text, room);
-  ImGui::BeginGroup();
-  label("");
-  const ImVec2 at = ImGui::GetItemRectMin();
+  const ImVec2 at = begin_text_group();
   ImGui::SetCursorScreenPos(at);
   const bool clicked =
       ImGui::InvisibleButton(std::string(name).c_str(), {std::max(size.x, 1.0F), size.y});
@@ -256,12 +254,9 @@ void empty_state(Frame& frame, std::string_view name, std::string_view text) {
 }
 
 void pending(Frame& frame, std::string_view name, std::string_view error, float progress) {
-  if (!error.empty()) {
-    empty_state(frame, name, error);
-  } else {
-    empty_state(frame, name,
-                progress < 0 ? "Reading…" : fmt::format("Reading… {:.0f}%", 100 * progress));
-  }
+  const std::string reading =
+      progress < 0 ? "Reading…" : fmt::format("Reading… {:.0f}%", 100 * progress);
+  empty_state(frame, name, error.empty() ? reading : error);
 }
 
 bool begin_dialog(const char* name, ImVec2 size) {

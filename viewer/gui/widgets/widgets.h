@@ -16,7 +16,7 @@ ImVec2 text_size(std::string_view text, float wrap = 0);
 void draw_text(ImVec2 at, ImU32 colour, std::string_view text, float wrap = 0);
 void label(std::string_view text, ImU32 colour = 0);
 void paragraph(std::string_view text, ImU32 colour = 0);  // wrapped
-void heading(const Frame& frame, std::string_view text);
+void heading(const Theme& theme, std::string_view text);  // bold, and `fitted`
 // One line, ending in an ellipsis and with a tooltip if it is wider than `width` (0: what is left).
 void fitted(std::string_view text, ImU32 colour = 0, float width = 0);
 // The same, straight into the window's draw list.
@@ -44,7 +44,7 @@ bool choice(Frame& frame, std::string_view name, std::span<const char* const> op
 
 // Centred in what is left of the pane: why it has nothing to show, and what would fill it.
 void empty_state(Frame& frame, std::string_view name, std::string_view text);
-// In place of a `Lazy` value that is not there: its error, or its progress.
+// The error if there is one, or else "Reading…" with the progress, unless that is negative.
 void pending(Frame& frame, std::string_view name, std::string_view error, float progress);
 
 // A centred modal popup, as large as the window allows. If true, end it with ImGui::EndPopup.

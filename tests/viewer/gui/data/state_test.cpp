@@ -8,6 +8,7 @@
 #include <future>
 #include <semaphore>
 #include <set>
+#include <thread>
 
 #include "tests/support/temp_folder.h"
 #include "viewer/gui/data/jobs.h"
@@ -50,6 +51,13 @@ TEST(Table, SortsNumbersAndNamesAsPeopleWould) {
   EXPECT_THAT(arrange(table, {.column = 0}), ElementsAre(2, 1, 0, 3));
   EXPECT_THAT(arrange(table, {.column = 1, .descending = true}), ElementsAre(1, 2, 0, 3));
   EXPECT_THAT(arrange(table, {.filter = " nan LAYERS "}), ElementsAre(1));
+}
+
+TEST(Table, RebuildingOneChangesItsId) {
+  Table table{{{"A"}}};
+  const uint64_t before = table.id;
+  table = {.columns = {{"A"}}};
+  EXPECT_NE(table.id, before);
 }
 
 TEST(Table, CopiedTextStaysText) {
@@ -138,6 +146,24 @@ TEST_F(Background, KeysThatPassWhileAJobRunsCostNothing) {
   EXPECT_EQ(get("bad"), nullptr);
   EXPECT_EQ(lazy.error(), "no such thing");
   EXPECT_THAT(asked, ElementsAre("a", "c", "bad"));
+}
+
+TEST_F(Background, AskingAfreshCancelsTheWorkAndDropsTheValue) {
+  Lazy<std::string> lazy;
+  const auto get = [&](const std::string& key) {
+    return lazy.get_afresh(jobs, key, [key](Job& job) {
+      while (key == "endless" && !job.cancelled) std::this_thread::yield();
+      return key + "!";
+    });
+  };
+  get("a");
+  wakes.acquire();
+  EXPECT_EQ(*get("a"), "a!");
+  EXPECT_EQ(get("endless"), nullptr);
+  EXPECT_EQ(lazy.last(), nullptr);
+  get("b");
+  for (int i = 0; i < 2; ++i) ASSERT_TRUE(wakes.try_acquire_for(std::chrono::seconds(60)));
+  EXPECT_EQ(*get("b"), "b!");
 }
 
 TEST_F(Background, ACancelledOpeningReportsNothing) {

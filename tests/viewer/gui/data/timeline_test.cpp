@@ -38,10 +38,10 @@ auto settled(const Model& model, const Ask& ask) {
   return ask();
 }
 
-std::vector<RankState> states_at(const Model& model, Time time) {
-  std::vector<RankState> states;
-  for (const RankMoment& moment : settled(model, [&] { return model.states_at(time); }))
-    states.push_back(moment.state);
+std::vector<Health> states_at(const Model& model, Time time) {
+  std::vector<Health> states;
+  for (const RankState& moment : settled(model, [&] { return model.states_at(time); }))
+    states.push_back(moment.health);
   return states;
 }
 
@@ -61,9 +61,9 @@ TEST(Timeline, SplitsWaitingFromTransferOnAlignedClocks) {
     EXPECT_EQ(members[0].time.end, members[1].time.end);
     EXPECT_EQ(model.find_step(1)->time.length(), step_length + 700 * microsecond);
     EXPECT_THAT(states_at(model, members[0].time.begin + 1),
-                ElementsAre(RankState::waiting, RankState::healthy));
+                ElementsAre(Health::waiting, Health::healthy));
     EXPECT_THAT(states_at(model, members[1].time.begin + 1),
-                ElementsAre(RankState::healthy, RankState::healthy));
+                ElementsAre(Health::healthy, Health::healthy));
   }
 }
 
@@ -75,7 +75,7 @@ TEST(Timeline, FollowsANaNFromItsOrigin) {
   const Item origin = model.locate(target_of({3, 2, 1, 1}, "output")).value();
   EXPECT_EQ(origin.kind, ItemKind::tensor);
   EXPECT_EQ(origin.time.begin, 2 * step_length + 5 * turn + LockstepJob::compute);
-  using enum RankState;
+  using enum Health;
   EXPECT_THAT(states_at(model, origin.time.begin - 1), testing::Each(healthy));
   EXPECT_THAT(states_at(model, origin.time.begin),
               ElementsAre(healthy, healthy, healthy, non_finite));
@@ -217,9 +217,9 @@ TEST(Timeline, ShowsAHang) {
   const Item stuck = model.locate(target_of({1, 2, 0, 1})).value();
   EXPECT_EQ(stuck.marks, mark_open);
   const Time middle = stuck.time.begin + stuck.time.length() / 2;
-  EXPECT_THAT(states_at(model, middle), ElementsAre(RankState::waiting, RankState::healthy));
+  EXPECT_THAT(states_at(model, middle), ElementsAre(Health::waiting, Health::healthy));
   EXPECT_EQ(model.states_at(middle)[0].doing, "all-reduce tp at layers.1, for rank 1");
-  EXPECT_THAT(states_at(model, stuck.time.end), testing::Each(RankState::dead));
+  EXPECT_THAT(states_at(model, stuck.time.end), testing::Each(Health::dead));
 }
 
 TEST(Timeline, ShowsThreadsAndDeviceStreamsWithoutSteps) {
@@ -310,7 +310,7 @@ TEST(Timeline, ShowsAMissingRankAndSurvivesWildTimes) {
   const auto bands =
       settled(model, [&] { return picture_bands(model, {model.range(), 100}, 0, 4, 1); });
   EXPECT_TRUE(bands[2].absent);
-  EXPECT_EQ(states_at(model, 0)[2], RankState::absent);
+  EXPECT_EQ(states_at(model, 0)[2], Health::unrecorded);
   EXPECT_NE(model.locate(target_of({2, 0, 0, 0}))->rank, 2);
 }
 

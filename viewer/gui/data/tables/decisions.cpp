@@ -1,18 +1,17 @@
-#include "viewer/gui/data/tables/decisions.h"
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "viewer/explain/checks.h"
+#include "viewer/gui/data/tables/tables.h"
 #include "viewer/model/run.h"
 
 namespace rankscope::tables {
 
-std::vector<Decisions> decisions_in(const Source& source) {
-  const analysis::Run run(source.reader, source.attempt);
+std::vector<Decisions> decisions_in(const Source& source, const Effort& effort) {
+  const analysis::Run run(*source.reader, source.attempt);
   std::vector<Decisions> groups;
   std::unordered_map<std::string, size_t> known;
-  scan(source, trace::Record::kDecision, {}, [&](int64_t rank, const trace::Record& record) {
+  const auto add = [&](int64_t rank, const trace::Record& record) {
     const trace::Decision& decision = record.decision();
     const std::string sites = analysis::site_family(record.site());
     std::string key =
@@ -36,7 +35,8 @@ std::vector<Decisions> decisions_in(const Source& source) {
     }
     ++groups[at->second].count;
     analysis::add_rank(groups[at->second].ranks, rank);
-  });
+  };
+  scan(source, effort, trace::Record::kDecision, {}, add);
   std::ranges::stable_sort(groups, {}, [](const Decisions& each) {
     return std::pair(!each.chosen.empty(), !each.fell_back);
   });

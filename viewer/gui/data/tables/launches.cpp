@@ -1,5 +1,3 @@
-#include "viewer/gui/data/tables/launches.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +5,7 @@
 #include <unordered_map>
 
 #include "kernels/core/launch.h"
+#include "viewer/gui/data/tables/tables.h"
 #include "viewer/model/records.h"
 
 namespace rankscope::tables {
@@ -45,10 +44,10 @@ const Limit* Launches::nearest_limit() const {
   return at == limits.rend() ? nullptr : &*at;
 }
 
-std::vector<Launches> launches_in(const Source& source, int64_t step) {
+std::vector<Launches> launches_in(const Source& source, int64_t step, const Effort& effort) {
   std::vector<Launches> groups;
   std::unordered_map<std::string, size_t> known;
-  scan(source, trace::Record::kLaunch, step, [&](int64_t rank, const trace::Record& record) {
+  const auto add = [&](int64_t rank, const trace::Record& record) {
     const trace::Launch& launch = record.launch();
     const auto shared =
         static_cast<int64_t>(launch.static_shared_bytes() + launch.dynamic_shared_bytes());
@@ -71,7 +70,8 @@ std::vector<Launches> launches_in(const Source& source, int64_t step) {
     }
     ++groups[at->second].count;
     analysis::add_rank(groups[at->second].ranks, rank);
-  });
+  };
+  scan(source, effort, trace::Record::kLaunch, step, add);
   std::ranges::stable_partition(groups, [](const Launches& each) { return !each.error.empty(); });
   return groups;
 }

@@ -1,5 +1,3 @@
-#include "viewer/gui/data/tables/metrics.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,17 +5,18 @@
 
 #include "formats/trace/conventions.h"
 #include "formats/trace/trace.pb.h"
+#include "viewer/gui/data/tables/tables.h"
 
 namespace rankscope::tables {
 
-std::vector<Metric> metrics_of(const Source& source) {
+std::vector<Metric> metrics_of(const Source& source, const Effort& effort) {
   struct Extremes {
     double least = 0;
     double most = 0;
     int64_t rank = 0;
   };
   std::map<std::string, std::map<int64_t, Extremes>> found;
-  scan(source, trace::Record::kMetric, {}, [&](int64_t rank, const trace::Record& record) {
+  const auto add = [&](int64_t rank, const trace::Record& record) {
     if (record.step() < 0) return;
     const double value = record.metric().value();
     const Extremes alone{value, value, rank};
@@ -26,7 +25,8 @@ std::vector<Metric> metrics_of(const Source& source) {
     if (!std::isfinite(value)) known = alone;
     if (value > known.most) known = {known.least, value, rank};
     known.least = std::min(known.least, value);
-  });
+  };
+  scan(source, effort, trace::Record::kMetric, {}, add);
   std::vector<Metric> metrics;
   for (const auto& [name, steps] : found) {
     Metric& metric = metrics.emplace_back(Metric{.name = name});

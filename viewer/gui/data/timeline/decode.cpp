@@ -1,13 +1,12 @@
-#include "viewer/gui/data/timeline/decode.h"
-
+// Turns records into spans.
 #include <algorithm>
 #include <cfloat>
-#include <cmath>
 #include <limits>
 
 #include "formats/trace/chunk.h"
 #include "formats/trace/conventions.h"
 #include "formats/trace/record_bodies.h"
+#include "viewer/gui/data/timeline/outline.h"
 #include "viewer/model/run.h"
 
 namespace rankscope::timeline {

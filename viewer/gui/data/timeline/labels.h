@@ -26,7 +26,7 @@ struct Label {
   [[nodiscard]] bool matches(std::string_view text) const {
     return absl::StrContainsIgnoreCase(site, text) || absl::StrContainsIgnoreCase(name, text);
   }
-  // The one text that tells most about it.
+  // The site of an operation or a region, and otherwise the name; whichever is not empty.
   [[nodiscard]] const std::string& caption() const {
     const bool by_site = kind == ItemKind::operation || kind == ItemKind::region;
     return (by_site && !site.empty()) || name.empty() ? site : name;

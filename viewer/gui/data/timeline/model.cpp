@@ -8,28 +8,28 @@
 namespace rankscope::timeline {
 namespace {
 
-RankMoment moment_in(const Slice& slice, Time time) {
+RankState state_in(const Slice& slice, Time time) {
   const Segment* segment = slice.segment_at(time);
-  if (segment == nullptr) return {RankState::healthy};
+  if (segment == nullptr) return {Health::healthy};
   const Span& span = slice.spans[segment->span];
   const Label& label = *span.label;
-  RankMoment moment{RankState::healthy, label.caption()};
-  if (label.caption() != label.site && !label.site.empty()) moment.doing += " at " + label.site;
-  if (segment->activity != Activity::waiting) return moment;
-  moment.state = RankState::waiting;
-  if (span.waited_for >= 0) moment.doing += ", for rank " + std::to_string(span.waited_for);
-  return moment;
+  RankState state{Health::healthy, label.caption()};
+  if (label.caption() != label.site && !label.site.empty()) state.doing += " at " + label.site;
+  if (segment->activity != Activity::waiting) return state;
+  state.health = Health::waiting;
+  if (span.waited_for >= 0) state.doing += ", for rank " + std::to_string(span.waited_for);
+  return state;
 }
 
 // For a page whose slices are not there, or too large to hold together.
-RankMoment moment_in(const Survey& survey, size_t rank, Time time) {
+RankState state_in(const Survey& survey, size_t rank, Time time) {
   const double share =
       static_cast<double>(time - survey.time.begin) / static_cast<double>(survey.time.length());
   const size_t bin = std::min(static_cast<size_t>(share * static_cast<double>(survey.bins(0))),
                               survey.bins(0) - 1);
-  const Cell& cell = survey.levels[0][bin * survey.ranks.size() + rank];
+  const RankBin& cell = survey.levels[0][bin * survey.ranks.size() + rank];
   const bool waiting = cell.shares[static_cast<size_t>(Activity::waiting)] > 127;
-  return {waiting ? RankState::waiting : RankState::healthy};
+  return {waiting ? Health::waiting : Health::healthy};
 }
 
 }  // namespace
@@ -76,11 +76,11 @@ std::optional<Time> Model::death_of(int64_t rank) const {
   return rank >= 0 && rank < world_size() ? store_->snapshot()->deaths[rank] : std::nullopt;
 }
 
-std::vector<RankMoment> Model::states_at(Time time) const {
+std::vector<RankState> Model::states_at(Time time) const {
   const auto snapshot = store_->snapshot();
-  std::vector<RankMoment> moments(world_size());
-  for (size_t rank = 0; rank < moments.size(); ++rank) {
-    if (store_->outline().ranks[rank].process) moments[rank].state = RankState::healthy;
+  std::vector<RankState> states(world_size());
+  for (size_t rank = 0; rank < states.size(); ++rank) {
+    if (store_->outline().ranks[rank].process) states[rank].health = Health::healthy;
   }
   double cache_share = 0;
   for (size_t page = 0; page < snapshot->pages.size(); ++page) {
@@ -90,25 +90,24 @@ std::vector<RankMoment> Model::states_at(Time time) const {
       store_->ask_for_survey(page);
       continue;
     }
-    std::vector<SlicePointer> slices(moments.size());
+    std::vector<SlicePointer> slices(states.size());
     cache_share += store_->cache_share(page, world_size());
-    if (cache_share < 1.0 / 3) slices = store_->peek(page, 0, world_size());
-    for (size_t rank = 0; rank < moments.size(); ++rank) {
+    if (cache_share < most_cache_share) slices = store_->peek(page, 0, world_size());
+    for (size_t rank = 0; rank < states.size(); ++rank) {
       const Survey::Rank& own = survey->ranks[rank];
       if (!own.time || !own.time->holds(time)) continue;
-      RankMoment now =
-          slices[rank] ? moment_in(*slices[rank], time) : moment_in(*survey, rank, time);
+      RankState now = slices[rank] ? state_in(*slices[rank], time) : state_in(*survey, rank, time);
       if (std::ranges::any_of(own.non_finite, [&](Interval bad) { return bad.holds(time); }))
-        now.state = RankState::non_finite;
-      if (now.state > moments[rank].state || moments[rank].doing.empty())
-        moments[rank] = {std::max(now.state, moments[rank].state), std::move(now.doing)};
+        now.health = Health::non_finite;
+      if (now.health > states[rank].health || states[rank].doing.empty())
+        states[rank] = {std::max(now.health, states[rank].health), std::move(now.doing)};
     }
   }
-  for (size_t rank = 0; rank < moments.size(); ++rank) {
+  for (size_t rank = 0; rank < states.size(); ++rank) {
     const auto death = snapshot->deaths[rank];
-    if (death && *death <= time) moments[rank].state = RankState::dead;
+    if (death && *death <= time) states[rank].health = Health::dead;
   }
-  return moments;
+  return states;
 }
 
 Status Model::status() const { return store_->status(); }

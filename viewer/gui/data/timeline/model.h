@@ -38,8 +38,6 @@ class Model {
   // its finished steps are not read again, and times keep their meaning.
   explicit Model(std::shared_ptr<const trace::Reader> reader, Options options = {},
                  const Model* earlier = nullptr);
-  Model(const Model&) = delete;
-  Model& operator=(const Model&) = delete;
   ~Model();
 
   // These never wait, and suit every frame. Until a step has been read, they answer for it from the
@@ -57,7 +55,7 @@ class Model {
   [[nodiscard]] std::optional<StepTime> find_step(int64_t step) const;
   [[nodiscard]] std::optional<Time> death_of(int64_t rank) const;
   // By rank. A rank is non-finite from its first NaN or Inf to the end of that step.
-  [[nodiscard]] std::vector<RankMoment> states_at(Time time) const;
+  [[nodiscard]] std::vector<RankState> states_at(Time time) const;
   [[nodiscard]] Status status() const;
   // Rises whenever an answer may have changed.
   [[nodiscard]] uint64_t revision() const;

@@ -8,7 +8,9 @@
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::timeline {
+namespace {
 
+// "12.5 ms", in three digits.
 std::string duration_text(Time length) {
   const auto nanoseconds = static_cast<double>(length);
   if (std::abs(length) < 1000) return fmt::format("{} ns", length);
@@ -17,6 +19,8 @@ std::string duration_text(Time length) {
   if (std::abs(length) < 100'000'000'000) return fmt::format("{:.3g} s", nanoseconds / 1e9);
   return fmt::format("{:.0f} s", nanoseconds / 1e9);
 }
+
+}  // namespace
 
 std::string describe_marks(uint8_t marks) {
   constexpr std::pair<Mark, std::string_view> words[] = {

@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "viewer/findings/report.h"
 
@@ -23,6 +21,7 @@ struct Interval {
   [[nodiscard]] bool meets(Interval other) const {
     return begin <= other.end && other.begin <= end;
   }
+  [[nodiscard]] Interval shifted(Time by) const { return {begin + by, end + by}; }
   bool operator==(const Interval&) const = default;
 };
 
@@ -39,12 +38,12 @@ struct StepTime {
   Interval time;
 };
 
-// `absent` is a rank that left no trace.
-enum class RankState : uint8_t { absent, healthy, waiting, non_finite, dead };
+// From the least to the most grave. The model knows of no divergence: the findings tell of that.
+enum class Health : uint8_t { unrecorded, healthy, waiting, diverged, non_finite, dead };
 
-struct RankMoment {
-  RankState state = RankState::absent;
-  std::string doing;
+struct RankState {
+  Health health = Health::unrecorded;
+  std::string doing;  // "all-reduce tp, for rank 3", "layers.2.attn.core"
 };
 
 enum class ItemKind : uint8_t {
@@ -72,6 +71,8 @@ enum Mark : uint8_t {
   mark_large = 16,  // holds a value many times as large as others of its label
   mark_open = 32,   // never ended
 };
+
+constexpr bool is_unfinished(uint8_t marks) { return (marks & (mark_open | mark_failure)) != 0; }
 
 // One recorded thing on one rank.
 struct Item {
@@ -105,9 +106,6 @@ struct Position {
 };
 
 enum class Stride { operation, microbatch, step };
-
-// "12.5 ms", in three digits.
-std::string duration_text(Time length);
 
 // A few lines about it, for a tooltip or the clipboard.
 std::string describe(const Item& item);

@@ -123,7 +123,7 @@ void find_end(const trace::Process& process, Outline::Rank& rank) {
 }
 
 // A process with no record of its end is dead if its heartbeat is old, or if another has died.
-void find_the_killed(Outline& outline) {
+void mark_killed_ranks(Outline& outline) {
   const bool job_is_over =
       std::ranges::any_of(outline.ranks, [](const auto& rank) { return rank.died.has_value(); });
   const auto long_ago = std::chrono::nanoseconds(
@@ -187,7 +187,7 @@ Outline::Outline(std::shared_ptr<const trace::Reader> source,
     add_to_pages(*this, process, rank);
     find_end(process, rank);
   }
-  find_the_killed(*this);
+  mark_killed_ranks(*this);
   if (trace::origin_of(run.header()) == trace::flight_recorder_origin) leave_running(*this);
 }
 

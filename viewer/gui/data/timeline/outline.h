@@ -64,6 +64,9 @@ struct Outline {
   std::vector<Page> pages;  // never empty
 };
 
+// Ordered but not finished: on the rank's wall clock, and with no waits yet.
+Slice decode_slice(const Outline& outline, Labels& labels, size_t page, int64_t rank);
+
 // The marks for bits of `Record.anomalies`.
 uint8_t marks_of(uint32_t anomalies);
 

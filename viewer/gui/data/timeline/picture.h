@@ -20,8 +20,6 @@ struct View {
 };
 
 inline constexpr int whole_share = 8;
-// Of the cache of decoded slices, the part that one picture may fill.
-inline constexpr double most_cache_share = 1.0 / 3;
 
 // Neighbouring columns that look alike.
 struct Patch {
@@ -35,7 +33,7 @@ struct MarkedColumns {
   int first = 0;
   int end = 0;
   uint8_t marks = 0;
-  bool vague = false;  // from a chunk's summary: it lies somewhere in these columns
+  bool approximate = false;  // from a chunk's summary: it lies somewhere in these columns
 };
 
 // One or more neighbouring ranks: their mean activity, and the marks of any of them.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <utility>
 
@@ -10,6 +9,13 @@ namespace rankscope::timeline {
 namespace {
 
 constexpr int64_t most_sampled_ranks = 256;
+
+// Of one band in one column.
+struct Sum {
+  float shares[3] = {};
+  uint8_t marks = 0;
+  uint8_t approximate_marks = 0;
+};
 
 // Sums the activity of bands of ranks by column.
 class Canvas {
@@ -29,10 +35,16 @@ class Canvas {
       const auto [first, end] = columns_of(*page.time);
       std::fill(unread_.begin() + first, unread_.begin() + end, true);
     }
-    for (const RankMark& mark : page.marks) add_mark(mark, &Sum::vague_marks);
+    for (const RankMark& mark : page.marks) add_mark(mark, &Sum::approximate_marks);
   }
 
-  void add_mark(const RankMark& mark) { add_mark(mark, &Sum::marks); }
+  void add_mark(const RankMark& mark, uint8_t Sum::* kind = &Sum::marks) {
+    const int64_t index = mark.rank - first_rank_;
+    if (index < 0 || index >= ranks_ || !mark.marked.time.meets(view_.time)) return;
+    Sum* sums = &sums_[index / ranks_a_band_ * view_.columns];
+    const auto [first, end] = columns_of(mark.marked.time);
+    for (int column = first; column < end; ++column) sums[column].*kind |= mark.marked.marks;
+  }
 
   // From the coarsest level whose bins are no wider than two columns.
   void add_survey(const Survey& survey, const std::vector<SlicePointer>& slices) {
@@ -48,7 +60,7 @@ class Canvas {
       return static_cast<size_t>(std::clamp((column - left) / bin_width, 0.0, bins - 1));
     };
     for (size_t bin = bin_at(0); bin <= bin_at(view_.columns); ++bin) {
-      const Cell* cells = &survey.levels[level][bin * survey.ranks.size() + first_rank_];
+      const RankBin* cells = &survey.levels[level][bin * survey.ranks.size() + first_rank_];
       const double from = left + static_cast<double>(bin) * bin_width;
       for (int64_t band = 0; band < bands_; ++band) {
         uint32_t totals[3] = {};
@@ -131,12 +143,6 @@ class Canvas {
   }
 
  private:
-  struct Sum {
-    float shares[3] = {};
-    uint8_t marks = 0;
-    uint8_t vague_marks = 0;
-  };
-
   [[nodiscard]] int64_t end_of(int64_t band) const {
     return std::min((band + 1) * ranks_a_band_, ranks_);
   }
@@ -165,14 +171,6 @@ class Canvas {
     add(sums[column], end - at);
   }
 
-  void add_mark(const RankMark& mark, uint8_t Sum::* kind) {
-    const int64_t index = mark.rank - first_rank_;
-    if (index < 0 || index >= ranks_ || !mark.marked.time.meets(view_.time)) return;
-    Sum* sums = &sums_[index / ranks_a_band_ * view_.columns];
-    const auto [first, end] = columns_of(mark.marked.time);
-    for (int column = first; column < end; ++column) sums[column].*kind |= mark.marked.marks;
-  }
-
   void add_column(Band& band, int column, const Sum& sum, float ranks) const {
     Patch patch{column, column + 1};
     // Rounding the running total keeps the parts from adding up to more than the whole.
@@ -193,15 +191,15 @@ class Canvas {
       band.patches.push_back(patch);
     }
 
-    const bool vague = sum.marks == 0;
-    const uint8_t marks = vague ? sum.vague_marks : sum.marks | sum.vague_marks;
+    const bool approximate = sum.marks == 0;
+    const uint8_t marks = approximate ? sum.approximate_marks : sum.marks | sum.approximate_marks;
     if (marks == 0) return;
     MarkedColumns* before = band.marks.empty() ? nullptr : &band.marks.back();
     if (before != nullptr && before->end == column && before->marks == marks &&
-        before->vague == vague) {
+        before->approximate == approximate) {
       ++before->end;
     } else {
-      band.marks.push_back({column, column + 1, marks, vague});
+      band.marks.push_back({column, column + 1, marks, approximate});
     }
   }
 

@@ -12,9 +12,10 @@ namespace {
 // `locate` compares this many ranks. They reach a place close together, so more would add little.
 constexpr size_t most_ranks_compared = 64;
 
-constexpr uint8_t troubled = mark_non_finite | mark_failure | mark_death | mark_open;
+constexpr uint8_t fault_marks = mark_non_finite | mark_failure | mark_death | mark_open;
 
-// Higher is better; empty if the span is not at the place.
+// Compared in order, higher first: closeness to the place, the wanted kind, a fault mark, being an
+// operation or a collective, and time. `fit_of` is empty for a span of another step.
 using Fit = std::tuple<int, bool, bool, bool, Time>;
 
 std::optional<Fit> fit_of(const Span& span, const Target& target) {
@@ -28,45 +29,43 @@ std::optional<Fit> fit_of(const Span& span, const Target& target) {
   if (!place.site.empty() && label.site == place.site) closeness = same_pass ? 4 : 3;
   if (closeness == 4 && span.kind == ItemKind::tensor && label.name == place.tensor) closeness = 5;
   if (target.id != 0 && span.id == target.id) closeness = 6;
-  const bool is_work = span.kind == ItemKind::operation || span.kind == ItemKind::collective;
-  // Of scopes that all broke off, the innermost tells most.
-  const bool broke_off = (span.marks & (mark_open | mark_failure)) != 0 && !is_point(span.kind);
-  return Fit{closeness, span.kind == target.kind, (span.marks & troubled) != 0, is_work,
-             broke_off ? span.time.begin : -span.time.begin};
+  // Of several unfinished scopes, the innermost is nearest to the cause.
+  const bool unfinished = is_unfinished(span.marks) && !is_point(span.kind);
+  return Fit{closeness, span.kind == target.kind, (span.marks & fault_marks) != 0,
+             span.is_operation(), unfinished ? span.time.begin : -span.time.begin};
 }
 
-// Calls `visit(slice)` on the rank's slices from a time on, in either direction, until it returns
-// true.
-template <typename Visit>
-void walk(Store& store, int64_t rank, Time from, bool forward, const Visit& visit) {
-  if (rank < 0 || rank >= std::ssize(store.outline().ranks)) return;
-  const auto snapshot = store.snapshot();
-  const size_t count = snapshot->pages.size();
-  for (size_t i = 0; i < count; ++i) {
-    const size_t page = forward ? i : count - 1 - i;
-    const Interval time = snapshot->pages[page].time;
-    if ((forward ? time.end < from : time.begin > from) ||
-        store.outline().chunks_of(page, rank).empty())
-      continue;
-    if (visit(*store.slice(page, rank))) return;
+// The pages that reach beyond a time in one direction, nearest first.
+std::vector<size_t> pages_from(const Snapshot& snapshot, Time from, bool forward) {
+  std::vector<size_t> pages;
+  for (size_t page = 0; page < snapshot.pages.size(); ++page) {
+    const Interval time = snapshot.pages[page].time;
+    if (forward ? time.end >= from : time.begin <= from) pages.push_back(page);
   }
+  if (!forward) std::ranges::reverse(pages);
+  return pages;
 }
 
 bool comes_after(const Span& span, Position position) {
   return std::pair(span.time.begin, span.id) > std::pair(position.time, position.id);
 }
 
-// The same for its operations: those after a position, or those up to and including it.
+// Calls `visit(span)` until it returns true: on the rank's operations after a position, or
+// backwards on those up to and including it.
 template <typename Visit>
 void walk_operations(Store& store, Position from, bool forward, const Visit& visit) {
-  walk(store, from.rank, from.time, forward, [&](const Slice& slice) {
-    const auto& all = slice.operations;
+  if (from.rank < 0 || from.rank >= std::ssize(store.outline().ranks)) return;
+  for (const size_t page : pages_from(*store.snapshot(), from.time, forward)) {
+    if (store.outline().chunks_of(page, from.rank).empty()) continue;
+    const SlicePointer slice = store.slice(page, from.rank);
+    const auto& all = slice->operations;
     const auto next = std::ranges::partition_point(
-        all, [&](uint32_t i) { return !comes_after(slice.spans[i], from); });
-    const auto each = [&](uint32_t i) { return visit(slice.spans[i]); };
-    return forward ? std::any_of(next, all.end(), each)
-                   : std::any_of(std::make_reverse_iterator(next), all.rend(), each);
-  });
+        all, [&](uint32_t i) { return !comes_after(slice->spans[i], from); });
+    const auto each = [&](uint32_t i) { return visit(slice->spans[i]); };
+    if (forward ? std::any_of(next, all.end(), each)
+                : std::any_of(std::make_reverse_iterator(next), all.rend(), each))
+      return;
+  }
 }
 
 // Equal for the operations of one microbatch's pass, or of one step.
@@ -209,11 +208,11 @@ std::optional<Item> Model::first_marked(int64_t first_rank, int64_t ranks, Inter
   const auto snapshot = store_->snapshot();
   // NaNs, failures and deaths go before spikes.
   const auto order = [](const auto& item) {
-    return std::pair((item.marks & troubled) == 0, item.time.end);
+    return std::pair((item.marks & fault_marks) == 0, item.time.end);
   };
   std::optional<Item> first;
-  for (size_t page = 0; page < snapshot->pages.size() && !(first && (first->marks & troubled) != 0);
-       ++page) {
+  for (size_t page = 0;
+       page < snapshot->pages.size() && !(first && (first->marks & fault_marks) != 0); ++page) {
     if (!snapshot->pages[page].time.meets(time)) continue;
     const auto survey = store_->survey(page);
     for (int64_t rank = first_rank; rank < first_rank + ranks; ++rank) {
@@ -254,13 +253,10 @@ std::optional<Item> Model::search(std::string_view text, Position from, bool for
   if (text.empty()) return std::nullopt;
   Search search(*store_, text, forward);
   const auto snapshot = store_->snapshot();
-  const size_t count = snapshot->pages.size();
   const Time far = forward ? std::numeric_limits<Time>::min() : std::numeric_limits<Time>::max();
   for (const Position start : {from, Position{from.rank, far}}) {
-    for (size_t i = 0; i < count && !(cancelled && cancelled()); ++i) {
-      const size_t page = forward ? i : count - 1 - i;
-      const Interval time = snapshot->pages[page].time;
-      if (forward ? time.end < start.time : time.begin > start.time) continue;
+    for (const size_t page : pages_from(*snapshot, start.time, forward)) {
+      if (cancelled && cancelled()) return std::nullopt;
       if (auto found = search.in_page(page, start)) return found;
     }
   }

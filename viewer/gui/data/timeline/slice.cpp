@@ -2,17 +2,13 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
 
 namespace rankscope::timeline {
 namespace {
 
 constexpr size_t deepest = 63;
 
-bool is_work(const Span& span) {
-  return (span.kind == ItemKind::operation || span.kind == ItemKind::collective) &&
-         !span.handed_over;
-}
+bool is_work(const Span& span) { return span.is_operation() && !span.handed_over; }
 
 // With a device, the host only enqueues: what counts is the device's work, and what holds it up.
 std::vector<Segment> find_segments(const Slice& slice) {
@@ -51,7 +47,7 @@ std::vector<Segment> split_waits(const Slice& slice, Time shift) {
   segments.reserve(slice.segments.size() +
                    std::ranges::count(slice.segments, Activity::transfer, &Segment::activity));
   for (Segment segment : slice.segments) {
-    segment.time = {segment.time.begin + shift, segment.time.end + shift};
+    segment.time = segment.time.shifted(shift);
     const Span& span = slice.spans[segment.span];
     const Time arrival = std::min(span.time.begin + span.waited, segment.time.end);
     if (arrival > segment.time.begin) {
@@ -147,16 +143,16 @@ void Slice::order() {
 }
 
 void Slice::finish(Time shift) {
-  if (time) time = {time->begin + shift, time->end + shift};
+  if (time) time = time->shifted(shift);
   for (Span& span : spans) {
-    span.time = {span.time.begin + shift, span.time.end + shift};
+    span.time = span.time.shifted(shift);
     const auto index = static_cast<uint32_t>(&span - spans.data());
     if ((span.marks & mark_slow) != 0) marked.push_back({span.time, mark_slow, index});
     // A scope only repeats the marks of its tensors, and the failure of what it called.
-    const bool tells = is_point(span.kind) || is_work(span) || span.kind == ItemKind::kernel;
+    const bool is_source = is_point(span.kind) || is_work(span) || span.kind == ItemKind::kernel;
     const auto own = static_cast<uint8_t>(
         span.marks & (is_point(span.kind) ? UINT8_MAX : uint8_t{mark_failure}));
-    if (tells && own != 0) marked.push_back({{span.time.end, span.time.end}, own, index});
+    if (is_source && own != 0) marked.push_back({{span.time.end, span.time.end}, own, index});
   }
   segments = split_waits(*this, shift);
   rows = find_rows(*this);

@@ -45,6 +45,9 @@ struct Span {
   // A tensor whose magnitude means something, unlike that of ids and masks.
   bool measured = false;
 
+  [[nodiscard]] bool is_operation() const {
+    return kind == ItemKind::operation || kind == ItemKind::collective;
+  }
   [[nodiscard]] bool is_call() const { return kind == ItemKind::collective && !handed_over; }
 };
 

@@ -1,10 +1,11 @@
 #include "viewer/gui/data/timeline/store.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <bit>
 
 #include "formats/base/parallel.h"
-#include "viewer/gui/data/timeline/decode.h"
 
 namespace rankscope::timeline {
 namespace {
@@ -20,7 +21,7 @@ constexpr auto sweep_pause = std::chrono::milliseconds(200);
 
 size_t count_bins(const Outline& outline, size_t page, size_t budget) {
   const size_t affordable =
-      budget / (2 * sizeof(Cell) * outline.ranks.size() * outline.pages.size());
+      budget / (2 * sizeof(RankBin) * outline.ranks.size() * outline.pages.size());
   const size_t useful = outline.pages[page].records / std::max<size_t>(outline.recorded_ranks, 1);
   return std::bit_floor(std::clamp<size_t>(std::min(affordable, useful), 1, 1 << 16));
 }
@@ -105,12 +106,11 @@ std::shared_ptr<const Survey> Store::survey(size_t page) {
     if (pages_[page].survey) return pages_[page].survey;
     ++waiting_callers_;
   }
-  const auto leave = [](Store* store) {
-    const std::scoped_lock lock(store->mutex_);
-    --store->waiting_callers_;
-    store->last_asked_ = Clock::now();
+  const absl::Cleanup leave = [this] {
+    const std::scoped_lock lock(mutex_);
+    --waiting_callers_;
+    last_asked_ = Clock::now();
   };
-  const std::unique_ptr<Store, decltype(leave)> caller(this, leave);
   return read_page(page, true);
 }
 
@@ -147,7 +147,8 @@ std::shared_ptr<const Survey> Store::read_page(size_t page, bool asked_for) {
     --unread_;
     snapshot_.reset();
   }
-  announce();
+  ++revision_;
+  notify();
   return survey;
 }
 
@@ -242,8 +243,7 @@ void Store::wait() {
       lock, [&] { return !error_.empty() || (!working_ && unread_ == 0 && requests_.empty()); });
 }
 
-void Store::announce() {
-  ++revision_;
+void Store::notify() {
   changed_.notify_all();
   if (options_.on_change) options_.on_change();
 }
@@ -252,10 +252,9 @@ void Store::serve(size_t page, const Request& request) {
   if (Clock::now() - request.when > request_life) return;
   const auto surveyed = survey(page);
   const std::vector<int64_t> ranks(request.ranks.begin(), request.ranks.end());
-  const auto read = [&](size_t i) {
+  parallel_for(ranks.size(), [&](size_t i) {
     if (surveyed && !closing_) read_slice(page, ranks[i], *surveyed);
-  };
-  parallel_for(ranks.size(), read);
+  });
 }
 
 // Sweeping a large page would take the cores from callers that wait, or will soon ask again.
@@ -297,8 +296,7 @@ void Store::work() {
     error_ = std::move(error);
     working_ = serving_ = false;
     lock.unlock();
-    changed_.notify_all();
-    if (options_.on_change) options_.on_change();
+    notify();
     lock.lock();
   }
 }

@@ -13,6 +13,9 @@
 
 namespace rankscope::timeline {
 
+// Of the cache of decoded slices, the part that one picture may fill.
+inline constexpr double most_cache_share = 1.0 / 3;
+
 // What was known at one time.
 struct Snapshot {
   struct Page {
@@ -30,8 +33,6 @@ struct Snapshot {
 class Store {
  public:
   Store(std::shared_ptr<const trace::Reader> reader, Options options, Store* earlier);
-  Store(const Store&) = delete;
-  Store& operator=(const Store&) = delete;
   ~Store();
 
   [[nodiscard]] const Outline& outline() const { return outline_; }
@@ -47,7 +48,7 @@ class Store {
   std::vector<SlicePointer> peek(size_t page, int64_t first_rank, int64_t count);
 
   // About how much of the cache that many slices of a page would fill. Those who peek must keep to
-  // a third, or they would drive out each other's slices.
+  // `most_cache_share`, or they would evict each other's slices.
   [[nodiscard]] double cache_share(size_t page, int64_t ranks) const;
 
   [[nodiscard]] uint64_t revision() const { return revision_; }
@@ -77,7 +78,7 @@ class Store {
   SlicePointer read_slice(size_t page, int64_t rank, const Survey& survey);
   SlicePointer keep(Key key, Slice&& slice);
   SlicePointer find(Key key);  // under the lock
-  void announce();
+  void notify();
 
   const Options options_;
   const Outline outline_;

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "formats/base/parallel.h"
-#include "viewer/gui/data/timeline/decode.h"
 #include "viewer/profile/clocks.h"
 
 namespace rankscope::timeline {
@@ -48,7 +47,7 @@ struct Digest {
       widen(*step, span.time);
       if (span.is_call()) {
         calls.push_back({span.time, span.link, span.label, static_cast<int32_t>(rank), span.peer,
-                         span.waits_for, (span.marks & (mark_open | mark_failure)) == 0});
+                         span.waits_for, !is_unfinished(span.marks)});
       }
       if (span.kind == ItemKind::tensor && (span.marks & mark_non_finite) != 0)
         first_non_finite.emplace(span.step, span.time.begin);
@@ -132,15 +131,12 @@ void gather(const Outline& outline, const std::vector<Digest>& digests, Survey& 
   for (size_t rank = 0; rank < digests.size(); ++rank) {
     const Digest& digest = digests[rank];
     Survey::Rank& own = survey.ranks[rank];
-    const auto shifted = [&](Interval time) {
-      return Interval{time.begin + own.shift, time.end + own.shift};
-    };
-    if (digest.time) widen(whole, *(own.time = shifted(*digest.time)));
+    if (digest.time) widen(whole, *(own.time = digest.time->shifted(own.shift)));
     for (const auto& [step, time] : digest.steps) {
-      if (step >= 0) widen(steps[step], shifted(*time));
+      if (step >= 0) widen(steps[step], time->shifted(own.shift));
     }
     for (const auto& [step, time] : digest.first_non_finite)
-      own.non_finite.push_back(shifted({time, digest.steps.at(step)->end}));
+      own.non_finite.push_back(Interval{time, digest.steps.at(step)->end}.shifted(own.shift));
     for (auto [label, stats] : digest.sizes) {
       stats.largest_time += own.shift;
       survey.sizes[label].add(stats);
@@ -159,7 +155,7 @@ void paint(const Slice& slice, size_t rank, Survey& survey) {
                       static_cast<double>(bins));
   };
   const auto bin_of = [&](double place) { return std::min(static_cast<size_t>(place), bins - 1); };
-  const auto cell = [&](size_t bin) -> Cell& {
+  const auto cell = [&](size_t bin) -> RankBin& {
     return survey.levels[0][bin * survey.ranks.size() + rank];
   };
   std::vector<std::array<double, 3>> shares(bins);
@@ -186,13 +182,13 @@ void paint(const Slice& slice, size_t rank, Survey& survey) {
 void add_levels(Survey& survey) {
   const size_t ranks = survey.ranks.size();
   while (survey.levels.back().size() > ranks) {
-    const std::vector<Cell>& fine = survey.levels.back();
-    std::vector<Cell> coarse(fine.size() / 2);
+    const std::vector<RankBin>& fine = survey.levels.back();
+    std::vector<RankBin> coarse(fine.size() / 2);
     for (size_t at = 0; at < coarse.size(); at += ranks) {
       for (size_t rank = 0; rank < ranks; ++rank) {
-        const Cell& first = fine[2 * at + rank];
-        const Cell& second = fine[2 * at + ranks + rank];
-        Cell& both = coarse[at + rank];
+        const RankBin& first = fine[2 * at + rank];
+        const RankBin& second = fine[2 * at + ranks + rank];
+        RankBin& both = coarse[at + rank];
         // Rounding up and down in turn keeps the shares from drifting.
         for (size_t i = 0; i < 3; ++i)
           both.shares[i] = (first.shares[i] + second.shares[i] + survey.levels.size() % 2) / 2;
@@ -223,7 +219,7 @@ void Survey::finish(Slice& slice, int64_t rank) const {
       const auto arrival = std::ranges::lower_bound(arrivals, span.link, {}, &Arrival::link);
       if (arrival == arrivals.end() || arrival->link != span.link) continue;
       const Time late = arrival->time - shift - span.time.begin;
-      if ((span.marks & (mark_open | mark_failure)) != 0) {
+      if (is_unfinished(span.marks)) {
         span.waited = span.time.length();
         span.waited_for = arrival->absent;
       } else if (late > 0 && (late <= span.time.length() ||
@@ -250,10 +246,9 @@ std::shared_ptr<const Survey> survey_page(const Outline& outline, Labels& labels
                                           const SurveyOptions& options) {
   const size_t ranks = outline.ranks.size();
   const auto for_each_rank = [&](const auto& work) {
-    const auto unless_cancelled = [&](size_t rank) {
+    parallel_for(ranks, [&](size_t rank) {
       if (outline.ranks[rank].process && !options.cancelled()) work(rank);
-    };
-    parallel_for(ranks, unless_cancelled);
+    });
     return !options.cancelled();
   };
   auto survey = std::make_shared<Survey>();

@@ -1,4 +1,5 @@
-// What takes all ranks of a page to know, and a small picture of the page that outlasts its slices.
+// A page's summary over all ranks: clock offsets, last arrivals, typical sizes, and a downsampled
+// picture. It is kept after the page's slices have been evicted.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 namespace rankscope::timeline {
 
 // One rank in one bin of time: its shares of 255 by `Activity`, and its marks.
-struct Cell {
+struct RankBin {
   uint8_t shares[3] = {};
   uint8_t marks = 0;
 };
@@ -47,7 +48,7 @@ struct Survey {
   std::vector<Arrival> arrivals;                  // by link
   std::unordered_map<const Label*, Sizes> sizes;  // of every label in the page
   // Each level has half the bins of the one before, down to one. Within a bin, by rank.
-  std::vector<std::vector<Cell>> levels;
+  std::vector<std::vector<RankBin>> levels;
 
   [[nodiscard]] size_t bins(size_t level) const { return levels[level].size() / ranks.size(); }
   // Gives a decoded slice its waits and spikes, and finishes it.

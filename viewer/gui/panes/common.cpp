@@ -1,8 +1,9 @@
-#include "viewer/gui/panes/inspector_common.h"
+#include "viewer/gui/panes/common.h"
 
 #include <fmt/format.h>
 
 #include <cmath>
+#include <cstdio>
 
 #include "viewer/findings/phrases.h"
 
@@ -10,16 +11,14 @@ namespace rankscope::gui {
 
 inspect::Source source_of(const OpenRun& run) { return {run.reader, run.attempt}; }
 
-inspect::Effort effort_of(Job& job) {
-  return {.cancelled = &job.cancelled, .progress = &job.progress};
+inspect::Effort effort_of(Job& job, uint64_t bytes) {
+  return {.bytes = bytes, .cancelled = &job.cancelled, .progress = &job.progress};
 }
 
 const analysis::Finding* newly_selected_finding(const Frame& frame, uint64_t& seen) {
-  const std::optional<size_t> index = frame.state.selection.finding;
-  if (!index || frame.state.revision == seen) return nullptr;
+  if (!frame.state.selection.finding || frame.state.revision == seen) return nullptr;
   seen = frame.state.revision;
-  const auto& findings = frame.session->report.findings;
-  return *index < findings.size() ? &findings[*index] : nullptr;
+  return frame.selected_finding();
 }
 
 int64_t step_in_view(const Frame& frame) {
@@ -46,6 +45,12 @@ analysis::Place place_of(const inspect::TensorName& tensor, int64_t step, int64_
   if (step >= 0) place.step = step;
   if (microbatch >= 0) place.microbatch = microbatch;
   return place;
+}
+
+void select_example(State& state, const tables::Example& example, const analysis::Ranks& ranks) {
+  const std::optional<int64_t> rank = state.selection.rank;
+  const bool stays = rank && *rank != example.rank && analysis::has_rank(ranks, *rank);
+  state.select({stays ? rank : example.rank, example.place, stays ? 0 : example.record});
 }
 
 void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags,
@@ -92,6 +97,12 @@ size_t Mapping::stride(float room) const {
   size_t cells = 1;
   while (static_cast<float>(cells) * cell_size() < room && cells < size_t{1} << 40) cells *= 2;
   return cells;
+}
+
+int format_step(double value, char* text, int size, void* /*unused*/) {
+  *text = '\0';
+  const bool is_step = value == std::trunc(value) && value >= 0;
+  return is_step ? std::snprintf(text, size, "%.0f", std::abs(value)) : 0;
 }
 
 void legend_entry(const Frame& frame, ImU32 colour, std::string_view text) {

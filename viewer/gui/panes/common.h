@@ -1,17 +1,17 @@
-// What the inspector and the diff pane share.
+// What the panes under the tabs share: background reads, selections and zoomable axes.
 #pragma once
 
 #include <algorithm>
 #include <memory>
 
 #include "viewer/gui/data/inspect/grid.h"
-#include "viewer/gui/data/inspect/source.h"
+#include "viewer/gui/data/tables/tables.h"
 #include "viewer/gui/widgets/widgets.h"
 
 namespace rankscope::gui {
 
 inspect::Source source_of(const OpenRun& run);
-inspect::Effort effort_of(Job& job);
+inspect::Effort effort_of(Job& job, uint64_t bytes = inspect::Effort().bytes);
 
 // Null unless a finding was selected after the revision `seen`, which this then advances.
 const analysis::Finding* newly_selected_finding(const Frame& frame, uint64_t& seen);
@@ -27,35 +27,24 @@ std::string key_of(const inspect::Query& query);
 
 analysis::Place place_of(const inspect::TensorName& tensor, int64_t step, int64_t microbatch = -1);
 
+// Stays on the selected rank if it is one of `ranks`.
+void select_example(State& state, const tables::Example& example, const analysis::Ranks& ranks);
+
+// In place of a value that is not there: its error, or its progress.
+template <typename Value>
+void pending(Frame& frame, std::string_view name, const Lazy<Value>& lazy) {
+  pending(frame, name, lazy.error(), lazy.progress());
+}
+
 // The value for the key, or while that is being read the one before. Otherwise draws why there is
 // none.
 template <typename Value, typename Work>
 std::shared_ptr<const Value> latest(Frame& frame, std::string_view name, Lazy<Value>& lazy,
                                     const std::string& key, Work&& work) {
   lazy.get(frame.jobs, key, std::forward<Work>(work));
-  if (!lazy.last()) pending(frame, name, lazy.error(), lazy.progress());
+  if (!lazy.last()) pending(frame, name, lazy);
   return lazy.last();
 }
-
-// A `Lazy` whose work is cancelled, and whose value is dropped, when its key changes.
-template <typename Value>
-class Restarted {
- public:
-  template <typename Work>
-  const Value* get(Jobs& jobs, const std::string& key, Work&& work) {
-    if (!lazy_ || key != key_) lazy_.emplace();
-    key_ = key;
-    return lazy_->get(jobs, key, std::forward<Work>(work));
-  }
-  void explain(Frame& frame, std::string_view name) const {
-    pending(frame, name, lazy_->error(), lazy_->progress());
-  }
-  [[nodiscard]] const Value* last() const { return lazy_ ? lazy_->last().get() : nullptr; }
-
- private:
-  std::string key_;
-  std::optional<Lazy<Value>> lazy_;
-};
 
 // Says which flags capture the values, beside a button that copies them.
 void draw_capture_advice(Frame& frame, std::string_view name, const std::string& flags,
@@ -88,6 +77,9 @@ struct Mapping {
   // A power of two, of cells that take at least `room`.
   [[nodiscard]] size_t stride(float room) const;
 };
+
+// For ImPlot: labels only whole steps.
+int format_step(double value, char* text, int size, void* unused);
 
 // The text with a square of the colour before it, on the current line if it fits.
 void legend_entry(const Frame& frame, ImU32 colour, std::string_view text);
