@@ -3,7 +3,6 @@
 #include <absl/strings/ascii.h>
 #include <algorithm>
 #include <atomic>
-#include <cctype>
 #include <cmath>
 #include <sstream>
 

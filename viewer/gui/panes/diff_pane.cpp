@@ -230,7 +230,7 @@ class DiffPane final : public Pane {
     setting_rows_.clear();
     for (const inspect::ContrastRow& row : contrast_->rows) {
       if (!row.differs() && equal_too_ == 0) continue;
-      const Tone tone = !row.differs() ? Tone::faint : row.weighty ? Tone::error : Tone::plain;
+      const Tone tone = !row.differs() ? Tone::faint : row.significant ? Tone::error : Tone::plain;
       const auto cell = [&](const std::string& text) {
         return text.empty() ? Cell{"none", Tone::faint} : Cell{text, tone};
       };

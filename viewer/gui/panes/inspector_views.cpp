@@ -101,11 +101,11 @@ void draw_figures(Frame& frame, const Statistics& statistics, float width) {
 }
 
 std::string alert_of(const inspect::TensorDetail& detail) {
-  analysis::Ranks strays;
+  analysis::Ranks outliers;
   analysis::Ranks in_padding;
   for (const inspect::ShardRow& piece : detail.pieces) {
     for (const int64_t rank : piece.ranks) {
-      if (piece.is_stray) analysis::add_rank(strays, rank);
+      if (piece.is_outlier) analysis::add_rank(outliers, rank);
       if (piece.statistics.padding_non_finite > 0) analysis::add_rank(in_padding, rank);
     }
   }
@@ -114,7 +114,7 @@ std::string alert_of(const inspect::TensorDetail& detail) {
     return fmt::format("{}; the first at {}", counts, detail.statistics.first_non_finite);
   }
   if (!counts.empty()) return fmt::format("{}, on {}", counts, analysis::name_ranks(in_padding));
-  return strays.empty() ? "" : "Replicas differ on " + analysis::name_ranks(strays);
+  return outliers.empty() ? "" : "Replicas differ on " + analysis::name_ranks(outliers);
 }
 
 Table table_of(const inspect::Catalog& catalog) {
@@ -139,7 +139,7 @@ Table table_of(const std::vector<inspect::ShardRow>& pieces) {
   Table table{.columns = {{"Ranks"}, {"Microbatch"}, {"Holds", true}, {"RMS"}, {"State"}}};
   for (const inspect::ShardRow& piece : pieces) {
     Cell state{non_finite_text(piece.statistics), Tone::error};
-    if (state.text.empty() && piece.is_stray) state.text = "differs";
+    if (state.text.empty() && piece.is_outlier) state.text = "differs";
     if (state.text.empty()) {
       state = {piece.is_term ? "term" : piece.ranks.size() > 1 ? "replicas" : "shard", Tone::faint};
     }

@@ -128,8 +128,8 @@ TEST_F(Inspect, ReplicasCountOnceAndTheMajorityOrThePreferredRankIsTaken) {
   EXPECT_THAT(whole({stray, good, good}, {.preferred_rank = 0}).values, ElementsAre(1, 9));
   const TensorDetail detail = describe_tensor(record({stray, good, good}), query, {});
   ASSERT_EQ(detail.pieces.size(), 2U);
-  EXPECT_FALSE(detail.pieces[0].is_stray);
-  EXPECT_TRUE(detail.pieces[1].is_stray);
+  EXPECT_FALSE(detail.pieces[0].is_outlier);
+  EXPECT_TRUE(detail.pieces[1].is_outlier);
   EXPECT_THAT(detail.pieces[1].ranks, ElementsAre(0));
 }
 

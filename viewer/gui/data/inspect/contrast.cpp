@@ -20,20 +20,20 @@ enum Section { configuration, backend, layout, coordinate, library, launch, envi
 constexpr std::string_view sections[] = {"configuration", "back end", "layout",      "coordinate",
                                          "library",       "launch",   "environment", "hardware"};
 
-struct Seen {
+struct RowValues {
   std::set<std::string> sides[2];
   ContrastRow row;
 };
 
-using Sheet = std::map<std::pair<Section, std::string>, Seen>;
+using RowsByName = std::map<std::pair<Section, std::string>, RowValues>;
 
-void add_header(Sheet& sheet, const trace::Header& header, int side, bool of_rank) {
+void add_header(RowsByName& rows, const trace::Header& header, int side, bool of_rank) {
   const auto add = [&](Section section, const analysis::Attributes& attributes) {
     for (const trace::Attribute& attribute : attributes) {
-      Seen& seen = sheet[{section, attribute.key()}];
+      RowValues& seen = rows[{section, attribute.key()}];
       const std::string text = analysis::text_of(analysis::value_of(attribute));
       seen.sides[side].insert(text.empty() ? "\"\"" : text);
-      seen.row.weighty = section == configuration;
+      seen.row.significant = section == configuration;
     }
   };
   add(configuration, header.config());
@@ -42,7 +42,7 @@ void add_header(Sheet& sheet, const trace::Header& header, int side, bool of_ran
   add(environment, header.environment());
   add(hardware, header.hardware());
   if (of_rank) add(coordinate, header.coordinates());
-  if (!header.host().empty()) sheet[{hardware, "host"}].sides[side].insert(header.host());
+  if (!header.host().empty()) rows[{hardware, "host"}].sides[side].insert(header.host());
 }
 
 std::string launch_text(const trace::Launch& call) {
@@ -56,26 +56,26 @@ std::string launch_text(const trace::Launch& call) {
   return call.error().empty() ? text : fmt::format("Refused: {}: {}", text, call.error());
 }
 
-void add_action(Sheet& sheet, const analysis::Event& event, int side) {
+void add_action(RowsByName& rows, const analysis::Event& event, int side) {
   const Record& record = *event.record;
   const std::string family = analysis::site_family(record.site());
   const std::string at = family.empty() ? "" : " at " + family;
   const bool refused = !record.launch().error().empty();
-  Seen* seen = nullptr;
+  RowValues* seen = nullptr;
   if (record.has_decision()) {
     const std::string& chosen = record.decision().chosen();
-    seen = &sheet[{backend, record.decision().subject() + at}];
+    seen = &rows[{backend, record.decision().subject() + at}];
     seen->sides[side].insert(chosen.empty() ? "none usable" : chosen);
   } else {
-    seen = &sheet[{launch, record.launch().kernel() + at}];
+    seen = &rows[{launch, record.launch().kernel() + at}];
     seen->sides[side].insert(launch_text(record.launch()));
   }
-  if (side == 1 && (!seen->row.rank || (refused && !seen->row.weighty))) {
+  if (side == 1 && (!seen->row.rank || (refused && !seen->row.significant))) {
     seen->row.place = analysis::place_of(record);
     seen->row.rank = event.rank();
     seen->row.record = record.id();
   }
-  seen->row.weighty |= refused || record.has_decision();
+  seen->row.significant |= refused || record.has_decision();
 }
 
 // What only this side has comes first, so that a difference is never cut off.
@@ -112,7 +112,7 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
       .keep = [](const Record& record) { return record.has_launch() || record.has_decision(); },
       .kinds = trace::kind_bit(Record::kLaunch) | trace::kind_bit(Record::kDecision)};
   Contrast result;
-  Sheet sheet;
+  RowsByName rows;
   // Against a step that one run never reached, every launch would differ.
   if (const auto shared = nearest_shared_step(pair, step); shared && *shared != step) {
     result.note = fmt::format("Only one run has step {}, so launches and back ends are step {}'s. ",
@@ -135,16 +135,16 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
                                    side == 0 ? "A" : "B", processes.size(), run.processes().size());
       }
     }
-    if (header != nullptr) add_header(sheet, *header, side, pair.ranks.has_value());
+    if (header != nullptr) add_header(rows, *header, side, pair.ranks.has_value());
     for (const size_t& process : processes) {
       const analysis::Step slice = load_slice(run, {&process, 1}, step, actions, effort);
       for (const analysis::RankStep& rank_step : slice.rank_steps) {
         for (const Record& record : rank_step.records())
-          add_action(sheet, {&rank_step, &record}, side);
+          add_action(rows, {&rank_step, &record}, side);
       }
     }
   }
-  for (auto& [key, seen] : sheet) {
+  for (auto& [key, seen] : rows) {
     ContrastRow& row = result.rows.emplace_back(std::move(seen.row));
     row.section = sections[key.first];
     row.name = key.second;
@@ -152,7 +152,7 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
     row.b = side_text(seen.sides[1], seen.sides[0]);
   }
   std::ranges::stable_partition(
-      result.rows, [](const ContrastRow& row) { return row.weighty && row.differs(); });
+      result.rows, [](const ContrastRow& row) { return row.significant && row.differs(); });
   return result;
 }
 

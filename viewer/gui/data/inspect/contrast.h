@@ -13,7 +13,7 @@ struct ContrastRow {
   std::string a;  // empty if that side has none
   std::string b;
   // Such a difference changes the results, or is a fault.
-  bool weighty = false;
+  bool significant = false;
   // Where B did it first; no site for a setting.
   analysis::Place place;
   std::optional<int64_t> rank;
@@ -23,7 +23,7 @@ struct ContrastRow {
 };
 
 struct Contrast {
-  std::vector<ContrastRow> rows;  // weighty differences first
+  std::vector<ContrastRow> rows;  // significant differences first
   std::string note;
 };
 

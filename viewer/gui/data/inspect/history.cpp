@@ -25,16 +25,16 @@ std::vector<int64_t> sample_steps(const analysis::Run& run, std::span<const size
                                   int64_t centre, size_t most) {
   const std::vector<int64_t>& all = run.steps();
   if (all.size() <= most) return all;
-  std::set<int64_t> odd;
+  std::set<int64_t> anomalous;
   for (const size_t process : processes) {
     for (const trace::ChunkSummary& chunk : run.process(process).chunks) {
       if ((chunk.anomalies() & trace::ANOMALY_NON_FINITE) == 0 || chunk.first_step() < 0) continue;
-      odd.insert({chunk.first_step(), chunk.last_step()});
+      anomalous.insert({chunk.first_step(), chunk.last_step()});
     }
   }
   std::set<int64_t> chosen{all.front(), all.back()};
-  for (const int64_t step : odd) {
-    const bool edge = !odd.contains(step - 1) || !odd.contains(step + 1);
+  for (const int64_t step : anomalous) {
+    const bool edge = !anomalous.contains(step - 1) || !anomalous.contains(step + 1);
     if (edge && chosen.size() < most / 4 + 2) chosen.insert(step);
   }
   // What led up to a step matters more than what followed.

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/measures.h"

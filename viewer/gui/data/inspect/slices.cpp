@@ -208,11 +208,11 @@ std::vector<size_t> affordable_processes(const Run& run, int64_t step, std::opti
   for (const size_t index : run.processes()) {
     const trace::Process& process = run.process(index);
     const int64_t stage = stage_of(&process.header);
-    const bool odd = std::ranges::any_of(process.chunks, [&](const ChunkSummary& chunk) {
+    const bool anomalous = std::ranges::any_of(process.chunks, [&](const ChunkSummary& chunk) {
       return chunk.anomalies() != 0 && meets(chunk, step, step);
     });
     int priority = stage == own_stage ? 3 : 4;
-    if (odd) --priority;
+    if (anomalous) --priority;
     if (stages.insert(stage).second) priority = 1;
     if (process.header.rank() == rank) priority = 0;
     order.emplace_back(priority, std::abs(int64_t{process.header.rank()} - centre), index);

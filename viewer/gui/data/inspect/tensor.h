@@ -40,7 +40,7 @@ struct ShardRow {
   uint64_t record = 0;  // of the first rank
   std::string holds;    // "sample 0, positions 0-15, 48-63; columns 0-31"
   bool is_term = false;
-  bool is_stray = false;  // other replicas hold other bits
+  bool is_outlier = false;  // other replicas hold other bits
   Statistics statistics;
 };
 
