@@ -15,7 +15,7 @@ add_library(rankscope_kernels STATIC
   cpu/allocator.cpp cpu/attention_call.cpp cpu/attention_merge.cpp cpu/blas.cpp cpu/cpu_device.cpp
   cpu/cross_entropy.cpp cpu/elementwise.cpp cpu/embedding.cpp cpu/flash_attention.cpp cpu/norm.cpp
   cpu/optimizer.cpp cpu/panel_product.cpp cpu/permutation.cpp cpu/product.cpp cpu/rope.cpp
-  cpu/router.cpp cpu/rows.cpp cpu/thread_pool.cpp cpu/unfused_attention.cpp cpu/simd/routines.cpp)
+  cpu/router.cpp cpu/thread_pool.cpp cpu/unfused_attention.cpp cpu/simd/routines.cpp)
 target_link_libraries(rankscope_kernels
   PUBLIC rankscope_settings
   PRIVATE fmt::fmt hwy::hwy PkgConfig::OpenBLAS Threads::Threads)

@@ -10,9 +10,7 @@
 #include <vector>
 
 #include "runtime/launch/launcher.h"
-#include "runtime/launch/stop_request.h"
 #include "runtime/messages.h"
-
 #include "runtime/train/plan.h"
 
 namespace rankscope::runtime {

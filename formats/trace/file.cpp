@@ -20,20 +20,7 @@ File File::create(const std::filesystem::path& path) {
 
 File::File(std::filesystem::path path, int flags, const char* action)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail(action, errno);
-}
-
-File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-
-File& File::operator=(File&& other) noexcept {
-  std::swap(path_, other.path_);
-  std::swap(descriptor_, other.descriptor_);
-  return *this;
-}
-
-File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor() < 0) fail(action, errno);
 }
 
 void File::fail(const char* action, int error) const {
@@ -49,14 +36,14 @@ void File::check_size_limit(uint64_t size) const {
 
 uint64_t File::size() const {
   struct stat status{};
-  if (fstat(descriptor_, &status) != 0) fail("read", errno);
+  if (fstat(descriptor(), &status) != 0) fail("read", errno);
   return static_cast<uint64_t>(status.st_size);
 }
 
 size_t File::read(uint64_t offset, std::span<uint8_t> target) const {
   size_t done = 0;
   while (done < target.size()) {
-    const ssize_t count = pread(descriptor_, target.data() + done, target.size() - done,
+    const ssize_t count = pread(descriptor(), target.data() + done, target.size() - done,
                                 static_cast<off_t>(offset + done));
     if (count == 0) break;
     if (count < 0 && errno != EINTR) fail("read", errno);
@@ -69,7 +56,7 @@ void File::write(uint64_t offset, std::span<const uint8_t> source) const {
   check_size_limit(offset + source.size());
   size_t done = 0;
   while (done < source.size()) {
-    const ssize_t count = pwrite(descriptor_, source.data() + done, source.size() - done,
+    const ssize_t count = pwrite(descriptor(), source.data() + done, source.size() - done,
                                  static_cast<off_t>(offset + done));
     if (count == 0) fail("write", EIO);
     if (count < 0 && errno != EINTR) fail("write", errno);
@@ -80,15 +67,15 @@ void File::write(uint64_t offset, std::span<const uint8_t> source) const {
 void File::allocate(uint64_t size) const {
   check_size_limit(size);
   int error = EINTR;
-  while (error == EINTR) error = posix_fallocate(descriptor_, 0, static_cast<off_t>(size));
+  while (error == EINTR) error = posix_fallocate(descriptor(), 0, static_cast<off_t>(size));
   if (error == EOPNOTSUPP || error == EINVAL) {
-    error = ftruncate(descriptor_, static_cast<off_t>(size)) == 0 ? 0 : errno;
+    error = ftruncate(descriptor(), static_cast<off_t>(size)) == 0 ? 0 : errno;
   }
   if (error != 0) fail("write", error);
 }
 
 void File::sync() const {
-  if (fdatasync(descriptor_) != 0 && errno != EINVAL && errno != EINTR) fail("write", errno);
+  if (fdatasync(descriptor()) != 0 && errno != EINVAL && errno != EINTR) fail("write", errno);
 }
 
 }  // namespace rankscope::trace

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <span>
 
+#include "formats/base/descriptor.h"
+
 namespace rankscope::trace {
 
 // An open file that is not inherited across exec. Failures throw std::system_error with its path.
@@ -13,13 +15,7 @@ class File {
   // For reading and writing. Fails if the file exists.
   static File create(const std::filesystem::path& path);
 
-  File(File&& other) noexcept;
-  File& operator=(File&& other) noexcept;
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
-
-  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
   [[nodiscard]] uint64_t size() const;
 
   // Returns how many bytes were read: fewer than asked only at the end of the file.
@@ -35,7 +31,7 @@ class File {
   void check_size_limit(uint64_t size) const;
 
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 }  // namespace rankscope::trace

@@ -11,6 +11,7 @@
 #include <string>
 #include <system_error>
 
+#include "formats/base/descriptor.h"
 #include "formats/base/input_error.h"
 
 namespace rankscope::trace {
@@ -21,12 +22,10 @@ namespace fs = std::filesystem;
 // Permission bits say nothing of read-only mounts, quotas or root, so try it.
 std::string why_unwritable(const fs::path& folder) {
   std::string probe = folder / ".probe-XXXXXX";
-  const int descriptor = mkstemp(probe.data());
-  if (descriptor < 0) {
+  if (Descriptor(mkstemp(probe.data())).get() < 0) {
     const std::string reason = std::generic_category().message(errno);
     return "cannot write a trace in " + folder.string() + ": " + reason;
   }
-  close(descriptor);
   unlink(probe.c_str());
   return {};
 }

@@ -50,8 +50,6 @@ class Reader {
   explicit Reader(const std::filesystem::path& folder);
   Reader(Reader&&) noexcept;
   Reader& operator=(Reader&&) noexcept;
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
   ~Reader();
 
   [[nodiscard]] const std::filesystem::path& folder() const;

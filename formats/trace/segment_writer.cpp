@@ -20,6 +20,10 @@ std::string ProcessIdentity::file_prefix() const {
   return rank_prefix() + id.data();
 }
 
+std::string ProcessIdentity::ring_name(uint32_t stream) const {
+  return file_prefix() + "stream" + std::to_string(stream) + std::string(ring_extension);
+}
+
 uint64_t random_process_id() {
   std::random_device source;
   return uint64_t{source()} << 32 | source();

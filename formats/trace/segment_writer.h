@@ -24,6 +24,7 @@ struct ProcessIdentity {
   [[nodiscard]] std::string rank_prefix() const;
   // The same, followed by the process id and a dot.
   [[nodiscard]] std::string file_prefix() const;
+  [[nodiscard]] std::string ring_name(uint32_t stream) const;
 };
 
 uint64_t random_process_id();

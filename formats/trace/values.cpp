@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "formats/base/codes.h"
 #include "formats/base/floats.h"
 
 namespace rankscope::trace {
@@ -41,32 +42,9 @@ std::vector<uint8_t> join_planes(const std::string& data, size_t planes) {
 
 }  // namespace
 
-size_t element_bytes(DType dtype) {
-  switch (dtype) {
-    case DTYPE_I8:
-    case DTYPE_U8:
-    case DTYPE_BOOL:
-    case DTYPE_F8_E4M3:
-    case DTYPE_F8_E5M2:
-      return 1;
-    case DTYPE_BF16:
-    case DTYPE_F16:
-    case DTYPE_I16:
-    case DTYPE_U16:
-      return 2;
-    case DTYPE_F32:
-    case DTYPE_I32:
-    case DTYPE_U32:
-      return 4;
-    case DTYPE_F64:
-    case DTYPE_I64:
-      return 8;
-    default:
-      return 0;
-  }
-}
+size_t element_bytes(DType dtype) { return dtype_traits(dtype).bytes; }
 
-bool is_integer(DType dtype) { return dtype >= DTYPE_I8 && dtype <= DTYPE_BOOL; }
+bool is_integer(DType dtype) { return dtype_traits(dtype).is_integer; }
 
 bool TensorValues::add(const Values& fragment) {
   const uint64_t offset = fragment.offset();

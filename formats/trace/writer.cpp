@@ -87,8 +87,7 @@ void Writer::abandon(uint64_t heartbeat_unix_ns) {
   ring.hash = hash_ring_header(ring);
   ring.lost.fill(guard(0));
   const ProcessIdentity identity{header_.process_id(), header_.rank(), header_.attempt()};
-  const File file = File::create(
-      folder_ / (identity.file_prefix() + "stream" + std::to_string(process_stream) + ".ring"));
+  const File file = File::create(folder_ / identity.ring_name(process_stream));
   file.allocate(ring.data_offset + ring.capacity);
   file.write(0, {reinterpret_cast<const uint8_t*>(&ring), sizeof ring});
 }

@@ -20,13 +20,6 @@ void check_host_bytes(const Contract& contract, const Tensor& tensor, size_t byt
   }
 }
 
-template <class T>
-std::vector<T> download_all(const Tensor& tensor) {
-  std::vector<T> values(tensor.size());
-  tensor.device().download(tensor, std::as_writable_bytes(std::span(values)));
-  return values;
-}
-
 }  // namespace
 
 Tensor Device::allocate(DType dtype, int64_t rows, int64_t columns) {
@@ -124,15 +117,13 @@ Tensor from_floats(Device& device, DType dtype, int64_t rows, int64_t columns,
 }
 
 Tensor from_ints(Device& device, std::span<const int32_t> values) {
-  Tensor tensor = device.allocate(DType::i32, std::ssize(values), 1);
-  device.upload(std::as_bytes(values), tensor);
-  return tensor;
+  return upload(device, DType::i32, values);
 }
 
 std::vector<float> to_floats(const Tensor& tensor) {
   Contract("to_floats").floats("the tensor", tensor);
-  if (tensor.dtype() == DType::f32) return download_all<float>(tensor);
-  const auto bits = download_all<uint16_t>(tensor);
+  if (tensor.dtype() == DType::f32) return download<float>(tensor);
+  const auto bits = download<uint16_t>(tensor);
   std::vector<float> values(bits.size());
   for (size_t i = 0; i < bits.size(); ++i) {
     values[i] = tensor.dtype() == DType::bf16 ? from_bf16(bits[i]) : from_f16(bits[i]);
@@ -142,7 +133,7 @@ std::vector<float> to_floats(const Tensor& tensor) {
 
 std::vector<int32_t> to_ints(const Tensor& tensor) {
   Contract("to_ints").matrix("the tensor", tensor, DType::i32);
-  return download_all<int32_t>(tensor);
+  return download<int32_t>(tensor);
 }
 
 }  // namespace rankscope::kernels

@@ -101,6 +101,22 @@ std::unique_ptr<Device> make_cpu_device(const CpuOptions& options = {});
 // The instruction sets that were compiled in and that this processor has, best first.
 std::vector<std::string> cpu_simd_targets();
 
+// A new tensor of these elements, which are of the host's type for `dtype`.
+template <class Elements>
+Tensor upload(Device& device, DType dtype, const Elements& elements, int64_t columns = 1) {
+  Tensor tensor = device.allocate(dtype, std::ssize(elements) / columns, columns);
+  device.upload(std::as_bytes(std::span(elements)), tensor);
+  return tensor;
+}
+
+// Row by row, as the host's type for its dtype or as bytes. It waits for the queue.
+template <class Element>
+std::vector<Element> download(const Tensor& tensor) {
+  std::vector<Element> elements(tensor.bytes() / sizeof(Element));
+  tensor.device().download(tensor, std::as_writable_bytes(std::span(elements)));
+  return elements;
+}
+
 // A new tensor with these values, rounded to `dtype` (a float).
 Tensor from_floats(Device& device, DType dtype, int64_t rows, int64_t columns,
                    std::span<const float> values);

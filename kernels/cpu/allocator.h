@@ -11,9 +11,6 @@ namespace rankscope::kernels::cpu {
 // step would then fault their pages in again. It holds at most about twice the peak.
 class Allocator {
  public:
-  Allocator() = default;
-  Allocator(const Allocator&) = delete;
-  Allocator& operator=(const Allocator&) = delete;
   ~Allocator() { trim_cache(0); }
 
   // Aligned to a cache line. Any thread may free it, while the allocator lives. Throws OutOfMemory.

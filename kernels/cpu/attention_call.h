@@ -11,9 +11,9 @@
 namespace rankscope::kernels::cpu {
 
 // Hands out a task's arrays. Without memory, it only measures them.
-class Carver {
+class Arena {
  public:
-  explicit Carver(float* memory = nullptr) : memory_(memory) {}
+  explicit Arena(float* memory = nullptr) : memory_(memory) {}
 
   float* take(int64_t floats) {
     float* array = memory_ == nullptr ? nullptr : memory_ + used_;

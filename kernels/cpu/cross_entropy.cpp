@@ -63,7 +63,7 @@ void cross_entropy_backward(const Tensor& logits, const Tensor& labels, const Te
   const Routines& simd = CpuDevice::of(logits).simd();
   const FloatRows in(logits), out(grad_logits);
   const int64_t n = shard.real_columns(logits);
-  launch_pieces("cross_entropy_backward", logits, 1, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("cross_entropy_backward", logits, 1, [&](RowSpan row_span, Scratch scratch) {
     const int64_t token = row_span.row;
     const int64_t real = std::clamp<int64_t>(n - row_span.first, 0, row_span.count);
     const float weight = factor * token_weight(labels, mask, token);

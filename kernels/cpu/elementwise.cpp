@@ -8,7 +8,7 @@ namespace {
 void add(const Tensor& a, const Tensor& b, const Tensor& sum) {
   const Routines& simd = CpuDevice::of(a).simd();
   const FloatRows left(a), right(b), out(sum);
-  launch_pieces("add", sum, 2, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("add", sum, 2, [&](RowSpan row_span, Scratch scratch) {
     float* result = out.destination(row_span, scratch[0]);
     simd.add(left.read(row_span, scratch[0]), right.read(row_span, scratch[1]), row_span.count,
              result);
@@ -19,7 +19,7 @@ void add(const Tensor& a, const Tensor& b, const Tensor& sum) {
 void scale(const Tensor& x, float factor, const Tensor& y) {
   const Routines& simd = CpuDevice::of(x).simd();
   const FloatRows in(x), out(y);
-  launch_pieces("scale", y, 1, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("scale", y, 1, [&](RowSpan row_span, Scratch scratch) {
     float* result = out.destination(row_span, scratch[0]);
     simd.scale(in.read(row_span, scratch[0]), factor, row_span.count, result);
     out.write(row_span, result);
@@ -28,7 +28,7 @@ void scale(const Tensor& x, float factor, const Tensor& y) {
 
 void cast(const Tensor& x, const Tensor& y) {
   const FloatRows in(x), out(y);
-  launch_pieces("cast", y, 1, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("cast", y, 1, [&](RowSpan row_span, Scratch scratch) {
     out.write(row_span, in.read(row_span, out.destination(row_span, scratch[0])));
   });
 }
@@ -57,7 +57,7 @@ void scatter_rows(const Tensor& x, const Tensor& indices, const Tensor& y) {
 void swiglu(const Tensor& gate_up, const Tensor& y) {
   const Routines& simd = CpuDevice::of(y).simd();
   const FloatRows in(gate_up), out(y);
-  launch_pieces("swiglu", y, 2, [&](RowSpan gate, Scratch scratch) {
+  launch_spans("swiglu", y, 2, [&](RowSpan gate, Scratch scratch) {
     const RowSpan up{gate.row, gate.first + y.columns(), gate.count};
     float* result = out.destination(gate, scratch[0]);
     simd.swiglu(in.read(gate, scratch[0]), in.read(up, scratch[1]), gate.count, result);
@@ -68,7 +68,7 @@ void swiglu(const Tensor& gate_up, const Tensor& y) {
 void swiglu_backward(const Tensor& gate_up, const Tensor& grad_y, const Tensor& grad_gate_up) {
   const Routines& simd = CpuDevice::of(grad_y).simd();
   const FloatRows in(gate_up), grad(grad_y), out(grad_gate_up);
-  launch_pieces("swiglu_backward", grad_y, 3, [&](RowSpan gate, Scratch scratch) {
+  launch_spans("swiglu_backward", grad_y, 3, [&](RowSpan gate, Scratch scratch) {
     const RowSpan up{gate.row, gate.first + grad_y.columns(), gate.count};
     float* grad_gate = out.destination(gate, scratch[0]);
     float* grad_up = out.destination(up, scratch[1]);

@@ -5,7 +5,7 @@ namespace {
 
 void embedding(const Tensor& table, int64_t first_id, const Tensor& ids, const Tensor& y) {
   const FloatRows in(table), out(y);
-  launch_pieces("embedding", y, 1, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("embedding", y, 1, [&](RowSpan row_span, Scratch scratch) {
     const int64_t row = data<int32_t>(ids)[row_span.row] - first_id;
     if (row < 0 || row >= table.rows()) return out.clear(row_span);
     out.write(row_span, in.read({row, row_span.first, row_span.count}, scratch[0]));

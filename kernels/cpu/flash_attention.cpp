@@ -85,19 +85,19 @@ void panels_to_rows(const AttentionCall& call, const float* panels, int64_t coun
 // One head of one block of queries.
 class Forward {
  public:
-  Forward(const AttentionCall& call, Carver& carver)
+  Forward(const AttentionCall& call, Arena& arena)
       : call_(call),
         n_(call.head_size),
         width_(call.simd.panel_width),
         capacity_(round_up(std::min(call.most_queries, forward_queries), width_)),
-        rows_(carver.take(capacity_ * n_)),
-        q_panels_(carver.take(capacity_ * n_)),
-        out_panels_(carver.take(capacity_ * n_)),
-        max_(carver.take(capacity_)),
-        sum_(carver.take(capacity_)),
-        k_(carver.take(key_tile * n_)),
-        v_(carver.take(key_tile * n_)),
-        scores_(carver.take(key_tile * width_)) {}
+        rows_(arena.take(capacity_ * n_)),
+        q_panels_(arena.take(capacity_ * n_)),
+        out_panels_(arena.take(capacity_ * n_)),
+        max_(arena.take(capacity_)),
+        sum_(arena.take(capacity_)),
+        k_(arena.take(key_tile * n_)),
+        v_(arena.take(key_tile * n_)),
+        scores_(arena.take(key_tile * width_)) {}
 
   void run(const AttentionSegment& segment, Span queries, int64_t head, const FloatRows& out,
            const Tensor& lse) {
@@ -148,26 +148,26 @@ class Forward {
 // gradients, so they need no atomic operation and add up in a fixed order.
 class Backward {
  public:
-  Backward(const AttentionCall& call, const AttentionBackwardCall& arguments, Carver& carver)
+  Backward(const AttentionCall& call, const AttentionBackwardCall& arguments, Arena& arena)
       : call_(call),
         arguments_(arguments),
         n_(call.head_size),
         width_(call.simd.panel_width),
         stride_(round_up(n_, width_)),
-        k_(carver.take(call.most_keys * n_)),
-        v_(carver.take(call.most_keys * n_)),
-        grad_k_(carver.take(call.most_keys * stride_)),
-        grad_v_(carver.take(call.most_keys * stride_)),
-        q_rows_(carver.take(backward_queries * stride_)),
-        grad_out_rows_(carver.take(backward_queries * stride_)),
-        q_panels_(carver.take(backward_queries * n_)),
-        grad_out_panels_(carver.take(backward_queries * n_)),
-        grad_q_panels_(carver.take(backward_queries * n_)),
-        lse_(carver.take(backward_queries)),
-        mean_(carver.take(backward_queries)),
-        p_(carver.take(key_tile * backward_queries)),
-        grad_scores_(carver.take(key_tile * backward_queries)),
-        buffer_(carver.take(n_)) {}
+        k_(arena.take(call.most_keys * n_)),
+        v_(arena.take(call.most_keys * n_)),
+        grad_k_(arena.take(call.most_keys * stride_)),
+        grad_v_(arena.take(call.most_keys * stride_)),
+        q_rows_(arena.take(backward_queries * stride_)),
+        grad_out_rows_(arena.take(backward_queries * stride_)),
+        q_panels_(arena.take(backward_queries * n_)),
+        grad_out_panels_(arena.take(backward_queries * n_)),
+        grad_q_panels_(arena.take(backward_queries * n_)),
+        lse_(arena.take(backward_queries)),
+        mean_(arena.take(backward_queries)),
+        p_(arena.take(key_tile * backward_queries)),
+        grad_scores_(arena.take(key_tile * backward_queries)),
+        buffer_(arena.take(n_)) {}
 
   void run(const AttentionSegment& segment, int64_t kv_head) {
     call_.pack(call_.k, segment.first_key, segment.keys, kv_head, k_, n_);
@@ -296,14 +296,14 @@ void flash_attention(const Tensor& q, const Tensor& k, const Tensor& v,
                           Span{first, std::min(forward_queries, segment.queries - first)});
     }
   }
-  Carver sizes;
+  Arena sizes;
   const Forward measured(call, sizes);
   call.device.launch(
       "flash_attention", std::ssize(blocks) * call.heads, {1, sizes.used()},
       [&](int64_t task, Scratch scratch) {
-        Carver carver(scratch[0]);
+        Arena arena(scratch[0]);
         const auto [segment, queries] = blocks[task / call.heads];
-        Forward(call, carver).run(*segment, queries, task % call.heads, out_rows, lse);
+        Forward(call, arena).run(*segment, queries, task % call.heads, out_rows, lse);
       });
   call.clear_idle_rows(out, lse);
 }
@@ -314,12 +314,12 @@ void flash_attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
                               Write write) {
   const AttentionCall call(q, k, v, options);
   const AttentionBackwardCall arguments(out, lse, grad_out, gradients, write);
-  Carver sizes;
+  Arena sizes;
   const Backward measured(call, arguments, sizes);
   call.device.launch("flash_attention_backward", std::ssize(call.segments) * call.kv_heads,
                      {1, sizes.used()}, [&](int64_t task, Scratch scratch) {
-                       Carver carver(scratch[0]);
-                       Backward(call, arguments, carver)
+                       Arena arena(scratch[0]);
+                       Backward(call, arguments, arena)
                            .run(call.segments[task / call.kv_heads], task % call.kv_heads);
                      });
   call.clear_idle_rows(gradients, write);

@@ -1,4 +1,4 @@
-#include "kernels/cpu/panel_product.h"
+#include "kernels/cpu/blas.h"
 
 #include <algorithm>
 

@@ -36,7 +36,7 @@ void sort_by_expert(const Tensor& choices, const Tensor& slots, const Tensor& so
 
 void permute(const Tensor& x, const Tensor& slots, const Tensor& permuted) {
   const FloatRows in(x), out(permuted);
-  launch_pieces("permute", x, 1, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans("permute", x, 1, [&](RowSpan row_span, Scratch scratch) {
     const float* values = in.read(row_span, scratch[0]);
     for (const int32_t slot : std::span(data<int32_t>(slots, row_span.row), slots.columns())) {
       if (in_range(slot, permuted.rows()))
@@ -51,7 +51,7 @@ void combine(std::string_view kernel, const Tensor& permuted, const Tensor& slot
              const WeightOf& weight_of, const Tensor& y) {
   const Routines& simd = CpuDevice::of(y).simd();
   const FloatRows in(permuted), out(y);
-  launch_pieces(kernel, y, 2, [&](RowSpan row_span, Scratch scratch) {
+  launch_spans(kernel, y, 2, [&](RowSpan row_span, Scratch scratch) {
     float* sum = out.destination(row_span, scratch[0]);
     bool started = false;
     for (int64_t j = 0; j < slots.columns(); ++j) {

@@ -133,8 +133,7 @@ class RowSpans {
 
 // Runs body(piece, scratch) over a tensor's shape, with `buffers` arrays that each hold a piece.
 template <class Body>
-void launch_pieces(std::string_view kernel, const Tensor& shape, int64_t buffers,
-                   const Body& body) {
+void launch_spans(std::string_view kernel, const Tensor& shape, int64_t buffers, const Body& body) {
   const RowSpans row_spans(shape.rows(), shape.columns());
   CpuDevice::of(shape).launch(
       kernel, row_spans.tasks(), {buffers, std::min(shape.columns(), RowSpans::longest)},

@@ -5,15 +5,9 @@
 namespace rankscope::kernels::cpu {
 
 ThreadPool::ThreadPool(int threads) {
-  try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
-  } catch (...) {
-    stop();
-    throw;
-  }
+  for (int i = 1; i < threads; ++i)
+    workers_.emplace_back(std::bind_front(&ThreadPool::serve, this));
 }
-
-ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::run(int64_t tasks, const Task& task) {
   if (tasks <= 1 || workers_.empty()) {
@@ -50,7 +44,7 @@ void ThreadPool::work() {
   unfinished_ -= finished;
 }
 
-void ThreadPool::serve() {
+void ThreadPool::serve(const std::stop_token& stop) {
   using Clock = std::chrono::steady_clock;
   while (true) {
     // The next kernel usually comes sooner than a sleeping thread could wake.
@@ -58,20 +52,10 @@ void ThreadPool::serve() {
     while (tickets_ == 0 && Clock::now() < deadline) std::this_thread::yield();
     if (tickets_ == 0) {
       std::unique_lock lock(mutex_);
-      wake_.wait(lock, [this] { return tickets_ > 0 || stopping_; });
-      if (stopping_) return;
+      if (!wake_.wait(lock, stop, [this] { return tickets_ > 0; })) return;
     }
     work();
   }
-}
-
-void ThreadPool::stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
 }
 
 }  // namespace rankscope::kernels::cpu

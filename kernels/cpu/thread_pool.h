@@ -18,9 +18,6 @@ class ThreadPool {
   using Task = std::function<void(int64_t index, int slot)>;
 
   explicit ThreadPool(int threads);
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
-  ~ThreadPool();
 
   [[nodiscard]] int threads() const { return static_cast<int>(workers_.size()) + 1; }
 
@@ -30,8 +27,7 @@ class ThreadPool {
  private:
   int64_t take_ticket();
   void work();
-  void serve();
-  void stop();
+  void serve(const std::stop_token& stop);
 
   // A thread reads these two only while it holds a ticket, so while run() cannot return.
   const Task* task_ = nullptr;
@@ -42,9 +38,8 @@ class ThreadPool {
   std::atomic<int> next_slot_ = 0;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
-  bool stopping_ = false;
-  std::vector<std::thread> workers_;
+  std::condition_variable_any wake_;
+  std::vector<std::jthread> workers_;  // last, so that they end before the rest
 };
 
 }  // namespace rankscope::kernels::cpu

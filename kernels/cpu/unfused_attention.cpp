@@ -12,18 +12,18 @@ constexpr int64_t workspace_floats = int64_t{1} << 29;
 // One key head of one segment, as plain matrix products around a softmax.
 class Unfused {
  public:
-  Unfused(const AttentionCall& call, bool backward, Carver& carver)
+  Unfused(const AttentionCall& call, bool backward, Arena& arena)
       : call_(call),
         n_(call.head_size),
-        q_(carver.take(call.most_queries * n_)),
-        k_(carver.take(call.most_keys * n_)),
-        v_(carver.take(call.most_keys * n_)),
-        rows_(carver.take(call.most_queries * n_)),
-        p_(carver.take(call.most_queries * call.most_keys)),
-        grad_scores_(carver.take(backward ? call.most_queries * call.most_keys : 0)),
-        grad_k_(carver.take(backward ? call.most_keys * n_ : 0)),
-        grad_v_(carver.take(backward ? call.most_keys * n_ : 0)),
-        buffer_(carver.take(n_)) {}
+        q_(arena.take(call.most_queries * n_)),
+        k_(arena.take(call.most_keys * n_)),
+        v_(arena.take(call.most_keys * n_)),
+        rows_(arena.take(call.most_queries * n_)),
+        p_(arena.take(call.most_queries * call.most_keys)),
+        grad_scores_(arena.take(backward ? call.most_queries * call.most_keys : 0)),
+        grad_k_(arena.take(backward ? call.most_keys * n_ : 0)),
+        grad_v_(arena.take(backward ? call.most_keys * n_ : 0)),
+        buffer_(arena.take(n_)) {}
 
   void forward(const AttentionSegment& segment, int64_t kv_head, const FloatRows& out,
                const Tensor& lse) {
@@ -105,13 +105,13 @@ class Unfused {
 template <class Body>
 void launch_heads(std::string_view kernel, const AttentionCall& call, bool backward,
                   const Body& body) {
-  Carver sizes;
+  Arena sizes;
   const Unfused measured(call, backward, sizes);
   const int64_t items = std::ssize(call.segments) * call.kv_heads;
   const int64_t tasks = std::min(items, std::max<int64_t>(1, workspace_floats / sizes.used()));
   call.device.launch(kernel, tasks, {1, sizes.used()}, [&](int64_t task, Scratch scratch) {
-    Carver carver(scratch[0]);
-    Unfused workspace(call, backward, carver);
+    Arena arena(scratch[0]);
+    Unfused workspace(call, backward, arena);
     for (int64_t item = task; item < items; item += tasks) {
       body(workspace, call.segments[item / call.kv_heads], item % call.kv_heads);
     }

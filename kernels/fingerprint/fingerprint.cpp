@@ -9,7 +9,6 @@
 #include "kernels/fingerprint/element.h"
 #include "kernels/fingerprint/keys.h"
 #include "kernels/fingerprint/row_kernels.h"
-#include "kernels/fingerprint/rows.h"
 #include "kernels/fingerprint/traversal.h"
 
 namespace rankscope::kernels {

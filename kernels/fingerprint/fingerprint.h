@@ -84,4 +84,13 @@ int64_t count_rows(const PlacedTensor& tensor);
 // Allocates nothing, takes no lock, and uses about 72 KiB of stack.
 Fingerprint fingerprint(const PlacedTensor& tensor, std::span<float> row_projections = {});
 
+// ---- So that threads can share one tensor ----
+
+// As `fingerprint`, of the local rows in `rows`. Writes only their part of `row_projections`.
+Fingerprint fingerprint_rows(const PlacedTensor& tensor, IndexRange rows,
+                             std::span<float> row_projections);
+
+// Adds the fingerprint of other rows of the same local tensor.
+void add_rows(Fingerprint& total, const Fingerprint& part);
+
 }  // namespace rankscope::kernels

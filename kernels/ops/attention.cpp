@@ -1,9 +1,10 @@
 #include "kernels/ops/attention.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "kernels/core/contract.h"
-#include "kernels/ops/cuda_geometry.h"
 #include "kernels/ops/cuda_plan.h"
 #include "kernels/ops/kernel_table.h"
 
@@ -62,11 +63,9 @@ AttentionProblem check_problem(Contract& call, const Tensor& q, const Tensor& k,
     claim("k", segment.first_key, segment.keys, free_key, k.rows());
   }
 
-  std::string reasons;
-  for (const auto& reason : attention_refusals(options.backend, problem, call.device().target())) {
-    reasons += (reasons.empty() ? "" : "; ") + reason;
-  }
-  call.require(reasons.empty(), "the {} back end refuses: {}", name_of(options.backend), reasons);
+  const auto reasons = attention_refusals(options.backend, problem, call.device().target());
+  call.require(reasons.empty(), "the {} back end refuses: {}", name_of(options.backend),
+               fmt::join(reasons, "; "));
   return problem;
 }
 
@@ -193,7 +192,7 @@ void attention_merge(const Tensor& step_out, const Tensor& step_lse, const Tenso
   call.require(lse.columns() > 0 && out.columns() % lse.columns() == 0,
                "out has {} columns, which is no multiple of lse's {} heads", out.columns(),
                lse.columns());
-  plan_heads(call, lse.size());
+  plan_launch(call, geometry::heads(call.operation(), lse.size()));
   call.kernels().attention_merge(step_out, step_lse, out, lse);
 }
 

@@ -28,7 +28,8 @@ void cross_entropy_local(const Tensor& logits, const Tensor& labels, VocabularyS
   Contract call("cross_entropy_local");
   check_shard(call, logits, labels, shard);
   check_statistics(call, max, sums, logits.rows());
-  plan_batched_rows(call, logits.rows(), logits.columns());
+  plan_launch(call,
+              geometry::rows(call.operation(), logits.rows(), logits.columns(), geometry::batch));
   call.kernels().cross_entropy_local(logits, labels, shard, max, sums);
 }
 
@@ -48,7 +49,7 @@ void cross_entropy_loss(const Tensor& max, const Tensor& sums, const Tensor& lab
   if (mask.defined()) call.vector("mask", mask, DType::f32, labels.size());
   call.vector("token_losses", token_losses, DType::f32, labels.size());
   call.vector("totals", totals, DType::f32, 2);
-  plan_single_block(call, call.operation());
+  plan_launch(call, geometry::single_block(call.operation()));
   call.kernels().cross_entropy_loss(max, sums, labels, mask, token_losses, totals);
 }
 

@@ -1,7 +1,5 @@
 #include "kernels/ops/cuda_plan.h"
 
-#include "kernels/ops/cuda_geometry.h"
-
 namespace rankscope::kernels {
 namespace {
 
@@ -10,20 +8,6 @@ bool planning(const Contract& call) { return call.device().planned_target().has_
 void show(const Contract& call, const LaunchPlan& plan) {
   if (!planning(call)) return;
   call.device().observer()->on_launch(plan, *call.device().planned_target(), /*planned=*/true);
-}
-
-void show_unless_empty(const Contract& call, const LaunchPlan& plan) {
-  if (plan.grid[0] > 0) show(call, plan);
-}
-
-int64_t product_tiles(int64_t rows, int64_t columns) {
-  return ceil_div(rows, 128) * ceil_div(columns, 128);
-}
-
-// cuBLAS chooses for itself. This is typical: two stages of a 128 x 32 slab of both factors.
-void show_product(const Contract& call, std::string_view kernel, int64_t tiles, DType dtype) {
-  const auto shared_bytes = static_cast<int64_t>(2 * 2 * 128 * 32 * size_of(dtype));
-  show_unless_empty(call, {kernel, {tiles, 1, 1}, {256, 1, 1}, shared_bytes});
 }
 
 void plan_flash(const Contract& call, const AttentionProblem& problem,
@@ -41,8 +25,8 @@ void plan_flash(const Contract& call, const AttentionProblem& problem,
       rows += own;
     }
     const bool halves = size_of(problem.dtype) == 2;
-    if (halves) show_unless_empty(call, geometry::flash(kernel, tiles * heads, tile));
-    show_unless_empty(call, geometry::attention_rows(by_rows, rows, heads, halves));
+    if (halves) plan_launch(call, geometry::flash(kernel, tiles * heads, tile));
+    plan_launch(call, geometry::attention_rows(by_rows, rows, heads, halves));
   };
   if (!backward) return plan_pass("flash_attention", "attention_rows", output);
   plan_pass("flash_attention_backward_queries", "attention_rows_backward_queries", queries);
@@ -52,63 +36,36 @@ void plan_flash(const Contract& call, const AttentionProblem& problem,
 // Each head repeats these launches, between products by cuBLAS.
 void plan_unfused(const Contract& call, std::span<const AttentionSegment> segments, bool backward) {
   for (const AttentionSegment& segment : segments) {
-    show_unless_empty(call, geometry::rows(backward ? "unfused_attention_softmax_backward"
-                                                    : "unfused_attention_softmax",
-                                           segment.queries, segment.keys));
+    plan_launch(call, geometry::rows(backward ? "unfused_attention_softmax_backward"
+                                              : "unfused_attention_softmax",
+                                     segment.queries, segment.keys));
   }
 }
 
 }  // namespace
 
+void plan_launch(const Contract& call, const LaunchPlan& plan) {
+  if (plan.grid[0] > 0) show(call, plan);
+}
+
 void plan_elementwise(const Contract& call, const Tensor& tensor) {
-  show_unless_empty(call, geometry::elementwise(call.operation(), tensor));
-}
-
-void plan_rows(const Contract& call, int64_t rows, int64_t columns) {
-  show_unless_empty(call, geometry::rows(call.operation(), rows, columns));
-}
-
-void plan_batched_rows(const Contract& call, int64_t rows, int64_t columns) {
-  show_unless_empty(call, geometry::rows(call.operation(), rows, columns, geometry::batch));
-}
-
-void plan_stretches(const Contract& call, const Tensor& tensor) {
-  show_unless_empty(call, geometry::stretches(call.operation(), tensor));
-}
-
-void plan_norm_backward(const Contract& call, int64_t rows, int64_t columns) {
-  const LaunchPlan plan = geometry::norm_backward(call.operation(), rows, columns);
-  show_unless_empty(call, plan);
-  plan_column_sums(call, plan.grid[0], columns);
-}
-
-void plan_narrow_rows(const Contract& call, int64_t rows, int64_t shared_floats) {
-  show_unless_empty(call, geometry::narrow_rows(call.operation(), rows, shared_floats));
+  plan_launch(call, geometry::elementwise(call.operation(), tensor));
 }
 
 void plan_column_sums(const Contract& call, int64_t rows, int64_t columns) {
-  show_unless_empty(call, geometry::column_sums(rows, columns));
+  plan_launch(call, geometry::column_sums(rows, columns));
   if (geometry::slabs(rows) > 1) plan_column_sums(call, geometry::slabs(rows), columns);
 }
 
-void plan_embedding_backward(const Contract& call, int64_t columns) {
-  show_unless_empty(call, geometry::embedding_backward(call.operation(), columns));
-}
-
-void plan_heads(const Contract& call, int64_t count) {
-  show_unless_empty(call, geometry::heads(call.operation(), count));
-}
-
-void plan_single_block(const Contract& call, std::string_view kernel) {
-  show(call, geometry::single_block(kernel));
-}
-
+// cuBLAS chooses for itself. This is typical: tiles of 128 x 128, with two stages of a 128 x 32
+// slab of both factors.
 void plan_products(const Contract& call, std::span<const Product> products) {
   int64_t tiles = 0;
   for (const Product& product : products) {
-    tiles += product_tiles(product.c.rows(), product.c.columns());
+    tiles += ceil_div(product.c.rows(), 128) * ceil_div(product.c.columns(), 128);
   }
-  if (tiles > 0) show_product(call, call.operation(), tiles, products.front().a.dtype());
+  const auto shared_bytes = static_cast<int64_t>(2 * 2 * 128 * 32 * size_of(products[0].a.dtype()));
+  plan_launch(call, {call.operation(), {tiles, 1, 1}, {256, 1, 1}, shared_bytes});
 }
 
 void plan_rope(const Contract& call, const Tensor& x, const Tensor& table,

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "kernels/core/contract.h"
-#include "kernels/core/launch.h"
+#include "kernels/ops/cuda_geometry.h"
 #include "kernels/ops/kernel_table.h"
 
 // The launches that the kernels would make on a CUDA target; cuda_geometry.h describes them. Each
@@ -12,16 +12,12 @@
 
 namespace rankscope::kernels {
 
+// An empty grid is no launch.
+void plan_launch(const Contract& call, const LaunchPlan& plan);
+
 void plan_elementwise(const Contract& call, const Tensor& tensor);
-void plan_rows(const Contract& call, int64_t rows, int64_t columns);
-void plan_batched_rows(const Contract& call, int64_t rows, int64_t columns);
-void plan_stretches(const Contract& call, const Tensor& tensor);
-void plan_norm_backward(const Contract& call, int64_t rows, int64_t columns);
-void plan_narrow_rows(const Contract& call, int64_t rows, int64_t shared_floats);
 void plan_column_sums(const Contract& call, int64_t rows, int64_t columns);
-void plan_embedding_backward(const Contract& call, int64_t columns);
-void plan_heads(const Contract& call, int64_t count);
-void plan_single_block(const Contract& call, std::string_view kernel);
+// Of at least one product.
 void plan_products(const Contract& call, std::span<const Product> products);
 void plan_rope(const Contract& call, const Tensor& x, const Tensor& table,
                const RopeLayout& layout);

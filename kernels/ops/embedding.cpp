@@ -22,7 +22,7 @@ void embedding_backward(const Tensor& grad_y, int64_t first_id, const Tensor& id
   call.vector("ids", ids, DType::i32, grad_y.rows());
   call.matrix("grad_table", grad_table, DType::f32, Contract::any, grad_y.columns());
   if (grad_y.size() == 0) return;
-  plan_embedding_backward(call, grad_y.columns());
+  plan_launch(call, geometry::embedding_backward(call.operation(), grad_y.columns()));
   call.kernels().embedding_backward(grad_y, first_id, ids, grad_table);
 }
 

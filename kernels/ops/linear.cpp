@@ -24,8 +24,8 @@ Product input_product(Contract& call, const Tensor& grad_y, const Tensor& weight
   return {.a = grad_y, .b = weight, .c = grad_x};
 }
 
-Product weight_product(Contract& call, const Tensor& x, const Tensor& grad_y,
-                       const Tensor& grad_weight) {
+Product weight_product(Contract& call, const Tensor& x, const Tensor& grad_weight,
+                       const Tensor& grad_y) {
   call.floats("x", x);
   call.floats("grad_y", grad_y, x.rows());
   call.matrix("grad_weight", grad_weight, DType::f32, grad_y.columns(), x.columns());
@@ -37,11 +37,10 @@ void multiply(const Contract& call, const Product& product, Write write) {
   call.kernels().multiply(call.operation(), product, write);
 }
 
-// Calls make_product(rows of input, weight, rows of other) for each expert, and runs the products.
-template <class MakeProduct>
-void multiply_groups(const Contract& call, const Tensor& input, const Tensor& other,
+// Calls make_product(call, rows of input, weight, rows of other) for each expert, and runs them.
+void multiply_groups(Contract& call, const Tensor& input, const Tensor& other,
                      std::span<const int64_t> counts, std::span<const Tensor> weights, Write write,
-                     MakeProduct make_product) {
+                     decltype(&forward_product) make_product) {
   call.require(counts.size() == weights.size(), "there are {} counts for {} experts", counts.size(),
                weights.size());
   std::vector<Product> products;
@@ -51,7 +50,7 @@ void multiply_groups(const Contract& call, const Tensor& input, const Tensor& ot
     call.require(count >= 0 && count <= input.rows() - first,
                  "expert {} has a count of {}, but {} of the {} rows are left", expert, count,
                  input.rows() - first, input.rows());
-    products.push_back(make_product(input.slice_rows(first, count), weights[expert],
+    products.push_back(make_product(call, input.slice_rows(first, count), weights[expert],
                                     other.slice_rows(first, count)));
     first += count;
   }
@@ -81,7 +80,7 @@ void linear_backward_input(const Tensor& grad_y, const Tensor& weight, const Ten
 void linear_backward_weight(const Tensor& x, const Tensor& grad_y, const Tensor& grad_weight,
                             const Tensor& grad_bias, Write write) {
   Contract call("linear_backward_weight");
-  const Product product = weight_product(call, x, grad_y, grad_weight);
+  const Product product = weight_product(call, x, grad_weight, grad_y);
   if (grad_bias.defined()) call.vector("grad_bias", grad_bias, DType::f32, grad_y.columns());
   multiply(call, product, write);
   if (!grad_bias.defined()) return;
@@ -94,10 +93,7 @@ void grouped_linear(const Tensor& x, std::span<const int64_t> counts,
   Contract call("grouped_linear");
   call.floats("x", x);
   call.floats("y", y, x.rows());
-  multiply_groups(call, x, y, counts, weights, Write::overwrite,
-                  [&](const Tensor& in, const Tensor& weight, const Tensor& out) {
-                    return forward_product(call, in, weight, out);
-                  });
+  multiply_groups(call, x, y, counts, weights, Write::overwrite, forward_product);
 }
 
 void grouped_linear_backward_input(const Tensor& grad_y, std::span<const int64_t> counts,
@@ -105,10 +101,7 @@ void grouped_linear_backward_input(const Tensor& grad_y, std::span<const int64_t
   Contract call("grouped_linear_backward_input");
   call.floats("grad_y", grad_y);
   call.floats("grad_x", grad_x, grad_y.rows());
-  multiply_groups(call, grad_y, grad_x, counts, weights, Write::overwrite,
-                  [&](const Tensor& in, const Tensor& weight, const Tensor& out) {
-                    return input_product(call, in, weight, out);
-                  });
+  multiply_groups(call, grad_y, grad_x, counts, weights, Write::overwrite, input_product);
 }
 
 void grouped_linear_backward_weight(const Tensor& x, const Tensor& grad_y,
@@ -117,10 +110,7 @@ void grouped_linear_backward_weight(const Tensor& x, const Tensor& grad_y,
   Contract call("grouped_linear_backward_weight");
   call.floats("x", x);
   call.floats("grad_y", grad_y, x.rows());
-  multiply_groups(call, x, grad_y, counts, grad_weights, write,
-                  [&](const Tensor& in, const Tensor& grad_weight, const Tensor& grad_out) {
-                    return weight_product(call, in, grad_out, grad_weight);
-                  });
+  multiply_groups(call, x, grad_y, counts, grad_weights, write, weight_product);
 }
 
 }  // namespace rankscope::kernels

@@ -47,7 +47,7 @@ void route(const Tensor& logits, RouterOrder order, const Tensor& real_tokens,
   if (routing.statistics.defined()) {
     call.vector("statistics", routing.statistics, DType::f32, 2 * experts);
   }
-  plan_narrow_rows(call, tokens, 2 * experts);
+  plan_launch(call, geometry::narrow_rows(call.operation(), tokens, 2 * experts));
   if (routing.statistics.defined()) plan_column_sums(call, tokens, 2 * experts);
   call.kernels().route(logits, order, real_tokens, forced_choices, routing);
 }
@@ -57,7 +57,7 @@ void auxiliary_loss(const Tensor& statistics, const AuxiliaryLoss& auxiliary, co
   call.vector("counts", auxiliary.counts, DType::f32);
   call.vector("statistics", statistics, DType::f32, 2 * auxiliary.counts.size());
   call.vector("loss", loss, DType::f32, 1);
-  plan_single_block(call, call.operation());
+  plan_launch(call, geometry::single_block(call.operation()));
   call.kernels().auxiliary_loss(statistics, auxiliary, loss);
 }
 
@@ -71,7 +71,7 @@ void route_backward(const Tensor& logits, RouterOrder order, const Tensor& choic
     call.vector("counts", auxiliary.counts, DType::f32, logits.columns());
   }
   call.floats_like("grad_logits", grad_logits, logits);
-  plan_narrow_rows(call, logits.rows(), 2 * logits.columns());
+  plan_launch(call, geometry::narrow_rows(call.operation(), logits.rows(), 2 * logits.columns()));
   call.kernels().route_backward(logits, order, choices, grad_weights, auxiliary, grad_logits);
 }
 
@@ -84,7 +84,7 @@ void sort_by_expert(const Tensor& choices, const Tensor& slots, const Tensor& so
   call.matrix("slots", slots, DType::i32, choices.rows(), choices.columns());
   call.vector("sources", sources, DType::i32, choices.size());
   call.vector("counts", counts, DType::i32);
-  plan_rows(call, counts.size(), choices.size());
+  plan_launch(call, geometry::rows(call.operation(), counts.size(), choices.size()));
   call.kernels().sort_by_expert(choices, slots, sources, counts);
 }
 
@@ -119,7 +119,7 @@ void unpermute_backward(const Tensor& permuted, const Tensor& slots, const Tenso
   check_weights(call, slots, choices, weights);
   call.floats_like("grad_permuted", grad_permuted, permuted);
   call.matrix("grad_weights", grad_weights, DType::f32, weights.rows(), weights.columns());
-  plan_rows(call, grad_y.rows(), grad_y.columns());
+  plan_launch(call, geometry::rows(call.operation(), grad_y.rows(), grad_y.columns()));
   call.kernels().unpermute_backward(permuted, slots, choices, weights, grad_y, grad_permuted,
                                     grad_weights);
 }

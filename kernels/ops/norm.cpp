@@ -22,7 +22,8 @@ void rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const Tensor
   Contract call("rms_norm");
   check_inputs(call, x, weight);
   call.floats_like("y", y, x);
-  plan_batched_rows(call, x.size() / weight.size(), weight.size());
+  plan_launch(call, geometry::rows(call.operation(), x.size() / weight.size(), weight.size(),
+                                   geometry::batch));
   call.kernels().rms_norm(x, weight, epsilon, y);
 }
 
@@ -33,7 +34,10 @@ void rms_norm_backward(const Tensor& x, const Tensor& weight, float epsilon, con
   call.floats_like("grad_y", grad_y, x);
   call.floats_like("grad_x", grad_x, x);
   call.vector("grad_weight", grad_weight, DType::f32, weight.size());
-  plan_norm_backward(call, x.size() / weight.size(), weight.size());
+  const int64_t n = weight.size();
+  const LaunchPlan plan = geometry::norm_backward(call.operation(), x.size() / n, n);
+  plan_launch(call, plan);
+  plan_column_sums(call, plan.grid[0], n);
   call.kernels().rms_norm_backward(x, weight, epsilon, grad_y, grad_x, grad_weight, write);
 }
 

@@ -41,8 +41,8 @@ void sum_of_squares(const Tensor& x, const Tensor& total, Write write) {
   Contract call("sum_of_squares");
   call.floats("x", x);
   call.vector("total", total, DType::f64, 1);
-  plan_stretches(call, x);
-  plan_single_block(call, "sum_of_squares_total");
+  plan_launch(call, geometry::stretches(call.operation(), x));
+  plan_launch(call, geometry::single_block("sum_of_squares_total"));
   call.kernels().sum_of_squares(x, total, write);
 }
 

@@ -39,4 +39,12 @@ struct AdamW {
 Matrix adamw_update(const AdamW& adamw, int64_t step, const Matrix& grad, const Matrix& weight,
                     Matrix& first_moment, Matrix& second_moment);
 
+// `logits` has a column for each id of the real vocabulary, and `mask` one for each token. A
+// negative label is ignored; the others are in the vocabulary. Returns the tokens' masked losses.
+Matrix cross_entropy(const Matrix& logits, std::span<const int32_t> labels, const Matrix& mask);
+
+// The gradient of their sum.
+Matrix cross_entropy_backward(const Matrix& logits, std::span<const int32_t> labels,
+                              const Matrix& mask);
+
 }  // namespace rankscope::kernels::reference

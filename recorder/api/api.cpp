@@ -15,7 +15,7 @@
 #include "rankscope/rankscope.h"
 #include "recorder/api/recording.h"
 #include "recorder/api/tensors.h"
-#include "recorder/storage/earlier_attempts.h"
+#include "recorder/storage/settings.h"
 
 struct RankscopeRecorder final : rankscope::recorder::Recording {
   using Recording::Recording;
@@ -80,21 +80,15 @@ void close_at_exit(RankscopeRecorder* recorder) {
 }
 
 // A null `where` lies outside any step.
-class Where {
- public:
-  explicit Where(const RankscopeWhere* where) : given_(where == nullptr ? &outside_steps : where) {}
-  explicit operator bool() const { return static_cast<bool>(given_); }
-  const RankscopeWhere& operator*() const { return *given_; }
-
- private:
-  Given<RankscopeWhere> given_;
-};
+Given<RankscopeWhere> given_place(const RankscopeWhere* where) {
+  return Given(where == nullptr ? &outside_steps : where);
+}
 
 // Runs `work(where)`, if there is a recorder and the argument can be read.
 template <typename Work>
 void with_arguments(Recording* recording, const RankscopeWhere* where, const Work& work) {
   if (!is_active(recording)) return;
-  if (const Where place(where); place) [[likely]] {
+  if (const auto place = given_place(where); place) [[likely]] {
     work(*place);
   } else {
     recording->refuse("a RankscopeWhere lacks its struct_size");
@@ -181,11 +175,8 @@ int32_t rankscope_open(const RankscopeOptions* options, RankscopeRecorder** reco
   return status_of([&] {
     if (recorder != nullptr) *recorder = nullptr;
     const Given given(options);
-    if (recorder == nullptr || !given) {
-      throw Failure(
-          RANKSCOPE_ERROR_ARGUMENT,
-          "rankscope_open needs options with their struct_size, and a place for the result");
-    }
+    require(recorder != nullptr && given,
+            "rankscope_open needs options with their struct_size, and a place for the result");
     Settings settings(*given);
     settings.claim_folder();
     if (settings.max_bytes != 0) settings.fit_into_share(shrink_earlier_attempts(settings));
@@ -299,7 +290,7 @@ void rankscope_decision(RankscopeRecorder* recorder, const RankscopeWhere* where
 }
 
 int32_t rankscope_wants_tensors(RankscopeRecorder* recorder, const RankscopeWhere* where) {
-  const Where place(where);
+  const auto place = given_place(where);
   const bool wanted = is_active(recorder) && place && selects_tensors(*recorder, *place);
   return wanted ? recorder->settings().level : 0;
 }

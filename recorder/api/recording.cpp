@@ -9,7 +9,7 @@ namespace rankscope::recorder {
 namespace {
 
 // How long the drain may go without freeing anything before a waiting thread gives up.
-constexpr uint64_t patience_ns = 5'000'000'000;
+constexpr uint64_t stall_timeout_ns = 5'000'000'000;
 constexpr std::chrono::microseconds wait_step{100};
 
 }  // namespace
@@ -77,7 +77,7 @@ bool Recording::admit(ThreadRing* ring, Priority priority) {
   }
   if (priority == Priority::essential) return true;
   if (state == ThreadState::presumed_dead) {
-    rings_.retract_last_words();
+    rings_.retract_final_records();
     ring->state.store(ThreadState::idle);
   }
   if (stopped()) ring->count_lost(enums::loss_cause_write_failed);
@@ -99,13 +99,13 @@ bool Recording::find_room(ThreadRing& ring, Priority priority, size_t size) {
 bool Recording::wait_for_room(ThreadRing& ring, Priority priority, size_t size) {
   const int saved_errno = errno;
   uint64_t tail = ring.tail();
-  uint64_t deadline_ns = now_ns() + patience_ns;
+  uint64_t deadline_ns = now_ns() + stall_timeout_ns;
   while (ring.window(priority).size() < size && !stopped() && tail != ring.stalled_tail) {
     drain_->wake();
     std::this_thread::sleep_for(wait_step);
     if (ring.tail() != tail) {
       tail = ring.tail();
-      deadline_ns = now_ns() + patience_ns;
+      deadline_ns = now_ns() + stall_timeout_ns;
     } else if (now_ns() > deadline_ns) {
       ring.stalled_tail = tail;
     }

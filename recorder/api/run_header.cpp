@@ -99,24 +99,18 @@ void RunHeader::check_room(size_t more) const {
   }
   for (const auto& entry : groups_) more += entry.second.size();
   for (const auto& entry : omissions_) more += entry.second.size();
-  if (more > max_described_bytes) {
-    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "the run header would grow past 15 MiB");
-  }
+  require(more <= max_described_bytes, "the run header would grow past 15 MiB");
 }
 
 void RunHeader::describe(int32_t section, GivenArray<RankscopeAttribute> attributes) {
   const auto index = static_cast<size_t>(section);
-  if (index >= sections_.size()) {
-    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "section " + std::to_string(section) + " is unknown");
-  }
+  require(index < sections_.size(), "section " + std::to_string(section) + " is unknown");
   Entries added;
   size_t bytes = 0;
   for (size_t i = 0; i < attributes.size(); ++i) {
     const RankscopeAttribute attribute = attributes[i];
-    if (Encoder::view(attribute.key).empty()) {
-      throw Failure(RANKSCOPE_ERROR_ARGUMENT,
-                    "attribute " + std::to_string(i) + " has no key, or no struct_size");
-    }
+    require(!Encoder::view(attribute.key).empty(),
+            "attribute " + std::to_string(i) + " has no key, or no struct_size");
     added.emplace_back(attribute.key, encode_attribute(section_fields[index], attribute));
     bytes += added.back().second.size();
   }
@@ -126,9 +120,8 @@ void RunHeader::describe(int32_t section, GivenArray<RankscopeAttribute> attribu
 
 void RunHeader::declare_group(const char* name, std::span<const int32_t> ranks) {
   const std::string key(Encoder::view(name));
-  if (key.empty() || key.find(',') != std::string::npos) {
-    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "a group needs a name without commas: \"" + key + '"');
-  }
+  require(!key.empty() && key.find(',') == std::string::npos,
+          "a group needs a name without commas: \"" + key + '"');
   for (const int32_t rank : ranks) {
     if (static_cast<uint32_t>(rank) < settings_.world_size) continue;
     throw Failure(RANKSCOPE_ERROR_ARGUMENT, "group " + key + " has rank " + std::to_string(rank) +
@@ -148,8 +141,7 @@ void RunHeader::declare_group(const char* name, std::span<const int32_t> ranks) 
 }
 
 void RunHeader::omit(const char* what, const char* why) {
-  if (Encoder::view(what).empty())
-    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "an omission needs to say what is left out");
+  require(!Encoder::view(what).empty(), "an omission needs to say what is left out");
   trace::Bytes encoded = trace::encode_to_bytes([&](Encoder& out) {
     out.nested(f::omissions, [&] {
       out.text(field::omission::what, what);

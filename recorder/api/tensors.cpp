@@ -49,7 +49,6 @@ class Described {
   }
   Described(const Described&) = delete;
   Described& operator=(const Described&) = delete;
-  ~Described() = default;
 
   [[nodiscard]] const char* error() const { return error_; }
   [[nodiscard]] const kernels::PlacedTensor& placed() const { return placed_; }

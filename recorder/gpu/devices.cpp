@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 // How long a close waits for a GPU that finishes nothing.
-constexpr auto patience = 10s;
+constexpr auto stall_timeout = 10s;
 // Far more than a host runs ahead of its GPU.
 constexpr size_t most_pending = 1 << 16;
 
@@ -85,7 +85,7 @@ void Devices::run() {
   DeviceResult result;
   std::unique_lock lock(mutex_);
   for (auto progress = Clock::now();
-       !finishing_ || (!queue_.empty() && Clock::now() < progress + patience);) {
+       !finishing_ || (!queue_.empty() && Clock::now() < progress + stall_timeout);) {
     if (queue_.empty()) {
       changed_.wait(lock);
       progress = Clock::now();

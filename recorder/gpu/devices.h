@@ -26,8 +26,6 @@ class Devices {
   using Deliver = std::function<void(const Pending&, const DeviceResult&)>;
 
   explicit Devices(Deliver deliver) : deliver_(std::move(deliver)) {}
-  Devices(const Devices&) = delete;
-  Devices& operator=(const Devices&) = delete;
   ~Devices() { finish(); }
 
   // Warns and goes on without, if that cannot be done.

@@ -1,6 +1,7 @@
 #include "recorder/launch/environment.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 
 #include <array>
@@ -102,9 +103,7 @@ std::string random_run_id() {
 std::string as_exports(const Environment& environment) {
   std::string text;
   for (const auto& [name, value] : environment) {
-    text += "export " + name + "='";
-    for (const char c : value) text += c == '\'' ? "'\\''" : std::string(1, c);
-    text += "'\n";
+    text += fmt::format("export {}='{}'\n", name, absl::StrReplaceAll(value, {{"'", "'\\''"}}));
   }
   return text;
 }

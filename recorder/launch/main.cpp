@@ -14,7 +14,6 @@
 #include "formats/trace/folder.h"
 #include "recorder/launch/environment.h"
 #include "recorder/launch/job.h"
-#include "recorder/launch/reach.h"
 
 namespace rankscope::launch {
 namespace {

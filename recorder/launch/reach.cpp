@@ -1,4 +1,4 @@
-#include "recorder/launch/reach.h"
+#include "recorder/launch/job.h"
 
 #include <fmt/format.h>
 

@@ -38,8 +38,6 @@ class SignalStack {
     const stack_t stack{.ss_sp = memory_.data(), .ss_flags = 0, .ss_size = memory_.size()};
     sigaltstack(&stack, nullptr);
   }
-  SignalStack(const SignalStack&) = delete;
-  SignalStack& operator=(const SignalStack&) = delete;
   ~SignalStack() {
     stack_t stack{};
     if (sigaltstack(nullptr, &stack) != 0 || stack.ss_sp != memory_.data()) return;
@@ -110,9 +108,7 @@ Enrolment::Enrolment(RingSet& rings) : rings_(rings) {
 
   const std::scoped_lock lock(enrolment_mutex);
   const auto slot = std::ranges::find_if(enrolled, [](auto& each) { return each == nullptr; });
-  if (slot == enrolled.end()) {
-    throw Failure(RANKSCOPE_ERROR_ARGUMENT, "this process already has 64 open recorders");
-  }
+  require(slot != enrolled.end(), "this process already has 64 open recorders");
   serial_ = ++last_serial;
   enrolled_pid = getpid();
   slot->store(&rings);

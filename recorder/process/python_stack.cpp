@@ -1,4 +1,4 @@
-#include "recorder/process/python_stack.h"
+#include "recorder/process/signals.h"
 
 #include <unistd.h>
 

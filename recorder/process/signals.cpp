@@ -12,7 +12,6 @@
 #include <utility>
 
 #include "recorder/process/process.h"
-#include "recorder/process/python_stack.h"
 #include "recorder/storage/records.h"
 
 namespace rankscope::recorder {
@@ -122,7 +121,7 @@ void write_death(RingSet& rings, int signal, const siginfo_t* info,
   ThreadRing* own = rings.find(thread_id());
   const ThreadRing* placed = own != nullptr ? own : busiest_ring(rings);
   const RankscopeWhere where = placed != nullptr ? placed->place.get() : outside_steps;
-  rings.write_last_words([&](Encoder& out) {
+  rings.write_final_record([&](Encoder& out) {
     put_envelope(out, {.where = &where, .anomalies = enums::anomaly_death});
     out.nested(field::record::death, [&] {
       out.number(field::death::signal, static_cast<uint32_t>(signal));
@@ -160,7 +159,7 @@ void record_death(int signal, const siginfo_t* info) {
 }
 
 void retract_death() {
-  for_each_catcher([](RingSet& rings) { rings.retract_last_words(); });
+  for_each_catcher([](RingSet& rings) { rings.retract_final_records(); });
 }
 
 bool rescue_ring(const void* address) {

@@ -1,6 +1,8 @@
 // Records deaths by signal, and survives a SIGBUS from a ring file.
 #pragma once
 
+#include "formats/trace/wire.h"
+
 namespace rankscope::recorder {
 
 // SIGBUS is always handled, and the other fatal signals if `catch_all`. Calls must not overlap.
@@ -12,5 +14,9 @@ void guard_rings();
 
 // Restores the earlier handlers, except where the job has since put one of its own on top.
 void remove_signal_handlers();
+
+// Adds the last traceback that faulthandler wrote to the file to a Death, innermost frame first.
+// Does nothing for descriptor 0. Safe in a signal handler.
+void put_python_frames(trace::Encoder& out, int descriptor);
 
 }  // namespace rankscope::recorder

@@ -24,6 +24,10 @@ class Failure : public std::runtime_error {
   int32_t status_;
 };
 
+inline void require(bool condition, const std::string& message) {
+  if (!condition) throw Failure(RANKSCOPE_ERROR_ARGUMENT, message);
+}
+
 // Fields that the caller's version lacks are zero.
 template <typename Struct>
 Struct widen(const void* given, size_t size) {
@@ -46,7 +50,6 @@ class Given {
   }
   Given(const Given&) = delete;
   Given& operator=(const Given&) = delete;
-  ~Given() = default;
 
   explicit operator bool() const { return value_ != nullptr; }
   const Struct& operator*() const { return *value_; }

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <string_view>
 
+#include "formats/base/descriptor.h"
+
 namespace rankscope::recorder {
 namespace {
 
@@ -20,13 +22,11 @@ constexpr double most_rate_change = 1e-3;
 
 // Then the kernel has found the counter steady, and the same on all cores.
 bool kernel_uses_the_counter() {
-  const int file = open("/sys/devices/system/clocksource/clocksource0/current_clocksource",
-                        O_RDONLY | O_CLOEXEC);
-  if (file < 0) return false;
+  const Descriptor file(open("/sys/devices/system/clocksource/clocksource0/current_clocksource",
+                             O_RDONLY | O_CLOEXEC));
   std::array<char, 8> name{};
-  const ssize_t size = read(file, name.data(), name.size() - 1);
-  close(file);
-  return size > 0 && std::string_view(name.data()) == "tsc\n";
+  return read(file.get(), name.data(), name.size() - 1) > 0 &&
+         std::string_view(name.data()) == "tsc\n";
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ void Drain::flush() {
 void Drain::close(trace::Bytes header, int32_t exit_code, bool interrupted) {
   stop_thread();
   print_invalid();
-  rings_.retract_last_words();
+  rings_.retract_final_records();
   const Envelope envelope;
   const auto encode = [&](Encoder& out) {
     put_envelope(out, envelope);
@@ -143,7 +143,7 @@ void Drain::close(trace::Bytes header, int32_t exit_code, bool interrupted) {
   if (complete) {
     rings_.for_each([](const Ring& ring) { ring.remove_file(); });
   } else {
-    rings_.write_last_words(encode);
+    rings_.write_final_record(encode);
   }
   if (rings_.stopped()) throw_failure();
 }

@@ -22,8 +22,6 @@ class Drain {
  public:
   // Opens the first segment. Throws std::system_error.
   Drain(const Settings& settings, RingSet& rings, trace::Bytes header);
-  Drain(const Drain&) = delete;
-  Drain& operator=(const Drain&) = delete;
   ~Drain();
 
   void write_header(trace::Bytes header);

@@ -1,4 +1,4 @@
-#include "recorder/storage/earlier_attempts.h"
+#include "recorder/storage/settings.h"
 
 #include <sys/file.h>
 
@@ -84,8 +84,7 @@ bool heart_beats(const fs::path& ring) {
 
 // An earlier attempt may still run, as training does when an evaluation starts beside it.
 bool is_running(const Earlier& process) {
-  const fs::path name = process.identity.file_prefix() + "stream" +
-                        std::to_string(trace::process_stream) + std::string(trace::ring_extension);
+  const fs::path name = process.identity.ring_name(trace::process_stream);
   const auto ring = std::ranges::find(process.files.rings, name, &fs::path::filename);
   if (ring == process.files.rings.end()) return false;
   try {

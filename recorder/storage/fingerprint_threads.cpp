@@ -6,7 +6,7 @@
 #include <atomic>
 #include <bit>
 
-#include "kernels/fingerprint/rows.h"
+#include "kernels/fingerprint/fingerprint.h"
 
 namespace rankscope::recorder {
 namespace {

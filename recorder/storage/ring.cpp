@@ -8,7 +8,6 @@
 #include <system_error>
 
 #include "formats/trace/file.h"
-#include "formats/trace/folder.h"
 
 namespace rankscope::recorder {
 namespace {
@@ -37,8 +36,7 @@ Mapping::~Mapping() { munmap(data_, size_); }
 
 Ring::Ring(const std::filesystem::path& folder, const trace::ProcessIdentity& identity,
            uint32_t stream, uint64_t bytes)
-    : path_(folder / (identity.file_prefix() + "stream" + std::to_string(stream) +
-                      std::string(trace::ring_extension))),
+    : path_(folder / identity.ring_name(stream)),
       stream_(stream),
       capacity_(capacity_for(bytes)),
       headroom_(std::min(capacity_ / 8, max_headroom_bytes)),

@@ -18,8 +18,8 @@ RingSet::RingSet(const Settings& settings)
       process_ring_(settings.folder, settings.identity, trace::process_stream, process_ring_bytes) {
   if (settings.max_bytes == 0) return;
   // Not the descriptor that was mapped: a forked child's mapping would keep that one's lock.
-  life_sign_ = trace::File::open(process_ring_.path());
-  flock(life_sign_->descriptor(), LOCK_SH | LOCK_NB);
+  liveness_lock_ = trace::File::open(process_ring_.path());
+  flock(liveness_lock_->descriptor(), LOCK_SH | LOCK_NB);
 }
 
 // Retention needs the rest of a size limit for the first steps, an alarm, and the last segment.

@@ -111,14 +111,14 @@ class RingSet {
   }
   // Adds a record to the process ring, if it fits. Safe in a signal handler.
   template <typename Encode>
-  void write_last_words(const Encode& encode) {
+  void write_final_record(const Encode& encode) {
     with_process_ring([&](Ring& ring) {
       Encoder out(ring.window(Priority::essential));
       encode(out);
       if (!out.overflowed()) ring.commit(out.size());
     });
   }
-  void retract_last_words() {
+  void retract_final_records() {
     with_process_ring([](Ring& ring) { ring.retract(); });
   }
 
@@ -136,7 +136,7 @@ class RingSet {
   // The child of a fork shares the parent's files, and must leave them alone.
   void disown() {
     disowned_ = true;
-    life_sign_.reset();
+    liveness_lock_.reset();
   }
   [[nodiscard]] bool disowned() const { return disowned_; }
 
@@ -154,7 +154,7 @@ class RingSet {
   std::array<std::unique_ptr<ThreadRing>, max_threads> threads_;
   Ring process_ring_;
   // Holds a lock on the process ring, which tells later attempts that this process still runs.
-  std::optional<trace::File> life_sign_;
+  std::optional<trace::File> liveness_lock_;
   size_t most_threads_ = count_rings_that_fit();
 };
 

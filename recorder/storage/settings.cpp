@@ -24,10 +24,6 @@ constexpr uint64_t default_ring_bytes = uint64_t{8} << 20;
 constexpr uint64_t default_capture_bytes = uint64_t{64} << 20;
 constexpr size_t max_run_id_bytes = 1024;
 
-void require(bool condition, const std::string& message) {
-  if (!condition) throw Failure(RANKSCOPE_ERROR_ARGUMENT, message);
-}
-
 // As the header will hold it, so that ranks can compare it with each other's.
 std::string stored_run_id(const char* given) {
   std::string id(Encoder::view(given));

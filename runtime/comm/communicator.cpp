@@ -49,22 +49,16 @@ Scope Communicator::begin(const CollectiveCall& call) {
 }
 
 std::string Communicator::describe(const Transfer& transfer) const {
-  const char* group = name_of(transfer.group);
-  switch (transfer.kind) {
-    case TransferKind::all_reduce:
-      return fmt::format("an all-reduce over {}", group);
-    case TransferKind::all_gather:
-      return fmt::format("an all-gather over {}", group);
-    case TransferKind::reduce_scatter:
-      return fmt::format("a reduce-scatter over {}", group);
-    case TransferKind::all_to_all:
-      return fmt::format("an all-to-all over {}", group);
-    case TransferKind::send:
-      return fmt::format("a send to rank {}", members(transfer.group).at(transfer.peer));
-    case TransferKind::receive:
-      return fmt::format("a receive from rank {}", members(transfer.group).at(transfer.peer));
+  if (transfer.peer >= 0) {
+    return fmt::format("{} rank {}",
+                       transfer.kind == TransferKind::send ? "a send to" : "a receive from",
+                       members(transfer.group).at(transfer.peer));
   }
-  return {};
+  // In the order of TransferKind, which counts from 1.
+  constexpr std::array names = {"an all-reduce", "an all-gather", "a reduce-scatter",
+                                "an all-to-all"};
+  return fmt::format("{} over {}", names.at(static_cast<size_t>(transfer.kind) - 1),
+                     name_of(transfer.group));
 }
 
 std::vector<Scope> Communicator::run(std::span<const CollectiveCall> calls) {

@@ -1,4 +1,3 @@
-#include "runtime/comm/mpi_transport.h"
 
 #include <mpi.h>
 
@@ -9,26 +8,19 @@
 #include <vector>
 
 #include "formats/base/floats.h"
-#include "runtime/comm/waiting.h"
+#include "runtime/comm/transport.h"
 
 namespace rankscope::runtime {
 namespace {
 
 using kernels::DType;
 
-// MPI has no 16-bit floats. Like NCCL, these round after each addition.
-void sum_bf16(void* from, void* into, int* count, MPI_Datatype*) {
+// MPI has no 16-bit floats. Like NCCL, this rounds after each addition.
+template <float Widen(uint16_t), uint16_t Narrow(float)>
+void sum_halves(void* from, void* into, int* count, MPI_Datatype*) {
   const auto* terms = static_cast<const uint16_t*>(from);
   auto* sums = static_cast<uint16_t*>(into);
-  for (int i = 0; i < *count; ++i) sums[i] = to_bf16(from_bf16(terms[i]) + from_bf16(sums[i]));
-}
-
-void sum_f16(void* from, void* into, int* count, MPI_Datatype*) {
-  const auto* terms = static_cast<const _Float16*>(from);
-  auto* sums = static_cast<_Float16*>(into);
-  for (int i = 0; i < *count; ++i) {
-    sums[i] = static_cast<_Float16>(static_cast<float>(terms[i]) + static_cast<float>(sums[i]));
-  }
+  for (int i = 0; i < *count; ++i) sums[i] = Narrow(Widen(terms[i]) + Widen(sums[i]));
 }
 
 MPI_Datatype datatype_of(DType dtype) {
@@ -90,8 +82,8 @@ class MpiTransport final : public Transport {
       MPI_Comm_split(MPI_COMM_WORLD, layout.members(group, rank).front(), rank, &comms_[index]);
       MPI_Comm_set_errhandler(comms_[index], MPI_ERRORS_RETURN);
     }
-    MPI_Op_create(sum_bf16, 1, &sum_bf16_);
-    MPI_Op_create(sum_f16, 1, &sum_f16_);
+    MPI_Op_create(sum_halves<from_bf16, to_bf16>, 1, &sum_bf16_);
+    MPI_Op_create(sum_halves<from_f16, to_f16>, 1, &sum_f16_);
   }
   MpiTransport(const MpiTransport&) = delete;
   MpiTransport& operator=(const MpiTransport&) = delete;

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -55,5 +58,13 @@ class Transport {
   // What moves the bytes, such as "NCCL 2.28.3".
   [[nodiscard]] virtual std::string library() const = 0;
 };
+
+// Polls until that gives a result, the time is up, or another rank has failed a moment ago.
+TransferResult wait_for_transfers(const Transport& transport, double timeout_seconds,
+                                  const std::function<std::optional<TransferResult>()>& poll);
+
+// Collective over all ranks. `peer_has_failed` is polled while a transfer waits.
+std::unique_ptr<Transport> make_mpi_transport(const Layout& layout, int rank,
+                                              std::function<bool()> peer_has_failed);
 
 }  // namespace rankscope::runtime

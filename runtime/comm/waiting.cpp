@@ -1,4 +1,4 @@
-#include "runtime/comm/waiting.h"
+#include "runtime/comm/transport.h"
 
 #include <sched.h>
 

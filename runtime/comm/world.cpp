@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "formats/base/input_error.h"
-#include "runtime/comm/mpi_transport.h"
+#include "runtime/comm/transport.h"
 #include "runtime/messages.h"
 
 namespace rankscope::runtime {

@@ -1,4 +1,5 @@
-// The processes of one job: how they meet, agree before training, and end together when one fails.
+// The processes of one job: how they connect, agree before training, and end together when one
+// fails.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +22,6 @@ class World {
 
   // Joins the launcher's ranks. Without a launcher the world is this process, and MPI is not used.
   World();
-  World(const World&) = delete;
-  World& operator=(const World&) = delete;
   // Waits for all ranks.
   ~World();
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "kernels/cuda/error.h"
-#include "runtime/comm/waiting.h"
+#include "runtime/comm/transport.h"
 #include "runtime/cuda/transports.h"
 
 namespace rankscope::runtime {
@@ -68,8 +68,6 @@ class NcclTransport final : public Transport {
     for (const Group group : {Group::cp, Group::pp, Group::ep, Group::world})
       connect_pairs(group, layout.members(group, rank), rank, device);
   }
-  NcclTransport(const NcclTransport&) = delete;
-  NcclTransport& operator=(const NcclTransport&) = delete;
   ~NcclTransport() override {
     for (const auto& [members, comm] : owned_) ncclCommDestroy(comm);
   }

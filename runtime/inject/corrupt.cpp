@@ -7,6 +7,7 @@
 #include <limits>
 #include <vector>
 
+#include "formats/base/floats.h"
 #include "kernels/core/device.h"
 #include "kernels/ops/elementwise.h"
 
@@ -16,10 +17,6 @@ namespace {
 using kernels::Tensor;
 
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
-
-std::vector<int64_t> global_indices(const AxisRef& axis) {
-  return axis ? axis->global_indices() : std::vector<int64_t>{0};
-}
 
 // The local indices that are not padding, starting from the middle one.
 std::vector<int64_t> real_indices(const AxisRef& axis) {
@@ -53,7 +50,7 @@ void set_element(const Tensor& element, double value) {
 
 void flip_bit(const Tensor& element, int bit) {
   if (!element.defined()) return;
-  std::vector<std::byte> bytes = bytes_of(element);
+  auto bytes = kernels::download<std::byte>(element);
   bytes.at(bit / 8) ^= std::byte{1} << (bit % 8);
   element.device().upload(bytes, element);
 }
@@ -62,10 +59,10 @@ void swap_rows(const Tensor& tensor, const Placement& placement) {
   const std::vector<int64_t> rows = real_indices(placement.rows);
   if (rows.empty()) return;
   const Tensor first = tensor.slice_rows(rows.front(), 1);
-  const std::vector<std::byte> first_bytes = bytes_of(first);
+  const auto first_bytes = kernels::download<std::byte>(first);
   for (const int64_t row : rows) {
     const Tensor other = tensor.slice_rows(row, 1);
-    const std::vector<std::byte> other_bytes = bytes_of(other);
+    const auto other_bytes = kernels::download<std::byte>(other);
     if (other_bytes == first_bytes) continue;
     tensor.device().upload(other_bytes, first);
     tensor.device().upload(first_bytes, other);
@@ -117,12 +114,6 @@ void unwrite_rows(const Tensor& tensor, const Placement& placement, std::byte fr
 
 }  // namespace
 
-std::vector<std::byte> bytes_of(const Tensor& tensor) {
-  std::vector<std::byte> bytes(tensor.bytes());
-  tensor.device().download(tensor, bytes);
-  return bytes;
-}
-
 void corrupt(const Injection& injection, const Tensor& tensor, const Placement& placement,
              std::byte fresh) {
   switch (injection.fault) {
@@ -149,9 +140,9 @@ void corrupt(const Injection& injection, const Tensor& tensor, const Placement& 
 
 void nudge(std::span<float> values, const Placement& placement, kernels::DType dtype,
            uint64_t key) {
-  double epsilon = 0x1p-23;
-  if (dtype == kernels::DType::bf16) epsilon = 0x1p-7;
-  if (dtype == kernels::DType::f16) epsilon = 0x1p-10;
+  double epsilon = f32_format.epsilon;
+  if (dtype == kernels::DType::bf16) epsilon = bf16_format.epsilon;
+  if (dtype == kernels::DType::f16) epsilon = f16_format.epsilon;
   change_at_random(values, placement, key, [epsilon](float& value, double random) {
     value = static_cast<float>(value * (1 + epsilon * random));
   });

@@ -3,15 +3,12 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "kernels/core/tensor.h"
 #include "runtime/inject/injection.h"
 #include "runtime/parallel/placement.h"
 
 namespace rankscope::runtime {
-
-std::vector<std::byte> bytes_of(const kernels::Tensor& tensor);
 
 // Does nothing for a fault that is not in the values. Only swap-rows takes integers. `fresh` is the
 // byte that newly allocated memory holds.

@@ -45,7 +45,7 @@ Faults::Faults(std::vector<Injection> injections, int rank, bool poison)
       last_fired_(injections_.size()),
       rank_(rank),
       fresh_(poison ? std::byte{0xff} : std::byte{0}) {
-  for (const Injection& each : injections_) in_vain_.push_back(acts_on_outputs(each));
+  for (const Injection& each : injections_) ineffective_.push_back(acts_on_outputs(each));
 }
 
 bool Faults::fires(const Injection& injection, const RankscopeWhere& where) const {
@@ -111,16 +111,16 @@ void Faults::on_output(const RankscopeWhere& where, std::string_view name,
     const bool swaps_tokens = injection.fault == Fault::swap_rows && injection.phase == Phase::data;
     if (swaps_tokens ? name != trace::tensor_names::tokens : kernels::is_integer(tensor.dtype()))
       continue;
-    const std::vector<std::byte> before = bytes_of(tensor);
+    const auto before = kernels::download<std::byte>(tensor);
     corrupt(injection, tensor, placement, fresh_);
-    if (bytes_of(tensor) != before) in_vain_[i] = false;
+    if (kernels::download<std::byte>(tensor) != before) ineffective_[i] = false;
   }
 }
 
 std::vector<Injection> Faults::without_effect(int world_size) const {
   std::vector<Injection> result;
   for (size_t i = 0; i < injections_.size(); ++i) {
-    if (in_vain_[i] && (world_size == 1 || injections_[i].rank == rank_))
+    if (ineffective_[i] && (world_size == 1 || injections_[i].rank == rank_))
       result.push_back(injections_[i]);
   }
   return result;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/core/device.h"
-#include "runtime/data/microbatch.h"
+#include "runtime/data/loader.h"
 #include "runtime/inject/injection.h"
 #include "runtime/parallel/placement.h"
 
@@ -48,10 +48,21 @@ class Faults {
   std::vector<Injection> injections_;
   // For each injection: step, microbatch and pass.
   std::vector<std::optional<std::tuple<int64_t, int32_t, uint32_t>>> last_fired_;
-  std::vector<bool> in_vain_;
+  std::vector<bool> ineffective_;
   std::vector<kernels::Tensor> leaked_;
   int rank_;
   std::byte fresh_;
 };
+
+struct DataSources {
+  DataLoader& own;
+  // What this rank would read at DP rank 0. Needed by the fault same-data only.
+  DataLoader* first_replica = nullptr;
+  int64_t samples_after_first_replica = 0;
+};
+
+// The microbatch as a loader with the planted faults would deliver it; without any, as it is.
+Microbatch load_microbatch(const Faults& faults, const DataSources& sources, int64_t step,
+                           int64_t index);
 
 }  // namespace rankscope::runtime

@@ -1,5 +1,6 @@
 #include "runtime/inject/injection.h"
 
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -67,13 +68,9 @@ const Kind& find_kind(std::string_view name) {
       fmt::format("the fault '{}' is unknown; the faults are {}", name, fmt::join(names, ", ")));
 }
 
-// `text` is empty or starts with a comma.
-Settings split_settings(std::string_view text) {
+Settings parse_settings(std::span<const std::string_view> items) {
   Settings settings;
-  while (!text.empty()) {
-    text.remove_prefix(1);
-    const std::string_view setting = text.substr(0, text.find(','));
-    text.remove_prefix(setting.size());
+  for (const std::string_view setting : items) {
     const size_t equals = setting.find('=');
     const std::string_view key = setting.substr(0, equals);
     if (equals == std::string_view::npos ||
@@ -230,9 +227,9 @@ Injection parse(std::string_view text, const InjectionTargets& targets) {
     throw InputError("the form is KIND@SITE[,rank=R][,step=S][,phase=P][,pass=N][,value=V]");
   }
   const Kind& kind = find_kind(text.substr(0, at));
-  text.remove_prefix(at + 1);
-  const Site& site = find_site(text.substr(0, text.find(',')), targets.sites);
-  const Settings settings = split_settings(text.substr(site.name.size()));
+  const std::vector<std::string_view> items = absl::StrSplit(text.substr(at + 1), ',');
+  const Site& site = find_site(items.front(), targets.sites);
+  const Settings settings = parse_settings(std::span(items).subspan(1));
 
   std::optional<double> value = find_number<double>(settings, "value");
   if (value && kind.value.empty()) throw InputError(fmt::format("{} takes no value", kind.name));
@@ -253,11 +250,6 @@ Injection parse(std::string_view text, const InjectionTargets& targets) {
 }
 
 }  // namespace
-
-const char* name_of(Phase phase) {
-  constexpr std::array names = {"none", "data", "forward", "backward", "optimizer"};
-  return names.at(static_cast<size_t>(phase));
-}
 
 bool Injection::fires(int at_rank, int64_t at_step, Phase at_phase, std::string_view at_site,
                       int64_t at_pass) const {

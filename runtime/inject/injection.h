@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "formats/base/codes.h"
 #include "runtime/parallel/layout.h"
 
 namespace rankscope::runtime {
@@ -14,7 +15,7 @@ namespace rankscope::runtime {
 // The values are those of the trace format and the C ABI.
 enum class Phase : uint8_t { none, data, forward, backward, optimizer };
 
-const char* name_of(Phase phase);
+inline const char* name_of(Phase phase) { return phase_name(static_cast<int>(phase)); }
 
 enum class Fault : uint8_t {
   // In an operation's outputs.

@@ -1,4 +1,4 @@
-#include "runtime/inject/wrong_data.h"
+#include "runtime/inject/faults.h"
 
 namespace rankscope::runtime {
 namespace {

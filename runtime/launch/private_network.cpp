@@ -1,4 +1,4 @@
-#include "runtime/launch/private_network.h"
+#include "runtime/launch/supervisor.h"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -13,7 +13,7 @@
 #include <cstring>
 #include <string>
 
-#include "runtime/launch/descriptor.h"
+#include "formats/base/descriptor.h"
 
 namespace rankscope::runtime {
 namespace {
@@ -50,10 +50,10 @@ bool try_to_enter() {
 void enter_private_network() {
   // Some systems allow the namespace and refuse to configure it, and there is no way back out. So a
   // child goes first.
-  const pid_t scout = fork();
-  if (scout == 0) std::_Exit(try_to_enter() ? 0 : 1);
+  const pid_t probe = fork();
+  if (probe == 0) std::_Exit(try_to_enter() ? 0 : 1);
   int status = 0;
-  if (scout > 0 && waitpid(scout, &status, 0) == scout && status == 0) try_to_enter();
+  if (probe > 0 && waitpid(probe, &status, 0) == probe && status == 0) try_to_enter();
 }
 
 }  // namespace rankscope::runtime

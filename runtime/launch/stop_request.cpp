@@ -1,4 +1,3 @@
-#include "runtime/launch/stop_request.h"
 
 #include <sys/ioctl.h>
 #include <sys/prctl.h>

@@ -17,8 +17,7 @@
 #include <optional>
 #include <system_error>
 
-#include "runtime/launch/descriptor.h"
-#include "runtime/launch/private_network.h"
+#include "formats/base/descriptor.h"
 #include "runtime/messages.h"
 
 namespace rankscope::runtime {
@@ -75,42 +74,6 @@ Pipe make_pipe() {
   std::_Exit(exit_bad_input);
 }
 
-// mpirun's standard error. Our own lines pass at once; its banners are held back, and shown only
-// if nothing else explains a failure.
-class ErrorFilter {
- public:
-  // Returns false at the end of the stream.
-  bool read_from(int descriptor) {
-    std::array<char, 4096> buffer{};
-    const ssize_t count = read(descriptor, buffer.data(), buffer.size());
-    if (count <= 0) return false;
-    partial_.append(buffer.data(), count);
-    for (size_t end = 0; (end = partial_.find('\n')) != std::string::npos;) {
-      take(std::string_view(partial_).substr(0, end + 1));
-      partial_.erase(0, end + 1);
-    }
-    return true;
-  }
-
-  [[nodiscard]] bool explained() const { return explained_; }
-  [[nodiscard]] std::string held() const { return held_ + partial_; }
-
- private:
-  void take(std::string_view line) {
-    const bool error = line.starts_with(error_prefix);
-    if (!line.starts_with("rankscope")) {
-      if (held_.size() < max_held_bytes) held_ += line;
-    } else if (!error || !explained_) {
-      std::fwrite(line.data(), 1, line.size(), stderr);
-    }
-    explained_ |= error;
-  }
-
-  std::string partial_;
-  std::string held_;
-  bool explained_ = false;
-};
-
 // Whether a process has children, and all of them have ended without being collected.
 bool has_only_dead_children(pid_t parent) {
   bool any = false;
@@ -144,44 +107,62 @@ class Supervisor {
     errors_.writer = {};
   }
 
-  Supervisor(const Supervisor&) = delete;
-  Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() { signal_pipe = -1; }
 
   MpirunEnding wait() {
-    int status = 0;
-    while (waitpid(mpirun_, &status, WNOHANG) == 0) {
+    while (waitpid(mpirun_, &ending_.status, WNOHANG) == 0) {
       std::array<pollfd, 2> watched = {
           {{signals_.reader.get(), POLLIN, 0}, {errors_.reader.get(), POLLIN, 0}}};
       poll(watched.data(), watched.size(), 200);
       if (watched[0].revents != 0) handle_signal();
-      if (watched[1].revents != 0 && !filter_.read_from(errors_.reader.get())) errors_.reader = {};
+      if (watched[1].revents != 0 && !read_errors()) errors_.reader = {};
       watch_for_stall();
-      if (stalled_ || (kill_at_ && Clock::now() > *kill_at_)) kill(mpirun_, SIGKILL);
+      if (ending_.stalled || (kill_at_ && Clock::now() > *kill_at_)) kill(mpirun_, SIGKILL);
     }
     fcntl(errors_.reader.get(), F_SETFL, O_NONBLOCK);
-    while (filter_.read_from(errors_.reader.get())) {
-    }
+    while (read_errors()) continue;
     // Ranks die with mpirun, and become our children then.
     const auto deadline = Clock::now() + time_to_terminate;
     for (pid_t reaped = 0; reaped >= 0 && Clock::now() < deadline;) {
       reaped = waitpid(-1, nullptr, WNOHANG);
       if (reaped == 0) usleep(5000);
     }
-    return {.status = status,
-            .ended_by = ended_by_,
-            .stalled = stalled_,
-            .explained = filter_.explained(),
-            .banner = filter_.held()};
+    ending_.banner += partial_line_;
+    return ending_;
   }
 
  private:
+  // Returns false at the end of mpirun's standard error.
+  bool read_errors() {
+    std::array<char, 4096> buffer{};
+    const ssize_t count = read(errors_.reader.get(), buffer.data(), buffer.size());
+    if (count <= 0) return false;
+    partial_line_.append(buffer.data(), count);
+    for (size_t end = 0; (end = partial_line_.find('\n')) != std::string::npos;) {
+      filter(std::string_view(partial_line_).substr(0, end + 1));
+      partial_line_.erase(0, end + 1);
+    }
+    return true;
+  }
+
+  // Our own lines pass at once. mpirun's banners are held back, and shown only if nothing else
+  // explains a failure.
+  void filter(std::string_view line) {
+    const bool error = line.starts_with(error_prefix);
+    if (!line.starts_with("rankscope")) {
+      if (ending_.banner.size() < max_held_bytes) ending_.banner += line;
+    } else if (!error || !ending_.explained) {
+      std::fwrite(line.data(), 1, line.size(), stderr);
+    }
+    ending_.explained |= error;
+  }
+
   // mpirun can deadlock while it takes a failed job down, for instance if a rank could not start.
   void watch_for_stall() {
     if (Clock::now() < next_look_) return;
     next_look_ = Clock::now() + time_to_terminate;
     const bool abandoned = has_only_dead_children(mpirun_);
-    stalled_ |= std::exchange(looked_abandoned_, abandoned) && abandoned;
+    ending_.stalled |= std::exchange(looked_abandoned_, abandoned) && abandoned;
   }
 
   void handle_signal() {
@@ -191,8 +172,8 @@ class Supervisor {
       // mpirun hands its input to rank 0, which looks at it after each step.
       asked_to_stop_ = write(input_.writer.get(), "\n", 1) == 1;
       std::fputs("rankscope: stopping after this step; Ctrl-C again stops at once\n", stderr);
-    } else if (ended_by_ == 0) {
-      ended_by_ = signal;
+    } else if (ending_.ended_by == 0) {
+      ending_.ended_by = signal;
       kill(mpirun_, SIGTERM);
       kill_at_ = Clock::now() + time_to_terminate;
     }
@@ -201,14 +182,13 @@ class Supervisor {
   Pipe signals_ = make_pipe();
   Pipe input_ = make_pipe();
   Pipe errors_ = make_pipe();
-  ErrorFilter filter_;
+  std::string partial_line_;
+  MpirunEnding ending_;
   pid_t mpirun_ = -1;
   bool asked_to_stop_ = false;
-  int ended_by_ = 0;
   std::optional<Clock::time_point> kill_at_;
   Clock::time_point next_look_;
   bool looked_abandoned_ = false;
-  bool stalled_ = false;
 };
 
 }  // namespace

@@ -17,4 +17,9 @@ struct MpirunEnding {
 // Returns once no rank is left. The child calls `prepare` just before it becomes mpirun.
 MpirunEnding supervise_mpirun(std::vector<std::string> command, void (*prepare)());
 
+// Moves this process, which must have one thread, into a network that has only a loopback
+// interface. mpirun listens on every interface whatever it is told, so this is what keeps a local
+// job out of other hosts' reach. Does nothing where the system forbids it.
+void enter_private_network();
+
 }  // namespace rankscope::runtime

@@ -65,8 +65,9 @@ Boundaries read_boundaries(const Context& context, const Operation& op, const Ba
   Boundaries boundaries = batch.boundaries;
   if (!context.observed()) return boundaries;
   context.faults().on_boundaries(context.where(), batch.host, boundaries);
-  op.witness(offsets_value(context, trace::tensor_names::cu_seqlens, boundaries.real));
-  op.witness(offsets_value(context, trace::tensor_names::cu_seqlens_padded, boundaries.padded));
+  op.record_input(offsets_value(context, trace::tensor_names::cu_seqlens, boundaries.real));
+  op.record_input(
+      offsets_value(context, trace::tensor_names::cu_seqlens_padded, boundaries.padded));
   return boundaries;
 }
 

@@ -1,11 +1,13 @@
-// Which model to train, and whether a layout can hold it.
+// Which model to train, whether a layout can hold it, and which sites it then has.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "formats/checkpoint/model_config.h"
+#include "runtime/inject/injection.h"
 #include "runtime/options.h"
 #include "runtime/parallel/layout.h"
 
@@ -30,5 +32,8 @@ bool has_experts(const ModelConfig& config);
 Share layers_of_stage(const ModelConfig& config, const Layout& layout, int stage);
 
 std::string layer_site(int64_t layer);
+
+// Where faults can be planted, in the order of the forward pass.
+std::vector<Site> list_sites(const ModelConfig& config, const Layout& layout);
 
 }  // namespace rankscope::runtime

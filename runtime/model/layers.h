@@ -10,7 +10,7 @@
 
 namespace rankscope::runtime {
 
-// A residual connection, or in the backward pass the meeting of two gradients.
+// A residual connection, or in the backward pass the sum of two gradients.
 Value add(Context& context, const char* site, const Value& a, const Value& b,
           const OutputTraits& traits = {});
 

@@ -89,10 +89,10 @@ void Moe::route(Saved& saved) const {
   const std::vector<int64_t> keys = rows->global_indices();
   std::vector<int32_t> real(keys.size());
   std::ranges::transform(keys, real.begin(), [](int64_t key) { return key >= 0 ? 1 : 0; });
-  const Tensor forced =
-      options_.dictate
-          ? upload(device, DType::i32, options_.dictate(weight.site, keys), choice_columns_->size)
-          : Tensor();
+  const Tensor forced = options_.forced_choices
+                            ? upload(device, DType::i32, options_.forced_choices(weight.site, keys),
+                                     choice_columns_->size)
+                            : Tensor();
   const kernels::Routing routing{
       device.allocate(DType::i32, tokens, choice_columns_->size),
       device.allocate(DType::f32, tokens, experts), device.allocate(DType::f32, tokens, 1),

@@ -13,9 +13,9 @@ namespace rankscope::runtime {
 struct RoutingOptions {
   // The load-balancing loss's coefficient, divided by the microbatches of a step on all DP ranks.
   double aux_loss_weight = 0;
-  // If set, it dictates the experts of a router's tokens, top-k for each key. -1 leaves it open.
+  // If set, it chooses the experts of a router's tokens, top-k for each key. -1 leaves it open.
   std::function<std::vector<int32_t>(const std::string& site, const std::vector<int64_t>& keys)>
-      dictate;
+      forced_choices;
 };
 
 // A mixture of SwiGLU experts, spread over the EP group. It takes and returns values of the

@@ -53,11 +53,9 @@ std::vector<float> random_piece(const ParameterSpec& spec, uint64_t seed) {
 
 Parameter::Parameter(ParameterSpec spec, Context& context)
     : context_(context), spec_(std::move(spec)) {
-  const int64_t rows = spec_.placement.row_count();
-  const int64_t columns = spec_.placement.column_count();
-  weight_ = {context.allocate(rows, columns), spec_.placement, spec_.site.c_str(),
-             spec_.name.c_str(), RANKSCOPE_ROLE_PARAMETER};
-  gradient_ = context.device().allocate(DType::f32, rows, columns);
+  weight_ = {context.allocate(context.dtype(), spec_.placement), spec_.placement,
+             spec_.site.c_str(), spec_.name.c_str(), RANKSCOPE_ROLE_PARAMETER};
+  gradient_ = context.allocate(DType::f32, spec_.placement);
 }
 
 kernels::Write Parameter::add_term(const Values& sources, int64_t rows) {

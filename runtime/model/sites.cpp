@@ -1,4 +1,4 @@
-#include "runtime/model/sites.h"
+#include "runtime/model/config.h"
 
 namespace rankscope::runtime {
 

@@ -109,8 +109,8 @@ Value CrossEntropy::forward(const Batch& batch, const Value& logits, double toke
   Operation op(context_, "loss", {"cross_entropy", RANKSCOPE_CLASS_SOFTMAX},
                {logits, batch.labels, batch.loss_mask}, std::max(logits.data.columns(), tokens),
                attributes);
-  op.witness(batch.labels);
-  op.witness(batch.loss_mask);
+  op.record_input(batch.labels);
+  op.record_input(batch.loss_mask);
   kernels::Device& device = context_.device();
   saved = {logits, kernels::from_ints(device, checked_ids(op, batch, Ids::labels, vocabulary_)),
            device.allocate(DType::f32, tokens, 1), device.allocate(DType::f32, tokens, 2),

@@ -7,10 +7,10 @@
 namespace rankscope::runtime {
 namespace {
 
-// Either tensor may be undefined.
+// A send has no destination, a receive has no source, and only they have a peer.
 Transfer transfer_of(TransferKind kind, Group group, const Tensor& source,
-                     const Tensor& destination) {
-  Transfer transfer{.kind = kind, .group = group};
+                     const Tensor& destination, int peer = -1) {
+  Transfer transfer{.kind = kind, .group = group, .peer = peer};
   for (const Tensor* tensor : {&source, &destination}) {
     if (!tensor->defined()) continue;
     if (!tensor->contiguous()) throw std::logic_error("a collective needs contiguous tensors");
@@ -28,15 +28,11 @@ Transfer transfer_of(TransferKind kind, Group group, const Tensor& source,
 }
 
 Transfer sending(const Tensor& tensor, Group group, int peer) {
-  Transfer transfer = transfer_of(TransferKind::send, group, tensor, {});
-  transfer.peer = peer;
-  return transfer;
+  return transfer_of(TransferKind::send, group, tensor, {}, peer);
 }
 
 Transfer receiving(const Tensor& tensor, Group group, int peer) {
-  Transfer transfer = transfer_of(TransferKind::receive, group, {}, tensor);
-  transfer.peer = peer;
-  return transfer;
+  return transfer_of(TransferKind::receive, group, {}, tensor, peer);
 }
 
 // A collective on a value belongs to the value's site. One on a temporary has no `input`.
@@ -140,10 +136,10 @@ Value record_moved(Context& context, const Scope& scope, Value value, const char
   return value;
 }
 
-CollectiveCall call_for(const Context& context, const Parcel& parcel, const Transfer& transfer) {
-  CollectiveCall call = call_of(context, transfer, &parcel.value);
-  call.where.microbatch = static_cast<int32_t>(parcel.microbatch);
-  call.where.phase = static_cast<int32_t>(parcel.phase);
+CollectiveCall call_for(const Context& context, const Message& message, const Transfer& transfer) {
+  CollectiveCall call = call_of(context, transfer, &message.value);
+  call.where.microbatch = static_cast<int32_t>(message.microbatch);
+  call.where.phase = static_cast<int32_t>(message.phase);
   return call;
 }
 
@@ -164,8 +160,7 @@ Value reduce_scatter(Context& context, const Value& partial, Placement placement
   Value sum = partial;
   sum.placement = std::move(placement);
   if (context.size(group) == 1) return sum;
-  sum.data = context.device().allocate(partial.data.dtype(), sum.placement.row_count(),
-                                       sum.placement.column_count());
+  sum.data = context.allocate(partial.data.dtype(), sum.placement);
   const std::vector<uint64_t> counts = shares_of(partial.data, context.size(group));
   Transfer transfer = transfer_of(TransferKind::reduce_scatter, group, partial.data, sum.data);
   transfer.reduce_op = ReduceOp::sum;
@@ -203,8 +198,8 @@ Value all_to_all(Context& context, const char* site, const Value& value, Group g
   return scope ? record_moved(context, *scope, moved, ":received") : moved;
 }
 
-Value swap_with_stages(Context& context, const std::optional<Parcel>& outgoing,
-                       const std::optional<Parcel>& incoming) {
+Value swap_with_stages(Context& context, const std::optional<Message>& outgoing,
+                       const std::optional<Message>& incoming) {
   std::vector<CollectiveCall> calls;
   if (outgoing) {
     calls.push_back(

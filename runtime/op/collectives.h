@@ -33,7 +33,7 @@ Value all_to_all(Context& context, const char* site, const Value& value, Group g
                  const RowRoutes& routes, AxisRef rows);
 
 // A value on its way between pipeline stages.
-struct Parcel {
+struct Message {
   Value value;  // to receive: allocated and placed, with the site and name that the sender gave it
   int stage = 0;
   int64_t microbatch = 0;
@@ -41,8 +41,8 @@ struct Parcel {
 };
 
 // Sends and receives at once. Returns what was received, if anything.
-Value swap_with_stages(Context& context, const std::optional<Parcel>& outgoing,
-                       const std::optional<Parcel>& incoming);
+Value swap_with_stages(Context& context, const std::optional<Message>& outgoing,
+                       const std::optional<Message>& incoming);
 
 // ---- Within an operation: only the collective is recorded. ----
 

@@ -34,7 +34,7 @@ std::string describe_place(int rank, const RankscopeWhere& where) {
   if (where.step >= 0) text += fmt::format(", step {}", where.step);
   if (where.site != nullptr && *where.site != '\0') text += fmt::format(", {}", where.site);
   if (where.phase == RANKSCOPE_PHASE_FORWARD || where.phase == RANKSCOPE_PHASE_BACKWARD) {
-    text += fmt::format(" ({})", name_of(static_cast<Phase>(where.phase)));
+    text += fmt::format(" ({})", phase_name(where.phase));
   }
   return text;
 }
@@ -127,12 +127,12 @@ void Context::unobserved(const Action& action) {
   device_.observe_launches(this, options_.target);
 }
 
-void Context::disturb_input(const Value& value) {
+void Context::inject_input(const Value& value) {
   if (!faults_.any()) return;
   unobserved([&] { faults_.on_input(where_, value.name, value.data, value.placement); });
 }
 
-void Context::disturb_output(const Value& value) {
+void Context::inject_output(const Value& value) {
   if (options_.nudge && where_.phase == RANKSCOPE_PHASE_FORWARD &&
       std::string_view(where_.site) == "embedding") {
     unobserved([&] {

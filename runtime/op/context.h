@@ -55,6 +55,9 @@ class Context final : private kernels::LaunchObserver {
   [[nodiscard]] Tensor allocate(int64_t rows, int64_t columns) const {
     return device_.allocate(dtype(), rows, columns);
   }
+  [[nodiscard]] Tensor allocate(DType type, const Placement& placement) const {
+    return device_.allocate(type, placement.row_count(), placement.column_count());
+  }
   [[nodiscard]] Tensor allocate_like(const Tensor& other) const {
     return device_.allocate(other.dtype(), other.rows(), other.columns());
   }
@@ -88,9 +91,9 @@ class Context final : private kernels::LaunchObserver {
   Recorded record(const RankscopeWhere& where, const Value& value, const char* name,
                   int32_t reduction, uint32_t flags = 0);
   [[nodiscard]] bool poisoned() const { return options_.poison; }
-  void disturb_operation() { faults_.on_operation(where_, device_); }
-  void disturb_input(const Value& value);
-  void disturb_output(const Value& value);
+  void inject_at_start() { faults_.on_operation(where_, device_); }
+  void inject_input(const Value& value);
+  void inject_output(const Value& value);
 
  private:
   friend class ScopeGuard;
@@ -116,8 +119,6 @@ class Context final : private kernels::LaunchObserver {
 class ScopeGuard {
  public:
   explicit ScopeGuard(Context& context) : context_(context), outer_(context.where_) {}
-  ScopeGuard(const ScopeGuard&) = delete;
-  ScopeGuard& operator=(const ScopeGuard&) = delete;
   ~ScopeGuard();
 
   ScopeGuard& step(int64_t step);

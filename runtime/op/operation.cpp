@@ -27,7 +27,7 @@ Operation::Operation(Context& context, const char* site, OperationKind kind, Val
   scope.attributes = attributes.data();
   scope.attribute_count = attributes.size();
   place_.site(site).enter(scope);
-  context_.disturb_operation();
+  context_.inject_at_start();
 }
 
 Operation::~Operation() {
@@ -48,7 +48,7 @@ Value Operation::output(const char* name, Tensor data, Placement placement,
                                  : RANKSCOPE_ROLE_ACTIVATION;
   Value value{std::move(data), std::move(placement), where.site, name,
               traits.role.value_or(usual_role)};
-  if (!traits.by_product) context_.disturb_output(value);
+  if (!traits.by_product) context_.inject_output(value);
   const bool partial = context_.size(value.placement.partial_over) > 1;
   const Context::Recorded recorded = context_.record(
       where, value, name, partial ? RANKSCOPE_REDUCTION_BEFORE : RANKSCOPE_REDUCTION_NONE,
@@ -63,8 +63,7 @@ Value Operation::output(const char* name, Tensor data, Placement placement,
 void Operation::require_written(const Value& output) const {
   const Tensor& data = output.data;
   if (kernels::is_integer(data.dtype())) return;
-  std::vector<std::byte> bytes(data.bytes());
-  context_.device().download(data, bytes);
+  const auto bytes = download<std::byte>(data);
   const size_t width = size_of(data.dtype());
   std::vector<int64_t> rows;
   for (int64_t i = 0; i < data.size(); ++i) {
@@ -83,8 +82,8 @@ void Operation::require_written(const Value& output) const {
              evidence);
 }
 
-void Operation::witness(const Value& input) const {
-  context_.disturb_input(input);
+void Operation::record_input(const Value& input) const {
+  context_.inject_input(input);
   context_.record(context_.where(), input, input.name, RANKSCOPE_REDUCTION_NONE);
 }
 

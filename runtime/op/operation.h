@@ -46,15 +46,13 @@ class Operation {
   // `reduction_length` is the most terms that it sums into one element.
   Operation(Context& context, const char* site, OperationKind kind, Values inputs,
             int64_t reduction_length = 0, std::span<const RankscopeAttribute> attributes = {});
-  Operation(const Operation&) = delete;
-  Operation& operator=(const Operation&) = delete;
   ~Operation();
 
   // `name` must outlive the value.
   Value output(const char* name, Tensor data, Placement placement, const OutputTraits& traits = {});
 
   // Records an input again as this operation reads it, which shows where it was last intact.
-  void witness(const Value& input) const;
+  void record_input(const Value& input) const;
 
   // Returns the index of the requested candidate, or if the preference allows, of the first usable
   // one. Throws TrainingFailure if there is none.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "kernels/core/device.h"
@@ -8,6 +7,7 @@
 
 namespace rankscope::runtime {
 
+using kernels::download;
 using kernels::DType;
 using kernels::Tensor;
 
@@ -36,21 +36,5 @@ struct Value {
 };
 
 using Values = std::vector<Value>;
-
-// `Element` must be the host type of `dtype`.
-template <typename Element>
-Tensor upload(kernels::Device& device, DType dtype, const std::vector<Element>& elements,
-              int64_t columns = 1) {
-  Tensor tensor = device.allocate(dtype, std::ssize(elements) / columns, columns);
-  device.upload(std::as_bytes(std::span(elements)), tensor);
-  return tensor;
-}
-
-template <typename Element>
-std::vector<Element> download(const Tensor& tensor) {
-  std::vector<Element> elements(tensor.size());
-  tensor.device().download(tensor, std::as_writable_bytes(std::span(elements)));
-  return elements;
-}
 
 }  // namespace rankscope::runtime

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "formats/base/input_error.h"
 
 namespace rankscope::runtime {
@@ -10,51 +12,41 @@ namespace {
 
 constexpr int64_t max_world_size = 1 << 20;
 
+struct GroupKind {
+  const char* name;
+  // The coordinates that its members have in common.
+  std::vector<int Coordinates::*> shared;
+};
+
+const GroupKind& kind_of(Group group) {
+  using C = Coordinates;
+  static const std::array<GroupKind, group_count> kinds = {{
+      {"self", {&C::tp, &C::cp, &C::dp, &C::pp}},
+      {"world", {}},
+      {"tp", {&C::cp, &C::dp, &C::pp}},
+      {"cp", {&C::tp, &C::dp, &C::pp}},
+      {"dp", {&C::tp, &C::cp, &C::pp}},
+      {"pp", {&C::tp, &C::cp, &C::dp}},
+      {"tp-cp", {&C::dp, &C::pp}},
+      {"dp-cp", {&C::tp, &C::pp}},
+      {"tp-dp-cp", {&C::pp}},
+      {"tp-pp", {&C::cp, &C::dp}},
+      {"ep", {&C::edp, &C::pp}},
+      {"edp", {&C::ep, &C::pp}},
+      {"embedding-dp-cp", {&C::tp}},
+  }};
+  return kinds.at(static_cast<size_t>(group));
+}
+
 bool together(Group group, const Coordinates& a, const Coordinates& b, int stages) {
-  const bool tp = a.tp == b.tp;
-  const bool cp = a.cp == b.cp;
-  const bool dp = a.dp == b.dp;
-  const bool pp = a.pp == b.pp;
   const auto at_an_end = [stages](int stage) { return stage == 0 || stage == stages - 1; };
-  switch (group) {
-    case Group::self:
-      return false;
-    case Group::world:
-      return true;
-    case Group::tp:
-      return cp && dp && pp;
-    case Group::cp:
-      return tp && dp && pp;
-    case Group::dp:
-      return tp && cp && pp;
-    case Group::pp:
-      return tp && cp && dp;
-    case Group::tp_cp:
-      return dp && pp;
-    case Group::dp_cp:
-      return tp && pp;
-    case Group::tp_dp_cp:
-      return pp;
-    case Group::tp_pp:
-      return cp && dp;
-    case Group::ep:
-      return pp && a.edp == b.edp;
-    case Group::edp:
-      return pp && a.ep == b.ep;
-    case Group::embedding_dp_cp:
-      return tp && at_an_end(a.pp) && at_an_end(b.pp);
-  }
-  return false;
+  if (group == Group::embedding_dp_cp && !(at_an_end(a.pp) && at_an_end(b.pp))) return false;
+  return std::ranges::all_of(kind_of(group).shared, [&](auto axis) { return a.*axis == b.*axis; });
 }
 
 }  // namespace
 
-const char* name_of(Group group) {
-  constexpr std::array<const char*, group_count> names = {
-      "self", "world",          "tp", "cp", "dp", "pp", "tp-cp", "dp-cp", "tp-dp-cp", "tp-pp", "ep",
-      "edp",  "embedding-dp-cp"};
-  return names.at(static_cast<size_t>(group));
-}
+const char* name_of(Group group) { return kind_of(group).name; }
 
 Layout Layout::resolve(const LayoutOptions& options, std::optional<int> world_size) {
   const int64_t model_ranks = int64_t{options.tp} * options.cp * options.pp;

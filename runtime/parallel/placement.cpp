@@ -12,6 +12,10 @@ std::vector<int64_t> Axis::global_indices() const {
   return result;
 }
 
+std::vector<int64_t> global_indices(const AxisRef& axis) {
+  return axis ? axis->global_indices() : std::vector<int64_t>{0};
+}
+
 AxisRef ranged_axis(int32_t role, int64_t extent, const std::vector<RankscopeRange>& ranges) {
   Axis axis{.role = role, .extent = extent};
   for (const RankscopeRange& range : ranges) {

@@ -25,6 +25,9 @@ struct Axis {
 // Axes are built once for a parameter or a microbatch, and shared by all tensors that have them.
 using AxisRef = std::shared_ptr<const Axis>;
 
+// Of an axis that may be absent, which then has the one index 0.
+std::vector<int64_t> global_indices(const AxisRef& axis);
+
 AxisRef ranged_axis(int32_t role, int64_t extent, const std::vector<RankscopeRange>& ranges);
 AxisRef indexed_axis(int32_t role, int64_t extent, std::vector<int64_t> indices);
 AxisRef whole_axis(int32_t role, int64_t extent);

@@ -6,10 +6,14 @@
 #include <string>
 #include <vector>
 
+#include "formats/trace/conventions.h"
+#include "kernels/reference/dense.h"
 #include "runtime/replay/rerun.h"
 
 namespace rankscope::replay {
 
+namespace reference = kernels::reference;
+namespace names = trace::tensor_names;
 using kernels::DType;
 using kernels::Tensor;
 using Reruns = std::vector<Rerun>;
@@ -24,10 +28,7 @@ inline std::vector<int32_t> integers(const Matrix& matrix) {
   return {matrix.values.begin(), matrix.values.end()};
 }
 
-inline double norm_of(const Matrix& matrix) {
-  return std::sqrt(
-      std::inner_product(matrix.values.begin(), matrix.values.end(), matrix.values.begin(), 0.0));
-}
+inline double norm_of(const Matrix& matrix) { return std::sqrt(reference::sum_of_squares(matrix)); }
 
 inline Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
   if (first < 0 || count < 0 || first + count > matrix.columns) {
@@ -87,10 +88,16 @@ struct OperationCall {
   }
 
   // An input as the operation read it, if it recorded that.
-  [[nodiscard]] Operand witnessed(size_t index, const std::string& name) const {
+  [[nodiscard]] Operand as_read(size_t index, const std::string& name) const {
     const auto found = op.inside.find(name);
     if (found == op.inside.end() || !found->second.values) return input(index);
     return operand(found->second.dtype, *found->second.values);
+  }
+
+  // For an operation with one result: its output, or in the backward pass its input's gradient.
+  [[nodiscard]] Reruns result(Tensor kernel, Matrix exact, double least_norm = 0) const {
+    return {{backward() ? names::grad_input : names::output, std::move(kernel), std::move(exact),
+             least_norm}};
   }
 
   [[nodiscard]] Tensor like(const Tensor& other) const {

@@ -24,8 +24,8 @@ struct Outcome {
   int64_t skipped = 0;
   std::optional<Replayed> shown;
   // Why the operation that matters most among the skipped could not be replayed.
-  std::string hindrance;
-  int hindrance_weight = 0;
+  std::string skip_reason;
+  int skip_weight = 0;
   std::vector<std::string> damage;
 };
 
@@ -39,7 +39,7 @@ std::string describe(const RecordedOperation& op) {
 }
 
 // Orders by what is at fault, then by time. If nothing is, by error over tolerance.
-bool more_telling(const Replayed& a, const Replayed& b) {
+bool outranks(const Replayed& a, const Replayed& b) {
   const auto key = [](const Replayed& each) {
     double closeness = 0;
     if (each.judgement.at_fault == AtFault::nothing) {
@@ -57,10 +57,10 @@ void skip(Outcome& outcome, const RecordedOperation& op, const std::optional<std
   const int weight = op.captured || op.unfinished               ? weight_of_failed
                      : op.microbatch >= 0 && op.phase != "data" ? 2
                                                                 : 1;
-  if (weight <= outcome.hindrance_weight) return;
-  outcome.hindrance_weight = weight;
+  if (weight <= outcome.skip_weight) return;
+  outcome.skip_weight = weight;
   const std::string ranks = op.group().empty() ? fmt::format(" --trace-ranks {}", op.rank) : "";
-  outcome.hindrance =
+  outcome.skip_reason =
       fmt::format("{} cannot be replayed: {}", describe(op),
                   reason.value_or(fmt::format(
                       "the trace lacks the values of its inputs{}. Repeat the `rankscope train` "
@@ -97,15 +97,15 @@ Outcome replay(const std::string& folder, const Selection& selection) {
     // Its only result is a term of a weight's gradient, which is judged with the sum.
     if (fine && result.judgement.outputs.empty()) return true;
     ++outcome.replayed;
-    if (!outcome.shown || more_telling(result, *outcome.shown)) outcome.shown = std::move(result);
+    if (!outcome.shown || outranks(result, *outcome.shown)) outcome.shown = std::move(result);
     return fine;
   });
   if (outcome.shown && outcome.shown->judgement.at_fault != AtFault::nothing) return outcome;
   // That other operations agree says nothing of the one that failed, or of what was lost.
   if (!outcome.damage.empty()) throw InputError("the trace is damaged: " + outcome.damage.front());
-  if (outcome.shown && outcome.hindrance_weight < weight_of_failed) return outcome;
+  if (outcome.shown && outcome.skip_weight < weight_of_failed) return outcome;
   throw InputError(outcome.skipped > 0
-                       ? outcome.hindrance
+                       ? outcome.skip_reason
                        : "no recorded operation has that site, rank, step and phase");
 }
 
@@ -155,7 +155,7 @@ void print_text(const Outcome& outcome) {
              "All that was replayed agrees with the float64 reference: {} replayed, {} skipped.",
              outcome.replayed, outcome.skipped));
     line("  furthest", describe(op));
-    if (outcome.skipped > 0) line("  not judged", "For instance, " + outcome.hindrance);
+    if (outcome.skipped > 0) line("  not judged", "For instance, " + outcome.skip_reason);
   } else {
     line("failed:", judgement.at_fault == AtFault::inputs
                         ? "The operation's inputs are at fault, not its kernel."

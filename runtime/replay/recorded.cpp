@@ -1,7 +1,6 @@
 #include "runtime/replay/recorded.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include "formats/trace/reader.h"
 #include "formats/trace/upgrade.h"
 #include "formats/trace/values.h"
+#include "formats/trace/wall_clock.h"
 
 namespace rankscope::replay {
 namespace {
@@ -18,13 +18,6 @@ namespace {
 using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
 
 using Visit = std::function<bool(RecordedOperation&)>;
-
-constexpr std::string_view capture_prefix = trace::tensor_names::captured;
-
-const char* name_of(trace::Phase phase) {
-  constexpr std::array names = {"none", "data", "forward", "backward", "optimizer"};
-  return static_cast<size_t>(phase) < names.size() ? names.at(phase) : "none";
-}
 
 void add_numbers(std::map<std::string, double>& numbers, const Attributes& attributes,
                  const char* suffix = "") {
@@ -100,19 +93,18 @@ class Walk {
   void finish(bool unfinished) {
     if (!open_ || stopped_) return;
     const trace::Record& scope = *open_;
-    RecordedOperation op{
-        .name = scope.scope_begin().name(),
-        .site = scope.site(),
-        .phase = name_of(scope.phase()),
-        .rank = header_.rank(),
-        .step = scope.step(),
-        .microbatch = scope.microbatch(),
-        .unix_ns = header_.start_unix_ns() + scope.time_ns() - header_.start_time_ns(),
-        .recompute_pass = scope.recompute_pass(),
-        .reduction_length = scope.scope_begin().reduction_length(),
-        .backend = backend_,
-        .unfinished = unfinished,
-        .launch_error = launch_error_};
+    RecordedOperation op{.name = scope.scope_begin().name(),
+                         .site = scope.site(),
+                         .phase = phase_name(scope.phase()),
+                         .rank = header_.rank(),
+                         .step = scope.step(),
+                         .microbatch = scope.microbatch(),
+                         .unix_ns = unix_ns_of(header_, scope.time_ns()),
+                         .recompute_pass = scope.recompute_pass(),
+                         .reduction_length = scope.scope_begin().reduction_length(),
+                         .backend = backend_,
+                         .unfinished = unfinished,
+                         .launch_error = launch_error_};
     add_numbers(op.numbers, header_.config());
     add_numbers(op.numbers, header_.layout());
     add_numbers(op.numbers, header_.coordinates(), "_rank");
@@ -126,7 +118,7 @@ class Walk {
     for (auto each = tensors_.upper_bound(scope.id()); each != tensors_.end(); ++each) {
       if (each->second.record.scope() != scope.id()) continue;
       RecordedTensor tensor = each->second.decode();
-      if (tensor.name.starts_with(capture_prefix)) {
+      if (tensor.name.starts_with(trace::tensor_names::captured)) {
         op.captured = true;
         inputs.push_back(std::move(tensor));
       } else {
@@ -162,7 +154,7 @@ class Walk {
     if (kind == trace::SCOPE_KIND_STEP) tensors_.clear();
     const bool selected =
         (selection_.site.empty() || record.site() == selection_.site) &&
-        (selection_.phase.empty() || selection_.phase == name_of(record.phase())) &&
+        (selection_.phase.empty() || selection_.phase == phase_name(record.phase())) &&
         selection_.step.value_or(record.step()) == record.step();
     if (kind != trace::SCOPE_KIND_OPERATION || !selected) return;
     open_ = std::move(record);

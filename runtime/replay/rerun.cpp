@@ -5,20 +5,15 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/trace/conventions.h"
 #include "kernels/ops/cross_entropy.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/embedding.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/norm.h"
-#include "kernels/reference/dense.h"
-#include "kernels/reference/loss.h"
 #include "runtime/replay/call.h"
 
 namespace rankscope::replay {
 namespace {
-
-namespace reference = kernels::reference;
 
 void require_ids(const OperationCall& call, const Matrix& ids, bool labels) {
   const int64_t size = call.op.integer("vocab_size");
@@ -34,8 +29,7 @@ Reruns rerun_add(const OperationCall& call) {
   const Operand b = call.input(1);
   const Tensor sum = call.like(a.tensor);
   kernels::add(a.tensor, b.tensor, sum);
-  return {{call.backward() ? trace::tensor_names::grad_input : trace::tensor_names::output, sum,
-           reference::add(a.matrix, b.matrix)}};
+  return call.result(sum, reference::add(a.matrix, b.matrix));
 }
 
 Reruns rerun_norm(const OperationCall& call) {
@@ -45,8 +39,7 @@ Reruns rerun_norm(const OperationCall& call) {
   const Tensor y = call.like(x.tensor);
   if (!call.backward()) {
     kernels::rms_norm(x.tensor, weight.tensor, epsilon, y);
-    return {
-        {trace::tensor_names::output, y, reference::rms_norm(x.matrix, weight.matrix, epsilon)}};
+    return call.result(y, reference::rms_norm(x.matrix, weight.matrix, epsilon));
   }
   const Operand grad = call.input(2);
   if (grad.tensor.size() != x.tensor.size() || x.matrix.columns % weight.tensor.size() != 0)
@@ -56,7 +49,7 @@ Reruns rerun_norm(const OperationCall& call) {
                              add_term(call, call.recorded(1).site, call.recorded(1).name,
                                       exact.weight, x.tensor.size() / weight.tensor.size()),
                              kernels::Write::accumulate);
-  return {{trace::tensor_names::grad_input, y, exact.x}};
+  return call.result(y, exact.x);
 }
 
 Reruns rerun_linear(const OperationCall& call) {
@@ -65,8 +58,7 @@ Reruns rerun_linear(const OperationCall& call) {
   const Operand bias = call.count() > 2 ? call.input(2) : Operand();
   const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, weight.matrix.rows);
   kernels::linear(x.tensor, weight.tensor, bias.tensor, y);
-  return {
-      {trace::tensor_names::output, y, reference::linear(x.matrix, weight.matrix, bias.matrix)}};
+  return call.result(y, reference::linear(x.matrix, weight.matrix, bias.matrix));
 }
 
 Reruns rerun_linear_backward(const OperationCall& call) {
@@ -83,7 +75,7 @@ Reruns rerun_linear_backward(const OperationCall& call) {
   kernels::linear_backward_weight(
       x.tensor, grad.tensor, add_term(call, owner.site, owner.name, exact.weight, x.matrix.rows),
       add_term(call, owner.site, "bias", exact.bias, x.matrix.rows), kernels::Write::accumulate);
-  return {{trace::tensor_names::grad_input, grad_x, exact.x}};
+  return call.result(grad_x, exact.x);
 }
 
 Reruns rerun_swiglu(const OperationCall& call) {
@@ -91,13 +83,12 @@ Reruns rerun_swiglu(const OperationCall& call) {
   if (!call.backward()) {
     const Tensor y = call.device.allocate(x.tensor.dtype(), x.matrix.rows, x.matrix.columns / 2);
     kernels::swiglu(x.tensor, y);
-    return {{trace::tensor_names::output, y, reference::swiglu(x.matrix)}};
+    return call.result(y, reference::swiglu(x.matrix));
   }
   const Operand grad = call.input(1);
   const Tensor grad_x = call.like(x.tensor);
   kernels::swiglu_backward(x.tensor, grad.tensor, grad_x);
-  return {
-      {trace::tensor_names::grad_input, grad_x, reference::swiglu_backward(x.matrix, grad.matrix)}};
+  return call.result(grad_x, reference::swiglu_backward(x.matrix, grad.matrix));
 }
 
 Reruns rerun_embedding(const OperationCall& call) {
@@ -114,7 +105,7 @@ Reruns rerun_embedding(const OperationCall& call) {
   if (!call.backward()) {
     const Tensor y = call.device.allocate(owner.dtype, ids.matrix.rows, table.columns);
     kernels::embedding(call.input(1).tensor, first, ids.tensor, y);
-    return {{trace::tensor_names::output, y, reference::gather_rows(table, rows)}};
+    return call.result(y, reference::gather_rows(table, rows));
   }
   const Operand grad = call.input(1);
   if (grad.matrix.rows != ids.matrix.rows)
@@ -131,7 +122,7 @@ Reruns rerun_loss(const OperationCall& call) {
   for (const OperationCall& member : call.members()) shards.push_back(&*member.recorded(0).values);
   const Operand logits = call.operand(call.recorded(0).dtype, side_by_side(shards));
   const Operand labels = call.input(1);
-  const Operand mask = call.witnessed(2, trace::tensor_names::loss_mask);
+  const Operand mask = call.as_read(2, names::loss_mask);
   for (const double weight : mask.matrix.values) {
     if (weight == 0 || weight == 1) continue;
     throw kernels::KernelError(
@@ -148,7 +139,7 @@ Reruns rerun_loss(const OperationCall& call) {
     kernels::cross_entropy_loss(max, sums, labels.tensor, mask.tensor, losses, call.floats(1, 2));
     Matrix expected(tokens, 1);
     expected.values = reference::cross_entropy(real, integers(labels.matrix), mask.matrix).values;
-    return {{trace::tensor_names::token_losses, losses, std::move(expected), 1}};
+    return {{names::token_losses, losses, std::move(expected), 1}};
   }
   const auto factor = static_cast<float>(call.op.real("factor"));
   const Tensor grad = call.like(logits.tensor);
@@ -161,8 +152,8 @@ Reruns rerun_loss(const OperationCall& call) {
   const Tensor own = call.device.allocate(grad.dtype(), tokens, width);
   call.device.copy(grad.slice_columns(first, width), own);
   const int64_t first_real = std::min(first, exact.columns);
-  return {{trace::tensor_names::grad_input, own,
-           columns_of(exact, first_real, std::min(width, exact.columns - first_real)), factor}};
+  return call.result(
+      own, columns_of(exact, first_real, std::min(width, exact.columns - first_real)), factor);
 }
 
 using Handler = Reruns (*)(const OperationCall&);

@@ -1,18 +1,14 @@
 #include <algorithm>
 
 #include "formats/checkpoint/model_config.h"
-#include "formats/trace/conventions.h"
 #include "kernels/ops/attention.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/rope.h"
 #include "kernels/reference/attention.h"
-#include "kernels/reference/dense.h"
 #include "runtime/replay/call.h"
 
 namespace rankscope::replay {
 namespace {
-
-namespace reference = kernels::reference;
 
 std::vector<float> rope_frequencies(const RecordedOperation& op) {
   using Kind = checkpoint::RopeScaling::Kind;
@@ -82,7 +78,7 @@ Reruns attend(const OperationCall& call, const std::vector<int32_t>& offsets) {
   const Operand k = whole_heads(1, Heads::key);
   const Operand v = whole_heads(2, Heads::value);
   const auto segments = kernels::packed_segments(
-      integers(call.witnessed(call.count() - 2, trace::tensor_names::cu_seqlens).matrix), offsets);
+      integers(call.as_read(call.count() - 2, names::cu_seqlens).matrix), offsets);
   const int64_t size = std::max<int64_t>(1, call.op.integer("kv_channels"));
   const double scale = 1 / std::sqrt(static_cast<double>(size));
   const kernels::AttentionOptions options{segments, size, static_cast<float>(scale),
@@ -100,8 +96,7 @@ Reruns attend(const OperationCall& call, const std::vector<int32_t>& offsets) {
   }
   const reference::Attention problem{tokens, tokens, size, scale};
   if (!call.backward()) {
-    return {{trace::tensor_names::output, out,
-             reference::attention(problem, q.matrix, k.matrix, v.matrix).out}};
+    return call.result(out, reference::attention(problem, q.matrix, k.matrix, v.matrix).out);
   }
   const Operand grad =
       joined(call, offsets, [](const OperationCall& each) { return each.input(4); });
@@ -117,9 +112,9 @@ Reruns attend(const OperationCall& call, const std::vector<int32_t>& offsets) {
   const auto least = [&](const Matrix& other) {
     return terms * norm_of(other) / std::sqrt(static_cast<double>(other.values.size()));
   };
-  return {{trace::tensor_names::grad_query, ours.q, expected.q, least(k.matrix)},
-          {trace::tensor_names::grad_key, ours.k, expected.k, least(q.matrix)},
-          {trace::tensor_names::grad_value, ours.v, expected.v}};
+  return {{names::grad_query, ours.q, expected.q, least(k.matrix)},
+          {names::grad_key, ours.k, expected.k, least(q.matrix)},
+          {names::grad_value, ours.v, expected.v}};
 }
 
 }  // namespace
@@ -127,8 +122,7 @@ Reruns attend(const OperationCall& call, const std::vector<int32_t>& offsets) {
 // The trace has the three side by side, as the projection wrote them. A capture has them apart.
 Operand heads(const OperationCall& call, size_t index, Heads which) {
   const RecordedTensor& input = call.recorded(index);
-  if (input.name != trace::tensor_names::output || !input.site.ends_with(".qkv"))
-    return call.input(index);
+  if (input.name != names::output || !input.site.ends_with(".qkv")) return call.input(index);
   const int64_t groups = call.op.integer("num_query_groups");
   const int64_t width = input.values->columns;
   const int64_t keys =
@@ -140,8 +134,7 @@ Operand heads(const OperationCall& call, size_t index, Heads which) {
 }
 
 Reruns rerun_rope(const OperationCall& call) {
-  const std::vector<int32_t> offsets =
-      integers(call.witnessed(2, trace::tensor_names::cu_seqlens_padded).matrix);
+  const std::vector<int32_t> offsets = integers(call.as_read(2, names::cu_seqlens_padded).matrix);
   if (offsets.size() < 2) throw kernels::KernelError("cu_seqlens describes no sequence");
   const kernels::RopeLayout layout{offsets, static_cast<int>(call.op.integer("cp")),
                                    static_cast<int>(call.op.integer("cp_rank")),
@@ -160,8 +153,7 @@ Reruns rerun_rope(const OperationCall& call) {
 }
 
 Reruns rerun_attention(const OperationCall& call) {
-  const auto offsets =
-      integers(call.witnessed(call.count() - 1, trace::tensor_names::cu_seqlens_padded).matrix);
+  const auto offsets = integers(call.as_read(call.count() - 1, names::cu_seqlens_padded).matrix);
   Reruns reruns = attend(call, offsets);
   if (call.op.members.empty()) return reruns;
   const std::vector<int32_t> rows = whole_rows(call, offsets);

@@ -1,17 +1,13 @@
 #include <algorithm>
 
-#include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/moe.h"
-#include "kernels/reference/dense.h"
 #include "kernels/reference/moe.h"
 #include "runtime/replay/call.h"
 
 namespace rankscope::replay {
 namespace {
-
-namespace reference = kernels::reference;
 
 constexpr int token_copy_shift = 52;
 
@@ -111,11 +107,11 @@ Reruns rerun_router(const OperationCall& call) {
         x.tensor, grad_logits,
         add_term(call, call.recorded(1).site, call.recorded(1).name, exact.weight, tokens), {},
         kernels::Write::accumulate);
-    return {{trace::tensor_names::grad_input, grad_x, exact.x}};
+    return call.result(grad_x, exact.x);
   }
 
   // The recorded choices stand, since a near tie may fall either way.
-  const auto recorded = call.op.inside.find(trace::tensor_names::choices);
+  const auto recorded = call.op.inside.find(names::choices);
   const bool known = recorded != call.op.inside.end() && recorded->second.values;
   const Tensor forced =
       known ? call.operand(DType::i32, *recorded->second.values).tensor : Tensor();
@@ -125,8 +121,9 @@ Reruns rerun_router(const OperationCall& call) {
       call.device.allocate(DType::i32, tokens, call.op.integer("moe_router_topk")),
       call.like(logits), call.floats(tokens, 1)};
   kernels::route(logits, order, kernels::from_ints(call.device, real), forced, routing);
-  return {{trace::tensor_names::output, routing.weights,
-           reference::router_weights(exact_logits, choices_of(call, routing.choices), normalise)}};
+  return call.result(
+      routing.weights,
+      reference::router_weights(exact_logits, choices_of(call, routing.choices), normalise));
 }
 
 Reruns rerun_permutation(const OperationCall& call) {
@@ -139,12 +136,11 @@ Reruns rerun_permutation(const OperationCall& call) {
       x.tensor.dtype(), backward ? order.slots.rows() : std::ssize(tokens), x.matrix.columns);
   if (!backward) {
     kernels::permute(x.tensor, order.slots, y);
-    return {{trace::tensor_names::output, y, reference::gather_rows(x.matrix, tokens)}};
+    return call.result(y, reference::gather_rows(x.matrix, tokens));
   }
   require_rows(x.matrix, order);
   kernels::permute_backward(x.tensor, order.slots, y);
-  return {{trace::tensor_names::grad_input, y,
-           reference::gather_rows_backward(x.matrix, tokens, y.rows())}};
+  return call.result(y, reference::gather_rows_backward(x.matrix, tokens, y.rows()));
 }
 
 Reruns rerun_combination(const OperationCall& call) {
@@ -163,7 +159,7 @@ Reruns rerun_combination(const OperationCall& call) {
       for (int64_t i = 0; i < width; ++i)
         exact(token, i) += weights.matrix(token, expert) * rows.matrix(row, i);
     }
-    return {{trace::tensor_names::output, y, std::move(exact)}};
+    return call.result(y, std::move(exact));
   }
   const Operand grad = call.input(3);
   const Tensor by_row = call.like(rows.tensor);
@@ -179,7 +175,7 @@ Reruns rerun_combination(const OperationCall& call) {
       exact_weights(token, expert) += rows.matrix(row, i) * grad.matrix(token, i);
     }
   }
-  return {{trace::tensor_names::grad_input, by_row, std::move(exact_rows)},
+  return {{names::grad_input, by_row, std::move(exact_rows)},
           {"grad_probabilities", by_weight, std::move(exact_weights)}};
 }
 
@@ -239,8 +235,7 @@ Reruns rerun_experts(const OperationCall& call) {
     kernels::scatter_rows(out, kernels::from_ints(call.device, rows), result);
     exact = reference::add(exact, reference::gather_rows_backward(exact_out, rows, exact.rows));
   }
-  return {{backward ? trace::tensor_names::grad_input : trace::tensor_names::output, result,
-           std::move(exact)}};
+  return call.result(result, std::move(exact));
 }
 
 }  // namespace rankscope::replay

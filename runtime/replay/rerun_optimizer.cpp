@@ -2,13 +2,10 @@
 #include <algorithm>
 
 #include "kernels/ops/optimizer.h"
-#include "kernels/reference/dense.h"
 #include "runtime/replay/call.h"
 
 namespace rankscope::replay {
 namespace {
-
-namespace reference = kernels::reference;
 
 // The operation has one output, which is named after the weight.
 const Carried::Gradient* find_gradient(const RecordedOperation& op, const Carried& carried) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "kernels/core/device.h"
@@ -22,14 +22,19 @@ struct Workload {
   double flops = 0;
 };
 
+class TensorFactory;
+
 struct Case {
-  std::string name;
-  std::function<Workload(kernels::Device&, kernels::DType, const Sizes&)> prepare;
+  const char* name;
+  Workload (*build)(TensorFactory&, const Sizes&);
   // Wider heads run other code, with more shared memory than a kernel gets unasked.
   bool depends_on_head_size = false;
+
+  [[nodiscard]] Workload prepare(kernels::Device& device, kernels::DType dtype,
+                                 const Sizes& sizes) const;
 };
 
-const std::vector<Case>& all_cases();
+std::span<const Case> all_cases();
 
 // The same on every device.
 kernels::Tensor random_tensor(kernels::Device& device, kernels::DType dtype, int64_t rows,

@@ -14,8 +14,8 @@ namespace {
 using checkpoint::SafetensorsWriter;
 
 // The names are those of torch.optim.AdamW.
-constexpr std::array moments = {std::pair{Held::first_moment, ".exp_avg"},
-                                std::pair{Held::second_moment, ".exp_avg_sq"}};
+constexpr std::array moments = {std::pair{StateKind::first_moment, ".exp_avg"},
+                                std::pair{StateKind::second_moment, ".exp_avg_sq"}};
 
 checkpoint::Slice slice_of(const ParameterPart& part) {
   return {part.rows.start, part.rows.length, part.columns.start, part.columns.length};
@@ -51,36 +51,20 @@ std::map<std::string, std::vector<Holding>> find_holders(const Plan& plan) {
   return holders;
 }
 
-// The Hugging Face tensors that make up one parameter.
-class Assembly {
- public:
-  explicit Assembly(const ParameterSpec& whole) {
-    for (const ParameterPart& part : whole.parts) {
-      tensors_[part.tensor] = {part.columns.length,
-                               std::vector<float>(part.rows.length * part.columns.length)};
+// The Hugging Face tensors that make up one parameter, each with its number of columns.
+using Assembly = std::map<std::string, std::pair<int64_t, std::vector<float>>>;
+
+void add_piece(Assembly& assembly, const ParameterSpec& spec, const std::vector<float>& piece) {
+  const int64_t stride = spec.placement.column_count();
+  for (const ParameterPart& part : spec.parts) {
+    auto& [columns, values] = assembly.at(part.tensor);
+    for (int64_t row = 0; row < part.rows.length; ++row) {
+      std::copy_n(piece.begin() + (part.local_row + row) * stride + part.local_column,
+                  part.columns.length,
+                  values.begin() + (part.rows.start + row) * columns + part.columns.start);
     }
   }
-
-  void add(const ParameterSpec& spec, const std::vector<float>& piece) {
-    const int64_t stride = spec.placement.column_count();
-    for (const ParameterPart& part : spec.parts) {
-      auto& [columns, values] = tensors_.at(part.tensor);
-      for (int64_t row = 0; row < part.rows.length; ++row) {
-        std::copy_n(piece.begin() + (part.local_row + row) * stride + part.local_column,
-                    part.columns.length,
-                    values.begin() + (part.rows.start + row) * columns + part.columns.start);
-      }
-    }
-  }
-
-  template <typename Sink>
-  void deliver(const Sink& sink) {
-    for (auto& [name, tensor] : tensors_) sink(name, tensor.second);
-  }
-
- private:
-  std::map<std::string, std::pair<int64_t, std::vector<float>>> tensors_;
-};
+}
 
 }  // namespace
 
@@ -102,7 +86,7 @@ std::vector<float> nudged_if_asked(const Plan& plan, const ParameterSpec& spec,
 }
 
 void load_state(const Plan& plan, Optimizer& optimizer) {
-  optimizer.load(Held::weight, [&](const ParameterSpec& spec) {
+  optimizer.load(StateKind::weight, [&](const ParameterSpec& spec) {
     const auto read = [&](const ParameterPart& part, std::span<float> out) {
       plan.weights->read(part.tensor, slice_of(part), out);
     };
@@ -121,7 +105,7 @@ void load_state(const Plan& plan, Optimizer& optimizer) {
 }
 
 // Every rank's parameters are in the order of the whole model's, so no send waits for a later one.
-void Saver::gather(Held what, const Sink& sink) const {
+void Saver::gather(StateKind what, const Sink& sink) const {
   ScopeGuard place(context_);
   place.site("checkpoint");
   if (context_.rank() != 0) {
@@ -133,22 +117,24 @@ void Saver::gather(Held what, const Sink& sink) const {
   }
   const auto holders = find_holders(plan_);
   for (const ParameterSpec& whole : parameter_specs(plan_.model.config, 1, Layout(), 0)) {
-    Assembly assembly(whole);
-    for (const auto& [rank, spec] : holders.at(whole.full_name())) {
-      const Tensor piece = rank == 0
-                               ? optimizer_.piece(what, parameters_.at(spec.site, spec.name))
-                               : context_.device().allocate(DType::f32, spec.placement.row_count(),
-                                                            spec.placement.column_count());
-      if (rank != 0) receive(context_, piece, rank);
-      assembly.add(spec, kernels::to_floats(piece));
+    Assembly assembly;
+    for (const ParameterPart& part : whole.parts) {
+      assembly[part.tensor] = {part.columns.length,
+                               std::vector<float>(part.rows.length * part.columns.length)};
     }
-    assembly.deliver(sink);
+    for (const auto& [rank, spec] : holders.at(whole.full_name())) {
+      const Tensor piece = rank == 0 ? optimizer_.piece(what, parameters_.at(spec.site, spec.name))
+                                     : context_.allocate(DType::f32, spec.placement);
+      if (rank != 0) receive(context_, piece, rank);
+      add_piece(assembly, spec, kernels::to_floats(piece));
+    }
+    for (auto& [name, tensor] : assembly) sink(name, tensor.second);
   }
 }
 
 void Saver::save_checkpoint(const checkpoint::TrainerState& state) const {
   if (context_.rank() != 0) {
-    gather(Held::weight, {});
+    gather(StateKind::weight, {});
     for (const auto& moment : moments) gather(moment.first, {});
     return;
   }
@@ -159,7 +145,8 @@ void Saver::save_checkpoint(const checkpoint::TrainerState& state) const {
 
   SafetensorsWriter weights(writer.staging() / checkpoint::weights_file,
                             checkpoint::list_parameters(config));
-  gather(Held::weight, [&](const std::string& name, auto values) { weights.append(name, values); });
+  gather(StateKind::weight,
+         [&](const std::string& name, auto values) { weights.append(name, values); });
   weights.finish();
 
   SafetensorsWriter file(writer.staging() / checkpoint::optimizer_file, list_moments(config));
@@ -174,12 +161,12 @@ void Saver::save_checkpoint(const checkpoint::TrainerState& state) const {
 
 void Saver::save_gradients() const {
   if (context_.rank() != 0) {
-    gather(Held::gradient, {});
+    gather(StateKind::gradient, {});
     return;
   }
   SafetensorsWriter file(plan_.options.checkpoint.save_gradients,
                          checkpoint::list_parameters(plan_.model.config));
-  gather(Held::gradient, [&](const std::string& name, std::span<float> values) {
+  gather(StateKind::gradient, [&](const std::string& name, std::span<float> values) {
     for (float& value : values) value = static_cast<float>(value / context_.loss_scale());
     file.append(name, values);
   });

@@ -31,7 +31,7 @@ class Saver {
   using Sink = std::function<void(const std::string& tensor, std::span<float> values)>;
 
   // Calls `sink` on rank 0 with each whole tensor.
-  void gather(Held what, const Sink& sink) const;
+  void gather(StateKind what, const Sink& sink) const;
 
   Context& context_;
   const Plan& plan_;

@@ -56,34 +56,34 @@ Tensor Optimizer::own_part(const Slot& slot, const Tensor& piece) {
                            : piece.slice_rows(slot.share.start, slot.share.length);
 }
 
-const Tensor& Optimizer::held(Held what, const Slot& slot) {
+const Tensor& Optimizer::held(StateKind what, const Slot& slot) {
   switch (what) {
-    case Held::weight:
+    case StateKind::weight:
       return slot.state.weight;
-    case Held::first_moment:
+    case StateKind::first_moment:
       return slot.state.first_moment;
-    case Held::second_moment:
+    case StateKind::second_moment:
       return slot.state.second_moment;
-    case Held::gradient:
+    case StateKind::gradient:
       break;
   }
   return slot.gradient.data;
 }
 
-void Optimizer::load(Held what, const PieceSource& source) {
+void Optimizer::load(StateKind what, const PieceSource& source) {
   kernels::Device& device = context_.device();
   for (Slot& slot : slots_) {
     const Tensor& weight = slot.parameter->weight().data;
     const Tensor piece =
         upload(device, DType::f32, source(slot.parameter->spec()), weight.columns());
     device.copy(own_part(slot, piece), held(what, slot));
-    if (what != Held::weight) continue;
+    if (what != StateKind::weight) continue;
     kernels::cast(piece, weight);
     slot.origin.clear();
   }
 }
 
-Tensor Optimizer::piece(Held what, const Parameter& parameter) const {
+Tensor Optimizer::piece(StateKind what, const Parameter& parameter) const {
   const Slot& slot = *std::ranges::find(slots_, &parameter, &Slot::parameter);
   if (!slot.sharded) return held(what, slot);
   Tensor whole = context_.allocate_like(parameter.gradient());
@@ -191,7 +191,7 @@ void Optimizer::update(Slot& slot, const kernels::AdamWOptions& options) {
   // A share is gathered from a tensor of its own; and without rounding, there is nothing to write.
   Tensor rounded;
   if (slot.sharded) {
-    rounded = context_.allocate(slot.placement.row_count(), slot.placement.column_count());
+    rounded = context_.allocate(context_.dtype(), slot.placement);
   } else if (context_.dtype() != DType::f32) {
     rounded = weight.data;
   }

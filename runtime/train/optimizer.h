@@ -12,7 +12,7 @@
 namespace rankscope::runtime {
 
 // The fp32 tensors that the optimizer has for each parameter.
-enum class Held : uint8_t { weight, first_moment, second_moment, gradient };
+enum class StateKind : uint8_t { weight, first_moment, second_moment, gradient };
 
 // Returns a rank's whole piece of a parameter, row by row.
 using PieceSource = std::function<std::vector<float>(const ParameterSpec&)>;
@@ -22,10 +22,10 @@ class Optimizer {
   // The moments start at zero. The weights must be loaded.
   Optimizer(Context& context, Parameters& parameters, const OptimizerOptions& options);
 
-  void load(Held what, const PieceSource& source);
+  void load(StateKind what, const PieceSource& source);
   // This rank's whole piece. With a distributed optimizer, this is collective over the parameter's
   // gradient group.
-  [[nodiscard]] Tensor piece(Held what, const Parameter& parameter) const;
+  [[nodiscard]] Tensor piece(StateKind what, const Parameter& parameter) const;
 
   // Collective over all ranks.
   [[nodiscard]] bool weights_are_finite() const;
@@ -60,7 +60,7 @@ class Optimizer {
 
   [[nodiscard]] Slot make_slot(Parameter& parameter) const;
   static Tensor own_part(const Slot& slot, const Tensor& piece);
-  static const Tensor& held(Held what, const Slot& slot);
+  static const Tensor& held(StateKind what, const Slot& slot);
   void update(Slot& slot, const kernels::AdamWOptions& options);
 
   Context& context_;

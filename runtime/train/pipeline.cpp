@@ -8,7 +8,7 @@
 namespace rankscope::runtime {
 namespace {
 
-using Mail = std::optional<Parcel>;
+using MaybeMessage = std::optional<Message>;
 
 // Microbatches enter at the back of a queue, and leave at its front after their backward pass.
 class Pipeline {
@@ -22,9 +22,9 @@ class Pipeline {
     for (int64_t i = 0; i < ahead; ++i) exchange(forward(exchange({}, admit())), {});
 
     // Neighbours send to each other at the same time here, so each send goes with a receive.
-    Mail gradient;
+    MaybeMessage gradient;
     for (int64_t i = ahead; i < count; ++i) {
-      const Mail output = forward(exchange(std::exchange(gradient, {}), admit()));
+      const MaybeMessage output = forward(exchange(std::exchange(gradient, {}), admit()));
       gradient = backward(exchange(output, expect_gradient()));
     }
     exchange(gradient, {});
@@ -40,24 +40,25 @@ class Pipeline {
     Stage::Saved saved;
   };
 
-  Value exchange(const Mail& outgoing, const Mail& incoming) {
+  Value exchange(const MaybeMessage& outgoing, const MaybeMessage& incoming) {
     return swap_with_stages(context_, outgoing, incoming);
   }
 
   // Loads the next microbatch, whose size says how much to receive.
-  Mail admit() {
+  MaybeMessage admit() {
     const int64_t number = admitted_++;
     queue_.push_back(
         {number, Batch(load_microbatch(context_.faults(), data_.sources, data_.step, number),
                        data_.sources.own.data(), data_.seq_length, context_)});
     if (stage_.first()) return {};
-    return Parcel{stage_.expect_input(queue_.back().batch), index_ - 1, number, Phase::forward};
+    return Message{stage_.expect_input(queue_.back().batch), index_ - 1, number, Phase::forward};
   }
 
-  Mail expect_gradient() {
+  MaybeMessage expect_gradient() {
     if (stage_.last()) return {};
     const InFlight& oldest = queue_.front();
-    return Parcel{stage_.expect_gradient(oldest.batch), index_ + 1, oldest.number, Phase::backward};
+    return Message{stage_.expect_gradient(oldest.batch), index_ + 1, oldest.number,
+                   Phase::backward};
   }
 
   [[nodiscard]] double token_weight(const Batch& batch) const {
@@ -68,7 +69,7 @@ class Pipeline {
     return 1 / static_cast<double>(batch.host.counted_tokens * means);
   }
 
-  Mail forward(Value input) {
+  MaybeMessage forward(Value input) {
     InFlight& newest = queue_.back();
     ScopeGuard place(context_);
     place.microbatch(newest.number).phase(Phase::forward);
@@ -76,12 +77,13 @@ class Pipeline {
     newest.batch.publish(context_);
     Value output =
         stage_.forward(newest.batch, std::move(input), token_weight(newest.batch), newest.saved);
-    if (!stage_.last()) return Parcel{std::move(output), index_ + 1, newest.number, Phase::forward};
+    if (!stage_.last())
+      return Message{std::move(output), index_ + 1, newest.number, Phase::forward};
     losses_.push_back(std::move(output));
     return {};
   }
 
-  Mail backward(Value grad) {
+  MaybeMessage backward(Value grad) {
     InFlight oldest = std::move(queue_.front());
     queue_.pop_front();
     ScopeGuard place(context_);
@@ -89,7 +91,7 @@ class Pipeline {
     place.enter("backward", RANKSCOPE_SCOPE_MICROBATCH);
     grad = stage_.backward(oldest.batch, std::move(oldest.saved), std::move(grad));
     if (stage_.first()) return {};
-    return Parcel{std::move(grad), index_ - 1, oldest.number, Phase::backward};
+    return Message{std::move(grad), index_ - 1, oldest.number, Phase::backward};
   }
 
   Context& context_;

@@ -1,7 +1,7 @@
 // Runs one step's microbatches in the 1F1B order. With one stage, that is gradient accumulation.
 #pragma once
 
-#include "runtime/inject/wrong_data.h"
+#include "runtime/inject/faults.h"
 #include "runtime/model/stage.h"
 
 namespace rankscope::runtime {

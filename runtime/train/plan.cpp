@@ -9,7 +9,7 @@
 #include "formats/base/input_error.h"
 #include "formats/base/selection.h"
 #include "formats/trace/folder.h"
-#include "runtime/model/sites.h"
+#include "runtime/model/config.h"
 #include "runtime/train/checkpoints.h"
 
 namespace rankscope::runtime {

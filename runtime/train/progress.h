@@ -25,8 +25,6 @@ class Progress {
  public:
   // Opens the metrics file: a new one, or when resuming, the end of the old one. Throws InputError.
   explicit Progress(const Plan& plan);
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
   virtual ~Progress() = default;
 
   void begin() const;

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "formats/trace/conventions.h"
-#include "runtime/launch/stop_request.h"
+#include "runtime/launch/launcher.h"
 #include "runtime/op/collectives.h"
 #include "runtime/train/checkpoints.h"
 #include "runtime/train/pipeline.h"
@@ -26,7 +26,7 @@ StageOptions stage_options(Plan& plan, const Context& context) {
   stage.routing.aux_loss_weight = options.model.aux_loss_coefficient.value_or(0) *
                                   options.micro_batch_size / options.global_batch_size;
   if (plan.route_like) {
-    stage.routing.dictate = [&](const std::string& site, const std::vector<int64_t>& keys) {
+    stage.routing.forced_choices = [&](const std::string& site, const std::vector<int64_t>& keys) {
       return plan.route_like->choices(context.where().step, site, keys);
     };
   }
@@ -99,7 +99,7 @@ class Trainer {
                       .loss_scale = scaler_.scale()};
     context_.set_loss_scale(result.loss_scale);
     if (plan_.weights_like) {
-      optimizer_.load(Held::weight, [&](const ParameterSpec& spec) {
+      optimizer_.load(StateKind::weight, [&](const ParameterSpec& spec) {
         return nudged_if_asked(plan_, spec, plan_.weights_like->weight(step, spec));
       });
     }
@@ -146,18 +146,17 @@ class Trainer {
   }
 
   void record_metrics(const StepResult& result) const {
-    context_.metric(trace::metric_names::loss, result.loss);
-    context_.metric(trace::metric_names::grad_norm, result.grad_norm);
-    context_.metric(trace::metric_names::lr, result.lr);
-    context_.metric(trace::metric_names::tokens, static_cast<double>(result.tokens));
-    context_.metric(trace::metric_names::seconds, result.seconds);
-    context_.metric(trace::metric_names::live_bytes,
-                    static_cast<double>(context_.device().live_bytes()));
-    context_.metric(trace::metric_names::peak_bytes,
-                    static_cast<double>(context_.device().peak_bytes()));
+    namespace names = trace::metric_names;
+    context_.metric(names::loss, result.loss);
+    context_.metric(names::grad_norm, result.grad_norm);
+    context_.metric(names::lr, result.lr);
+    context_.metric(names::tokens, static_cast<double>(result.tokens));
+    context_.metric(names::seconds, result.seconds);
+    context_.metric(names::live_bytes, static_cast<double>(context_.device().live_bytes()));
+    context_.metric(names::peak_bytes, static_cast<double>(context_.device().peak_bytes()));
     if (options_.dtype != DType::f16) return;
-    context_.metric(trace::metric_names::loss_scale, result.loss_scale);
-    context_.metric(trace::metric_names::skipped, result.skipped ? 1 : 0);
+    context_.metric(names::loss_scale, result.loss_scale);
+    context_.metric(names::skipped, result.skipped ? 1 : 0);
   }
 
   // Returns false rather than replace a good checkpoint with a useless one.

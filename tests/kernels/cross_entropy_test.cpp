@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/reference/dense.h"
-#include "kernels/reference/loss.h"
 #include "tests/kernels/cases.h"
 #include "tests/kernels/harness.h"
 

@@ -5,9 +5,9 @@
 
 #include "kernels/ops/linear.h"
 #include "kernels/reference/dense.h"
-#include "kernels/reference/moe.h"
 #include "tests/kernels/cases.h"
 #include "tests/kernels/harness.h"
+#include "tests/kernels/moe_reference.h"
 
 namespace rankscope::kernels {
 namespace {

@@ -2,9 +2,8 @@
 
 #include "kernels/reference/attention.h"
 #include "kernels/reference/dense.h"
-#include "kernels/reference/loss.h"
-#include "kernels/reference/moe.h"
 #include "tests/kernels/harness.h"
+#include "tests/kernels/moe_reference.h"
 
 namespace rankscope::kernels::reference {
 namespace {

@@ -145,11 +145,17 @@ TEST_F(Abi, TheKernelsAgreeOnDtypesAxesAndKeys) {
   static_assert(RANKSCOPE_TOKEN_KEY(0, 1, 0) == int64_t{1} << kernels::token_position_bits);
   static_assert(RANKSCOPE_TOKEN_KEY(1, 0, 0) == RANKSCOPE_TOKEN_KEY(0, 1, 0)
                                                     << kernels::token_sample_bits);
-  for (int value = 0; value < 256; ++value) {
-    const auto ours = static_cast<kernels::DType>(value);
-    const auto stored = static_cast<trace::DType>(value);
-    EXPECT_EQ(kernels::size_of(ours), trace::element_bytes(stored));
-    EXPECT_EQ(kernels::is_integer(ours), trace::is_integer(stored));
+  // `dtype_traits` is indexed by these values.
+  const auto width_in_name = [](std::string name) {
+    name.erase(0, name.find_first_of("123456789"));
+    return name.empty() ? size_t{1} : std::stoul(name) / 8;
+  };
+  for (int value = -1; value < 256; ++value) {
+    const bool known = value > 0 && trace::DType_IsValid(value);
+    const std::string name = known ? trace::DType_Name(static_cast<trace::DType>(value)) : "";
+    SCOPED_TRACE(value);
+    EXPECT_EQ(dtype_traits(value).bytes, known ? width_in_name(name) : 0);
+    EXPECT_EQ(dtype_traits(value).is_integer, known && name.find('F') == std::string::npos);
   }
 }
 

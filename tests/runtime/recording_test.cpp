@@ -12,7 +12,6 @@
 
 #include "formats/trace/reader.h"
 #include "runtime/model/config.h"
-#include "runtime/model/sites.h"
 #include "tests/support/temp_folder.h"
 
 namespace rankscope::runtime {

@@ -8,7 +8,6 @@
 #include "formats/base/input_error.h"
 #include "runtime/inject/injection.h"
 #include "runtime/model/config.h"
-#include "runtime/model/sites.h"
 #include "runtime/options.h"
 #include "runtime/parallel/layout.h"
 #include "runtime/parallel/placement.h"

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <span>
 
+#include "formats/base/codes.h"
 #include "formats/base/floats.h"
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
@@ -86,12 +87,7 @@ double peak_of(const trace::Fingerprint& fingerprint) {
   return std::max(std::abs(fingerprint.min()), std::abs(fingerprint.max()));
 }
 
-std::string_view name_of(trace::DType dtype) {
-  static constexpr std::string_view names[] = {"unknown", "fp32",  "bf16",  "fp16",    "fp64",
-                                               "int8",    "uint8", "int16", "uint16",  "int32",
-                                               "uint32",  "int64", "bool",  "fp8e4m3", "fp8e5m2"};
-  return name_in(names, dtype);
-}
+std::string_view name_of(trace::DType dtype) { return dtype_traits(dtype).name; }
 
 std::string_view name_of(trace::CollectiveKind kind) {
   static constexpr std::string_view names[] = {

@@ -7,7 +7,7 @@
 #include <initializer_list>
 
 #include "rankscope/rankscope.h"
-#include "recorder/gpu/cupti/tracer.h"
+#include "recorder/gpu/cupti/ranges.h"
 
 namespace {
 

@@ -40,4 +40,7 @@ class Ranges {
   std::map<const void*, std::string> registered_;
 };
 
+// For a program that names no sites itself. Call it before the trace is opened.
+void take_sites_from_ranges();
+
 }  // namespace rankscope::cupti

@@ -1,5 +1,4 @@
 // librankscope-cupti: records every launch when it is made, and its end when CUPTI reports it.
-#include "recorder/gpu/cupti/tracer.h"
 
 #include <pthread.h>
 
@@ -123,15 +122,15 @@ class Tracer {
   static void on_callback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id,
                           const void* data) noexcept {
     if (is_forked_child) return;
+    Tracer& tracer = *static_cast<Tracer*>(self);
     try {
       if (domain == CUPTI_CB_DOMAIN_NVTX) {
-        static_cast<Tracer*>(self)->on_range(id, *static_cast<const CUpti_NvtxData*>(data));
+        tracer.on_range(id, *static_cast<const CUpti_NvtxData*>(data));
       } else {
-        static_cast<Tracer*>(self)->on_call(domain, id,
-                                            *static_cast<const CUpti_CallbackData*>(data));
+        tracer.on_call(domain, id, *static_cast<const CUpti_CallbackData*>(data));
       }
     } catch (const std::exception&) {
-      static_cast<Tracer*>(self)->count_lost(1);
+      tracer.count_lost(1);
     }
   }
 

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-namespace rankscope::runtime {
+namespace rankscope {
 
 // Owns a file descriptor; -1 is none.
 class Descriptor {
@@ -16,8 +16,6 @@ class Descriptor {
     std::swap(value_, other.value_);
     return *this;
   }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor() {
     if (value_ >= 0) close(value_);
   }
@@ -28,4 +26,4 @@ class Descriptor {
   int value_ = -1;
 };
 
-}  // namespace rankscope::runtime
+}  // namespace rankscope
