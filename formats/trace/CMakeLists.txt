@@ -30,7 +30,7 @@ target_link_libraries(rankscope_trace_container
 
 # Everything that speaks in Protobuf messages: the reader, tensor values, and the importers' writer.
 add_library(rankscope_trace_reader STATIC
-  discarded.cpp index.cpp reader.cpp upgrade.cpp values.cpp writer.cpp)
+  discarded.cpp index.cpp reader.cpp record_shape.cpp upgrade.cpp values.cpp writer.cpp)
 target_link_libraries(rankscope_trace_reader
   PUBLIC rankscope_base rankscope_schema rankscope_trace_container
   PRIVATE fmt::fmt)

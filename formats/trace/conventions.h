@@ -14,7 +14,13 @@ inline constexpr char grad_query[] = "grad_query";
 inline constexpr char grad_key[] = "grad_key";
 inline constexpr char grad_value[] = "grad_value";
 inline constexpr char weight[] = "weight";
+inline constexpr char bias[] = "bias";
 inline constexpr char grad_norm[] = "grad_norm";
+// After a weight's name: its gradient, and the optimizer's update.
+inline constexpr char gradient_suffix[] = ".grad";
+inline constexpr char update_suffix[] = ".update";
+// A tensor that only moved is NAME:SUFFIX, after its source.
+inline constexpr char moved_separator[] = ":";
 // The batch, with a value for each token.
 inline constexpr char tokens[] = "tokens";
 inline constexpr char labels[] = "labels";
@@ -62,10 +68,26 @@ inline constexpr char given_nan[] = "given_nan";
 namespace config_keys {
 inline constexpr char first_step[] = "first_step";
 inline constexpr char train_iters[] = "train_iters";
+// Also in the evidence of a failed `index_range_rule`.
+inline constexpr char vocab_size[] = "vocab_size";
 }  // namespace config_keys
 
-// Keys of `Header.layout`, each with the value by which a writer leaves something to the reader.
+// Sizes in `Header.layout`, keys of `Header.coordinates`, and names of groups.
+namespace dimensions {
+inline constexpr char tp[] = "tp";
+inline constexpr char cp[] = "cp";
+inline constexpr char dp[] = "dp";
+inline constexpr char pp[] = "pp";
+inline constexpr char ep[] = "ep";
+// Only in the layout: 1 with sequence parallelism.
+inline constexpr char sp[] = "sp";
+}  // namespace dimensions
+
+// Other keys of `Header.layout`.
 namespace layout_keys {
+// 1 if a rerun gives the same bits.
+inline constexpr char deterministic[] = "deterministic";
+// Each with the value by which a writer leaves something to the reader.
 inline constexpr char sample_order[] = "sample_order";
 inline constexpr char local[] = "local";
 inline constexpr char placements[] = "placements";

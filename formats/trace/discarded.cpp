@@ -42,7 +42,11 @@ void StepSpans::add(StepSpan span) {
   for (; end != spans_.end() && end->first - 1 <= span.last; ++end) {
     span = {std::min(span.first, end->first), std::max(span.last, end->last)};
   }
-  spans_.insert(spans_.erase(begin, end), span);
+  if (end - begin == 1) {
+    *begin = span;
+  } else {
+    spans_.insert(spans_.erase(begin, end), span);
+  }
 }
 
 bool StepSpans::overlaps(StepSpan span) const {

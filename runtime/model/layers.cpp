@@ -47,7 +47,8 @@ Linear::Linear(Context& context, std::string site, Parameter& weight, Parameter*
 
 Linear::Linear(Context& context, const std::string& site, Parameters& parameters, Split split,
                int32_t operation_class)
-    : Linear(context, site, parameters.at(site), parameters.find(site, "bias"), split) {
+    : Linear(context, site, parameters.at(site), parameters.find(site, trace::tensor_names::bias),
+             split) {
   class_ = operation_class;
 }
 

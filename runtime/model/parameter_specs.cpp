@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::runtime {
 namespace {
 
@@ -84,8 +86,10 @@ class SpecList {
                Group group) {
     ParameterSpec weight{site, prefix + "weight", {outputs, hidden_, group}, group};
     weight.deviation = config_.init_std;
-    ParameterSpec offsets{
-        site, prefix + "bias", {nullptr, with_role(*outputs, RANKSCOPE_AXIS_COLUMN), group}, group};
+    ParameterSpec offsets{site,
+                          prefix + trace::tensor_names::bias,
+                          {nullptr, with_role(*outputs, RANKSCOPE_AXIS_COLUMN), group},
+                          group};
     offsets.initial = Initial::zeros;
     int64_t local = 0;
     for (const auto& [module, share] : projections) {
@@ -108,7 +112,9 @@ class SpecList {
                       {{module + ".weight", {0, hidden_->size}, inputs}},
                       Initial::normal,
                       output_deviation()});
-    if (bias) vector(site, "bias", module + ".bias", hidden_->size, Initial::zeros, Group::dp_cp);
+    if (bias)
+      vector(site, trace::tensor_names::bias, module + ".bias", hidden_->size, Initial::zeros,
+             Group::dp_cp);
   }
 
   // A rank stores its queries, then its keys, then its values, so that each is a block of columns.

@@ -41,7 +41,7 @@ std::vector<int32_t> checked_ids(const Operation& op, const Batch& batch, Ids ki
   const std::array evidence = {attribute("id", ids[*first]),
                                attribute("sample", sample_of_key(key)),
                                attribute("position", position_of_key(key)),
-                               attribute("vocab_size", size),
+                               attribute(trace::config_keys::vocab_size, size),
                                attribute("padded_vocab_size", vocabulary.padded_size),
                                attribute("count", count),
                                attribute("largest_id", std::ranges::max(ids)),

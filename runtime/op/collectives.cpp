@@ -4,6 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::runtime {
 namespace {
 
@@ -129,7 +131,7 @@ Value record_sum(Context& context, const Scope& scope, Value value) {
 
 // The suffix says that only some layouts have this copy.
 Value record_moved(Context& context, const Scope& scope, Value value, const char* suffix) {
-  const std::string name = std::string(value.name) + suffix;
+  const std::string name = std::string(value.name) + trace::tensor_names::moved_separator + suffix;
   RankscopeWhere where = scope.inside();
   where.site = value.site;
   value.id = context.record(where, value, name.c_str(), RANKSCOPE_REDUCTION_NONE).id;
@@ -183,7 +185,7 @@ Value all_gather(Context& context, const Value& share, Group group, AxisRef rows
   whole.placement.rows = std::move(rows);
   whole.placement.replicated_over = group;
   const Outcome scope = run_all_gather(context, share.data, group, whole.data, &share);
-  return scope ? record_moved(context, *scope, whole, ":gathered") : whole;
+  return scope ? record_moved(context, *scope, whole, "gathered") : whole;
 }
 
 Value all_to_all(Context& context, const char* site, const Value& value, Group group,
@@ -195,7 +197,7 @@ Value all_to_all(Context& context, const char* site, const Value& value, Group g
   Value sent = value;
   sent.site = site;
   const Outcome scope = run_all_to_all(context, value.data, group, routes, moved.data, &sent);
-  return scope ? record_moved(context, *scope, moved, ":received") : moved;
+  return scope ? record_moved(context, *scope, moved, "received") : moved;
 }
 
 Value swap_with_stages(Context& context, const std::optional<Message>& outgoing,
@@ -211,7 +213,7 @@ Value swap_with_stages(Context& context, const std::optional<Message>& outgoing,
   }
   if (calls.empty()) return {};
   const std::vector<Scope> scopes = context.communicator().run(calls);
-  return incoming ? record_moved(context, scopes.back(), incoming->value, ":received") : Value();
+  return incoming ? record_moved(context, scopes.back(), incoming->value, "received") : Value();
 }
 
 void all_reduce(Context& context, const Tensor& tensor, Group group, ReduceOp op) {

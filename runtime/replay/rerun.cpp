@@ -74,7 +74,8 @@ Reruns rerun_linear_backward(const OperationCall& call) {
   const RecordedTensor& owner = call.recorded(call.count() - 1);
   kernels::linear_backward_weight(
       x.tensor, grad.tensor, add_term(call, owner.site, owner.name, exact.weight, x.matrix.rows),
-      add_term(call, owner.site, "bias", exact.bias, x.matrix.rows), kernels::Write::accumulate);
+      add_term(call, owner.site, trace::tensor_names::bias, exact.bias, x.matrix.rows),
+      kernels::Write::accumulate);
   return call.result(grad_x, exact.x);
 }
 

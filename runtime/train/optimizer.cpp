@@ -32,8 +32,8 @@ Optimizer::Slot Optimizer::make_slot(Parameter& parameter) const {
   Slot slot{.parameter = &parameter,
             .sharded = options_.distributed && members > 1,
             .placement = spec.placement,
-            .gradient_name = spec.name + ".grad",
-            .update_name = spec.full_name() + ".update"};
+            .gradient_name = spec.name + trace::tensor_names::gradient_suffix,
+            .update_name = spec.full_name() + trace::tensor_names::update_suffix};
   if (slot.sharded) {
     AxisRef& cut = spec.placement.row_count() == 1 ? slot.placement.columns : slot.placement.rows;
     slot.share = share_of(cut->size, members, context_.index(spec.gradient_group));

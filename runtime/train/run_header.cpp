@@ -14,6 +14,8 @@
 namespace rankscope::runtime {
 namespace {
 
+namespace dimensions = trace::dimensions;
+
 int32_t level_of(const std::string& name) {
   if (name == "events") return RANKSCOPE_LEVEL_EVENTS;
   return name == "full" ? RANKSCOPE_LEVEL_FULL : RANKSCOPE_LEVEL_FINGERPRINT;
@@ -80,19 +82,20 @@ void describe_layout(const Recorder& recorder, const Plan& plan) {
   const Layout& layout = plan.layout;
   const int64_t padded_vocabulary =
       layout.tp * vocabulary_share(plan.model.config, layout.tp, options.model.vocab_multiple);
-  recorder.describe(RANKSCOPE_SECTION_LAYOUT,
-                    {attribute("tp", layout.tp), attribute("cp", layout.cp),
-                     attribute("dp", layout.dp), attribute("pp", layout.pp),
-                     attribute("ep", layout.ep), attribute("sp", layout.sequence_parallel),
-                     attribute("cp_comm_type", layout.cp_comm == CpComm::ring ? "p2p" : "a2a"),
-                     attribute("micro_batch_size", options.micro_batch_size),
-                     attribute("padded_vocab_size", padded_vocabulary),
-                     attribute("distributed_optimizer", options.optimizer.distributed),
-                     attribute("attention_backend", options.attention_backend.c_str()),
-                     attribute("recompute", options.recompute ? "full" : "none"),
-                     attribute("device", options.device.c_str()),
-                     attribute("target", options.target.empty() ? "none" : options.target.c_str()),
-                     attribute("deterministic", 1)});
+  recorder.describe(
+      RANKSCOPE_SECTION_LAYOUT,
+      {attribute(dimensions::tp, layout.tp), attribute(dimensions::cp, layout.cp),
+       attribute(dimensions::dp, layout.dp), attribute(dimensions::pp, layout.pp),
+       attribute(dimensions::ep, layout.ep), attribute(dimensions::sp, layout.sequence_parallel),
+       attribute("cp_comm_type", layout.cp_comm == CpComm::ring ? "p2p" : "a2a"),
+       attribute("micro_batch_size", options.micro_batch_size),
+       attribute("padded_vocab_size", padded_vocabulary),
+       attribute("distributed_optimizer", options.optimizer.distributed),
+       attribute("attention_backend", options.attention_backend.c_str()),
+       attribute("recompute", options.recompute ? "full" : "none"),
+       attribute("device", options.device.c_str()),
+       attribute("target", options.target.empty() ? "none" : options.target.c_str()),
+       attribute(trace::layout_keys::deterministic, 1)});
   for (const auto& [key, set] : {std::pair{"nudge", options.nudge}, {"poison", options.poison}}) {
     if (set) recorder.describe(RANKSCOPE_SECTION_LAYOUT, {attribute(key, 1)});
   }
@@ -104,8 +107,9 @@ void describe_layout(const Recorder& recorder, const Plan& plan) {
 
   const Coordinates at = layout.coordinates(plan.rank);
   recorder.describe(RANKSCOPE_SECTION_COORDINATES,
-                    {attribute("tp", at.tp), attribute("cp", at.cp), attribute("dp", at.dp),
-                     attribute("pp", at.pp), attribute("ep", at.ep)});
+                    {attribute(dimensions::tp, at.tp), attribute(dimensions::cp, at.cp),
+                     attribute(dimensions::dp, at.dp), attribute(dimensions::pp, at.pp),
+                     attribute(dimensions::ep, at.ep)});
   for (size_t index = 0; index < group_count; ++index) {
     const auto group = static_cast<Group>(index);
     if (group == Group::self) continue;
@@ -131,7 +135,7 @@ std::vector<RankscopeAttribute> describe_shape(const ModelConfig& config) {
           attribute("num_attention_heads", config.num_heads),
           attribute("num_query_groups", config.num_query_groups),
           attribute("kv_channels", config.head_dim),
-          attribute("vocab_size", config.vocab_size),
+          attribute(trace::config_keys::vocab_size, config.vocab_size),
           attribute("tied_embeddings", config.tied_embeddings),
           attribute("qkv_bias", config.qkv_bias),
           attribute("qk_layernorm", config.has_qk_norm()),

@@ -6,6 +6,7 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
+#include "formats/trace/conventions.h"
 #include "viewer/cli/inputs.h"
 #include "viewer/cli/output_file.h"
 #include "viewer/cli/terminal_style.h"
@@ -35,9 +36,11 @@ std::vector<report::MappedRank> map_ranks(const trace::Reader& reader) {
   std::vector<report::MappedRank> ranks;
   for (int64_t rank = 0; rank < run.world_size(); ++rank) {
     const trace::Header* header = run.header_of(rank);
-    ranks.push_back({rank, run.describe_rank(rank),
-                     header ? analysis::find_integer(header->coordinates(), "pp").value_or(0) : 0,
-                     header != nullptr});
+    ranks.push_back(
+        {rank, run.describe_rank(rank),
+         header ? analysis::find_integer(header->coordinates(), trace::dimensions::pp).value_or(0)
+                : 0,
+         header != nullptr});
   }
   return ranks;
 }

@@ -1,7 +1,7 @@
 add_library(rankscope_diff STATIC
-  diff.cpp imported.cpp missing_records.cpp rank_diff.cpp step_diff.cpp align/alignment.cpp
-  align/samples.cpp align/unknown_layout.cpp describe/actions.cpp describe/conclusion.cpp
-  describe/divergence.cpp describe/locate.cpp describe/settings.cpp describe/unproven.cpp
+  diff.cpp imported.cpp rank_diff.cpp step_diff.cpp align/alignment.cpp align/samples.cpp
+  align/unknown_layout.cpp describe/actions.cpp describe/conclusion.cpp describe/divergence.cpp
+  describe/locate.cpp describe/missing_records.cpp describe/settings.cpp describe/unproven.cpp
   measure/comparison.cpp measure/elements.cpp measure/factors.cpp measure/rank_fit.cpp
   measure/step_pair.cpp noise/conditioning.cpp noise/judge.cpp noise/outliers.cpp
   noise/overrides.cpp noise/producers.cpp noise/routing.cpp noise/step_judge.cpp)

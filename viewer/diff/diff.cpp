@@ -9,7 +9,7 @@
 #include "formats/base/parallel.h"
 #include "viewer/diff/align/alignment.h"
 #include "viewer/diff/describe/actions.h"
-#include "viewer/diff/describe/unproven.h"
+#include "viewer/diff/describe/divergence.h"
 #include "viewer/diff/step_diff.h"
 #include "viewer/explain/examiner.h"
 #include "viewer/model/trimming.h"
@@ -39,22 +39,18 @@ bool record_alike(const trace::Header& a, const trace::Header& b) {
 
 // Joins what the comparison found with what run b shows by itself, and drops what both say.
 std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> own) {
-  const auto same_place = [](const Clue& one, const Clue& other) {
-    return is_error(one) && is_error(other) && one.finding.place.site == other.finding.place.site &&
-           one.finding.place.phase == other.finding.place.phase;
-  };
   // Only the reference shows which of two replicas is the wrong one. Anything else that b proves by
   // itself says more than that a tensor differs.
   std::erase_if(own, [&](const Clue& clue) {
     return (clue.finding.kind == Kind::replica_mismatch ||
             clue.finding.confidence != Confidence::proven) &&
            std::ranges::any_of(differences, [&](const Clue& other) {
-             return same_place(clue, other) && !other.finding.ranks.empty();
+             return are_errors_at_one_site(clue, other) && !other.finding.ranks.empty();
            });
   });
   for (Clue& clue : own) {
     std::erase_if(differences, [&](const Clue& other) {
-      if (!same_place(clue, other)) return false;
+      if (!are_errors_at_one_site(clue, other)) return false;
       clue.time = std::min(clue.time, other.time);
       return true;
     });
@@ -97,8 +93,7 @@ class RunDiff {
     }
     a_.reader().verify();
     b_.reader().verify();
-    outcome_.unexamined = {examiner_a_.doubts(), examiner_b_.doubts()};
-    outcome_.filter_note = note_filters(b_);
+    outcome_.unexamined = {examiner_a_.gaps(), examiner_b_.gaps()};
     outcome_.alignment_notes = aligner_.notes(outcome_.diverged);
     outcome_.unused_tolerances = options_.overrides.unused();
     outcome_.trimmed = !trimmed_.empty();

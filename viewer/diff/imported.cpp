@@ -30,11 +30,9 @@ std::optional<Finding> compare_imported(const Run& a, const Run& b) {
     }
   }
   if (compared == 0) return std::nullopt;
-  return Finding{.kind = Kind::config,
-                 .severity = Severity::note,
-                 .message = fmt::format("Operations, kernels and collectives agree in {}",
-                                        counted(compared, "action")),
-                 .advice = "`rankscope profile A B` compares their times."};
+  return config_note(
+      fmt::format("Operations, kernels and collectives agree in {}", counted(compared, "action")),
+      "`rankscope profile A B` compares their times.");
 }
 
 }  // namespace rankscope::analysis

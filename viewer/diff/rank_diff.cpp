@@ -1,16 +1,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
-#include <memory>
 
 #include "formats/base/input_error.h"
+#include "formats/trace/conventions.h"
 #include "viewer/diff/describe/actions.h"
 #include "viewer/diff/diff.h"
-#include "viewer/explain/clues.h"
+#include "viewer/explain/detectors.h"
 #include "viewer/explain/examiner.h"
 #include "viewer/explain/explain.h"
-#include "viewer/explain/replicas.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
@@ -83,7 +81,7 @@ Report diff_ranks(const trace::Reader& trace, int64_t first, int64_t second) {
   trace.verify();
   const std::vector<Finding> gaps = find_gaps(run);
   bool finished = run.header_of(first) != nullptr && run.header_of(second) != nullptr;
-  const bool same_stage = finished && share(run, first, second, "pp");
+  const bool same_stage = finished && share(run, first, second, trace::dimensions::pp);
   int64_t actions_compared = 0;
   bool has_tensors = false;
   StepView view(run);

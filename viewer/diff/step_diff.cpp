@@ -5,9 +5,8 @@
 
 #include "formats/base/parallel.h"
 #include "viewer/diff/describe/divergence.h"
-#include "viewer/diff/describe/unproven.h"
-#include "viewer/diff/missing_records.h"
-#include "viewer/explain/clues.h"
+#include "viewer/diff/describe/missing_records.h"
+#include "viewer/model/events.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -141,7 +140,7 @@ class StepDiff {
   void add_divergence(size_t index, const Judgement& judgement,
                       const std::optional<Misrouting>& misrouting) {
     const WholeTensor& tensor = *order_[index];
-    const std::string site = origin_of(tensor.shards.front().first()).site;
+    const std::string site = origin_of(tensor.first()).site;
     const auto same = std::ranges::find_if(found_, [&](const Divergence& other) {
       const Place& place = other.clue.finding.place;
       return place.site == site && place.phase == tensor.key.phase;

@@ -1,10 +1,7 @@
-#include "viewer/explain/batch.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <utility>
 
@@ -46,11 +43,8 @@ Clue describe_bad_mask(const StepView& view, const std::vector<Event>& masks) {
 
 std::string list_text(const std::vector<int64_t>& values) {
   constexpr size_t shown = 10;
-  return fmt::format(
-      "[{}{}]",
-      fmt::join(values.begin(),
-                values.begin() + static_cast<ptrdiff_t>(std::min(values.size(), shown)), ", "),
-      values.size() > shown ? ", ..." : "");
+  return fmt::format("[{}{}]", fmt::join(std::views::take(values, shown), ", "),
+                     values.size() > shown ? ", ..." : "");
 }
 
 // The offsets at which positions restart in the microbatch's real tokens, and their total; if every
@@ -63,24 +57,22 @@ std::optional<std::vector<int64_t>> restarts_of_positions(const StepView& view,
   });
   if (own == boundaries.rank_step->records().end() || !has_tokens(own->tensor().placement()))
     return std::nullopt;
-  const trace::Group* group = find_group(boundaries.rank_step->header(), "cp");
+  const trace::Group* group = find_group(boundaries.header(), trace::dimensions::cp);
   Ranks ranks{boundaries.rank()};
   if (group != nullptr) ranks.assign(group->ranks().begin(), group->ranks().end());
   std::map<int64_t, int64_t> positions;
   size_t shards = 0;
-  for (const Shard& shard : view.assembly.find(TensorKey::of(*own))->shards) {
-    for (const Event& copy : shard.copies) {
-      if (copy.record->microbatch() != own->microbatch() ||
-          std::ranges::find(ranks, copy.rank()) == ranks.end())
-        continue;
-      const auto values = copy.rank_step->integers(*copy.record);
-      const std::vector<int64_t> keys = row_keys(copy.tensor().placement());
-      if (!values || values->size() != keys.size()) return std::nullopt;
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (keys[i] >= 0) positions[keys[i]] = (*values)[i];
-      }
-      ++shards;
+  for (const Event& copy : view.assembly.find(TensorKey::of(*own))->copies()) {
+    if (copy.record->microbatch() != own->microbatch() ||
+        std::ranges::find(ranks, copy.rank()) == ranks.end())
+      continue;
+    const auto values = copy.integers();
+    const std::vector<int64_t> keys = row_keys(copy.placement());
+    if (!values || values->size() != keys.size()) return std::nullopt;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (keys[i] >= 0) positions[keys[i]] = (*values)[i];
     }
+    ++shards;
   }
   if (shards != ranks.size()) return std::nullopt;
   std::vector<int64_t> restarts;
@@ -106,9 +98,9 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
   const Record* tokens = event.rank_step->latest_tensor(trace::tensor_names::tokens, *event.record);
   const int64_t local_rows =
       tokens == nullptr ? -1 : std::ssize(row_keys(tokens->tensor().placement()));
-  const bool split = view.run.parallel_size("cp") > 1;
+  const int64_t shards = view.run.parallel_size(trace::dimensions::cp);
   // Offsets built from one shard end within its rows. Those of the whole batch nearly never do.
-  const bool local = split && (offsets.empty() || offsets.back() <= local_rows);
+  const bool local = shards > 1 && (offsets.empty() || offsets.back() <= local_rows);
   const auto expected = event.tensor().name() == trace::tensor_names::cu_seqlens
                             ? restarts_of_positions(view, event)
                             : std::nullopt;
@@ -120,9 +112,9 @@ std::optional<Flaw> flaw_of(const StepView& view, const Event& event,
   } else if (!std::ranges::is_sorted(offsets)) {
     flaw.what = "decreases";
   } else if (event.tensor().name() == trace::tensor_names::cu_seqlens_padded && local_rows >= 0 &&
-             offsets.back() != local_rows * view.run.parallel_size("cp")) {
+             offsets.back() != local_rows * shards) {
     flaw.what = fmt::format("ends at {}, but the microbatch has {}", offsets.back(),
-                            counted(local_rows * view.run.parallel_size("cp"), "row"));
+                            counted(local_rows * shards, "row"));
   } else if (expected && !std::ranges::includes(offsets, *expected) && expected->back() > 0) {
     // Positions that run on across a boundary are harmless; a restart without a boundary is not.
     flaw.what = "disagrees with the positions of the whole batch";
@@ -155,13 +147,6 @@ class RepeatedData {
 };
 
 }  // namespace
-
-// Elements in (0, 1] sum to their count only if each is 1.
-bool is_binary(const trace::Fingerprint& print) {
-  const auto ones = static_cast<double>(print.count() - print.zero_count());
-  return print.count() == 0 ||
-         (print.min() >= 0 && print.max() <= 1 && std::abs(print.sum() - ones) <= 1e-7 * ones);
-}
 
 std::vector<Clue> find_bad_masks(const StepView& view) {
   std::vector<Clue> clues;
@@ -242,13 +227,13 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
   Finding& finding = clue.finding;
   const Flaw& flaw = flaws[events.front().record];
   finding.message = fmt::format("{} at {} {}", finding.place.tensor, finding.place.site, flaw.what);
-  finding.evidence = {{"cu_seqlens", *events.front().rank_step->integers(*events.front().record)}};
+  finding.evidence = {{"cu_seqlens", *events.front().integers()}};
   std::ranges::sort(events, {}, &Event::rank);
   for (size_t i = 0; i < std::min<size_t>(events.size(), 4); ++i) {
     const Flaw& own = flaws[events[i].record];
     finding.details.push_back(
         fmt::format("On {} it is {}{}.", view.run.describe_rank(events[i].rank()),
-                    list_text(*events[i].rank_step->integers(*events[i].record)),
+                    list_text(*events[i].integers()),
                     own.expected.empty() ? "" : "; it should be " + list_text(own.expected)));
   }
   if (!flaw.expected.empty()) finding.evidence.emplace_back("expected", flaw.expected);
@@ -261,9 +246,10 @@ std::vector<Clue> find_bad_boundaries(const StepView& view) {
 }
 
 std::vector<Clue> RepeatedData::operator()(const StepView& view, bool /*repeats*/) {
-  if (view.run.parallel_size("dp") == 1 || ranks_differ_ || !view.step.finished()) return {};
+  if (view.run.parallel_size(trace::dimensions::dp) == 1 || ranks_differ_ || !view.step.finished())
+    return {};
   for (const RankStep& rank_step : view.step.rank_steps) {
-    const trace::Group* group = find_group(rank_step.header(), "dp");
+    const trace::Group* group = find_group(rank_step.header(), trace::dimensions::dp);
     if (group == nullptr || group->ranks_size() < 2) continue;
     const RankStep* leader = view.step.rank_step_of(group->ranks(0));
     if (leader != nullptr && !leader->has_values()) continue;
@@ -282,7 +268,7 @@ std::vector<Clue> RepeatedData::operator()(const StepView& view, bool /*repeats*
       }
     }
     if (read.front().empty()) continue;
-    if (repeats_one_sample(read.front(), events.front().tensor().placement())) return {};
+    if (repeats_one_sample(read.front(), events.front().placement())) return {};
     ranks_differ_ = std::ranges::any_of(read, [&](const auto& own) { return own != read.front(); });
     for (const auto& tokens : read.front()) {
       if (!first_tokens_) first_tokens_ = tokens;

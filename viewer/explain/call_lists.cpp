@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <tuple>
 
 #include "viewer/explain/clues.h"
 #include "viewer/explain/detectors.h"
@@ -13,12 +12,10 @@
 namespace rankscope::analysis {
 namespace {
 
-using Shape = std::tuple<trace::CollectiveKind, trace::DType, uint64_t>;
-
 // One rank's calls on one group, within one operation. Receives only mirror others' sends.
 struct CallList {
   Event operation;
-  std::vector<Shape> calls;
+  std::vector<Signature> calls;
   bool finished = false;
 
   // Both could be the same list, one of them cut short by a hang.
@@ -30,7 +27,7 @@ struct CallList {
 
   [[nodiscard]] bool doubles(const CallList& other) const {
     CallList twice{.finished = other.finished};
-    for (const Shape& call : other.calls) twice.calls.insert(twice.calls.end(), 2, call);
+    for (const Signature& call : other.calls) twice.calls.insert(twice.calls.end(), 2, call);
     return calls.size() > 1 && !other.calls.empty() && fits(twice);
   }
 };
@@ -63,7 +60,7 @@ CallList calls_within(const Event& operation, const std::string& group) {
     if (record.has_collective() && call.group() == group &&
         call.kind() != trace::COLLECTIVE_KIND_RECEIVE &&
         rank_step.operation_of(record) == operation.record) {
-      list.calls.emplace_back(call.kind(), call.dtype(), call.send_count());
+      list.calls.push_back({call.kind(), call.dtype(), call.send_count()});
     }
   }
   return list;
@@ -82,7 +79,7 @@ std::optional<CallList> calls_in_earlier_layer(const Event& operation, const std
 
 bool arguments_clash(const Exchange& exchange) {
   return std::ranges::any_of(exchange.calls, [&](const Event& call) {
-    const trace::Collective& own = call.record->collective();
+    const trace::Collective& own = call.collective();
     const trace::Collective& first = exchange.collective();
     if (own.kind() == trace::COLLECTIVE_KIND_ALL_TO_ALL) {
       // Even splits on both sides must be the same splits.
@@ -102,7 +99,7 @@ bool arguments_clash(const Exchange& exchange) {
 const Record* disturbed_operation(const StepView& view, const Exchange& exchange) {
   std::vector<const Record*> operations;
   for (const Event& call : exchange.calls) {
-    const Record* operation = call.rank_step->operation_of(*call.record);
+    const Record* operation = call.operation();
     const auto same = [&](const Record* other) {
       return other->site() == operation->site() && same_pass(*other, *operation);
     };
@@ -181,7 +178,7 @@ Clue describe(const StepView& view, const Exchange& exchange, const Outliers& ou
                                 who(view, finding.ranks));
   const auto sizes = [](const CallList& list) {
     std::vector<int64_t> counts;
-    for (const Shape& call : list.calls) counts.push_back(static_cast<int64_t>(std::get<2>(call)));
+    for (const Signature& call : list.calls) counts.push_back(static_cast<int64_t>(call.count));
     return counts;
   };
   const auto text = [&](const CallList& list) {
@@ -207,7 +204,7 @@ std::optional<Clue> find_changed_call_list(const StepView& view) {
     const Record* operation = disturbed_operation(view, exchange);
     if (operation == nullptr) continue;
     const std::string& name = exchange.collective().group();
-    const trace::Group* group = find_group(exchange.calls.front().rank_step->header(), name);
+    const trace::Group* group = find_group(exchange.calls.front().header(), name);
     if (group == nullptr || !view.run.is_whole()) return std::nullopt;
     std::vector<CallList> lists;
     for (const int64_t rank : group->ranks()) {

@@ -1,5 +1,3 @@
-#include "viewer/explain/checks.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -52,7 +50,7 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
             time};
   Finding& finding = clue.finding;
   const int64_t id = fact(first, "id");
-  const int64_t size = fact(first, "vocab_size");
+  const int64_t size = fact(first, trace::config_keys::vocab_size);
   const int64_t padded = fact(first, "padded_vocab_size");
   finding.evidence = evidence_of(first.record->failed_check().evidence());
   // A loss function sees its labels flattened.
@@ -82,14 +80,14 @@ Clue describe_bad_index(const StepView& view, std::vector<Event> checks) {
   if (const Ranks others = without(all, finding.ranks); !others.empty()) {
     finding.details.push_back(fmt::format("Other ids are out of range on {}.", name_ranks(others)));
     finding.evidence.emplace_back("ranks_with_other_bad_ids", others);
-    clue.candidates = others;
+    finding.candidates = others;
   }
   if (id >= size && id < padded) {
     finding.details.push_back(
         fmt::format("It lies in the padding up to {}, where a lookup never fails and trains a row "
                     "that is no token.",
                     padded));
-  } else if (view.run.parallel_size("tp") > 1 && is_token(first)) {
+  } else if (view.run.parallel_size(trace::dimensions::tp) > 1 && is_token(first)) {
     finding.details.emplace_back(
         "With TP above 1, an unchecked lookup returns zeros for it and raises no error.");
   }
@@ -144,17 +142,11 @@ std::string smallest_change(const trace::Decision& decision) {
 
 }  // namespace
 
-bool fell_back(const trace::Decision& decision) {
-  if (!decision.requested().empty()) return decision.chosen() != decision.requested();
-  return !decision.candidates().empty() && decision.candidates(0).name() != decision.chosen() &&
-         !decision.candidates(0).refusals().empty();
-}
-
 std::vector<Clue> find_failed_checks(const StepView& view) {
   std::vector<Clue> clues;
   const auto key = [](const Event& event) {
     const std::string& rule = event.record->failed_check().rule();
-    return rule == trace::index_range_rule && fact(event, "vocab_size") > 0
+    return rule == trace::index_range_rule && fact(event, trace::config_keys::vocab_size) > 0
                ? std::string()
                : rule + " " + event.record->site();
   };
@@ -240,14 +232,14 @@ std::vector<Clue> find_failed_kernels(const StepView& view) {
 
 std::vector<Clue> find_backend_problems(const StepView& view) {
   std::vector<Clue> clues;
-  const auto troubled = [](const Record& record) {
+  const auto failed_or_fell_back = [](const Record& record) {
     return record.has_decision() &&
            (record.decision().chosen().empty() || fell_back(record.decision()));
   };
   const auto key = [](const Event& event) {
     return event.record->decision().subject() + " " + event.record->decision().chosen();
   };
-  for (const auto& decisions : group_events(view, find_events(view, troubled), key)) {
+  for (const auto& decisions : group_events(view, find_events(view, failed_or_fell_back), key)) {
     const trace::Decision& decision = decisions.front().record->decision();
     const bool none = decision.chosen().empty();
     const Kind kind = none ? Kind::no_backend : Kind::backend_fallback;
@@ -259,7 +251,7 @@ std::vector<Clue> find_backend_problems(const StepView& view) {
                             ? fmt::format("No {} back end can run this", decision.subject())
                             : fmt::format("The requested {} back end, {}, cannot run this",
                                           decision.subject(), decision.requested());
-      const Attributes& libraries = decisions.front().rank_step->header().libraries();
+      const Attributes& libraries = decisions.front().header().libraries();
       if (!libraries.empty())
         finding.details.push_back("Seen inside the process: " + facts_of(libraries));
       for (auto& [name, version] : evidence_of(libraries))

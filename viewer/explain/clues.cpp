@@ -14,17 +14,6 @@ std::vector<Event> at_first_site(const StepView& view, std::vector<Event> events
   return group_events(view, std::move(events), site).front();
 }
 
-void leave_open(Finding& finding, const Ranks& candidates) {
-  std::erase_if(finding.evidence, [](const auto& fact) { return fact.first == "candidate_ranks"; });
-  finding.evidence.emplace_back("candidate_ranks", candidates);
-  finding.ranks.clear();
-}
-
-void leave_open(Clue& clue, const Ranks& candidates) {
-  clue.candidates = candidates;
-  leave_open(clue.finding, candidates);
-}
-
 void add_lines(Finding& finding, std::string key, std::vector<std::string> lines) {
   finding.evidence.emplace_back(std::move(key), lines);
   lines.resize(std::min(lines.size(), most_details));
@@ -40,12 +29,12 @@ Sides largest_first(Sides sides) {
   return sides;
 }
 
-void blame_outvoted(const Sides& sides, Clue& clue) {
+void blame_outvoted(const Sides& sides, Finding& finding) {
   std::vector<Ranks> ranks;
   Ranks all;
   for (const std::vector<Event>& side : sides) add_ranks(all, ranks.emplace_back(ranks_of(side)));
-  clue.finding.ranks = outvoted_ranks(ranks);
-  if (clue.finding.ranks.empty()) leave_open(clue, all);
+  finding.ranks = outvoted_ranks(ranks);
+  if (finding.ranks.empty()) leave_open(finding, all);
 }
 
 }  // namespace rankscope::analysis

@@ -14,10 +14,6 @@ Clue clue_at(const StepView& view, const std::vector<Event>& events, Kind kind);
 // The events at the site that comes first in logical time.
 std::vector<Event> at_first_site(const StepView& view, std::vector<Event> events);
 
-// For ranks that disagree where nothing shows which is right: blames none, and lists them.
-void leave_open(Finding& finding, const Ranks& candidates);
-void leave_open(Clue& clue, const Ranks& candidates);
-
 // All lines go into the evidence under `key`, and the first few into the details.
 inline constexpr size_t most_details = 4;
 void add_lines(Finding& finding, std::string key, std::vector<std::string> lines);
@@ -29,6 +25,6 @@ Evidence evidence_of(const trace::Collective& call);
 using Sides = std::vector<std::vector<Event>>;
 Sides largest_first(Sides sides);
 // Blames the outvoted ranks, or leaves all open.
-void blame_outvoted(const Sides& sides, Clue& clue);
+void blame_outvoted(const Sides& sides, Finding& finding);
 
 }  // namespace rankscope::analysis

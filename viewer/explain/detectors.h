@@ -49,4 +49,11 @@ std::vector<Clue> find_wrong_gradient_norm(const StepView& view);
 std::vector<Clue> find_replica_mismatches(const StepView& view);
 std::vector<Clue> find_recomputation_mismatches(const StepView& view);
 
+// The writer promised that the shard's copies are equal.
+bool is_declared_replica(const Shard& shard);
+
+// `shards` are those of the tensor whose copies differ.
+Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
+                               const std::vector<const Shard*>& shards);
+
 }  // namespace rankscope::analysis

@@ -1,4 +1,4 @@
-#include "viewer/explain/dumps.h"
+#include "viewer/explain/ending.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -14,7 +14,7 @@ namespace rankscope::analysis {
 namespace {
 
 std::string call_text(const Event& call) {
-  const trace::Collective& collective = call.record->collective();
+  const trace::Collective& collective = call.collective();
   // The importer numbered the sends, so those numbers match nothing in the job's log.
   const std::string what =
       !is_point_to_point(collective.kind())
@@ -41,12 +41,11 @@ Finding describe_mismatch(const DumpedExchange& exchange) {
   Sides sides;
   for (auto& [signature, side] : by_signature) sides.push_back(std::move(side));
   sides = largest_first(std::move(sides));
-  const trace::Collective& usual = sides[0][0].record->collective();
-  const trace::Collective& odd = sides[1][0].record->collective();
-  Clue clue{{.kind = Kind::collective_mismatch,
-             .place = place_of(*sides[1][0].record),
-             .evidence = evidence_of(odd)}};
-  Finding& finding = clue.finding;
+  const trace::Collective& usual = sides[0][0].collective();
+  const trace::Collective& odd = sides[1][0].collective();
+  Finding finding{.kind = Kind::collective_mismatch,
+                  .place = place_of(*sides[1][0].record),
+                  .evidence = evidence_of(odd)};
   finding.message = fmt::format("Members of group {} {} its call {}", odd.group(),
                                 usual.kind() != odd.kind()     ? "make different collectives as"
                                 : usual.dtype() != odd.dtype() ? "give different dtypes to"
@@ -59,7 +58,7 @@ Finding describe_mismatch(const DumpedExchange& exchange) {
   finding.advice =
       "Look for a branch, shape or dtype that depends on the rank or its data, there or just "
       "before: a skipped or extra call shifts all later ones.";
-  blame_outvoted(sides, clue);
+  blame_outvoted(sides, finding);
   if (!finding.ranks.empty()) finding.victims = without(exchange.members, finding.ranks);
   return finding;
 }
@@ -263,13 +262,12 @@ class HangFinder {
   }
 
   static Finding of_different_moments(const Ranks& behind) {
-    return {.kind = Kind::damaged_trace,
-            .severity = Severity::warning,
-            .message = fmt::format("The dumps are not of one moment: that of {} is older",
-                                   name_ranks(behind)),
-            .details = {"Others finished calls with it that its own dump does not have yet."},
-            .evidence = {{"affected_ranks", behind}},
-            .advice = "Dump all ranks while the job hangs, into an empty folder."};
+    Finding gap = lack_of_evidence(
+        behind,
+        fmt::format("The dumps are not of one moment: that of {} is older", name_ranks(behind)),
+        "Dump all ranks while the job hangs, into an empty folder.");
+    gap.details = {"Others finished calls with it that its own dump does not have yet."};
+    return gap;
   }
 
   [[nodiscard]] Finding without_waits() const {
@@ -278,18 +276,18 @@ class HangFinder {
       if (queue.unconfirmed.exchange != nullptr)
         add_ranks(candidates, queue.unconfirmed.exchange->without_dump);
     }
-    if (!candidates.empty()) {
-      return {.kind = Kind::damaged_trace,
-              .severity = Severity::warning,
-              .message = fmt::format("The last calls may have failed for want of {}, which left no "
-                                     "dump; these dumps do not say how a call ended",
-                                     name_ranks(candidates)),
-              .evidence = {{"candidate_ranks", candidates}},
-              .advice = fmt::format("Read the log of {}.", name_ranks(candidates))};
+    if (candidates.empty()) {
+      return lack_of_evidence(
+          "No rank is waiting in a collective, and the calls that they made match",
+          "If the job failed, its log or `rankscope record` can say why.");
     }
-    return lack_of_evidence(
-        "No rank is waiting in a collective, and the calls that they made match",
-        "If the job failed, its log or `rankscope record` can say why.");
+    const std::string names = name_ranks(candidates);
+    Finding gap =
+        lack_of_evidence("The last calls may have failed for want of " + names +
+                             ", which left no dump; these dumps do not say how a call ended",
+                         "Read the log of " + names + ".");
+    add_candidates(gap, candidates);
+    return gap;
   }
 
   const Run& run_;

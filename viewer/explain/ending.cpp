@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "formats/trace/conventions.h"
-#include "viewer/explain/clues.h"
 #include "viewer/explain/process_ends.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/model/collectives/blame.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -195,7 +195,7 @@ class EndingWriter {
 
  private:
   [[nodiscard]] std::string who(const Ranks& ranks) const {
-    std::string text = ranks.size() == 1 ? run_.describe_rank(ranks.front()) : name_ranks(ranks);
+    std::string text = run_.describe_ranks(ranks);
     text.front() = 'R';
     return text;
   }
@@ -367,9 +367,10 @@ void weigh_unseen_ends(const Run& run, const Ends& stopped, const Ends& observed
 }  // namespace
 
 Ending examine_ending(const Run& run) {
-  const ProcessEnds ends(run);
+  std::map<int64_t, StepView> views;
+  const std::vector<ProcessEnd> ends = find_process_ends(run, views);
   Ends everyone;
-  for (const ProcessEnd& end : ends.all()) everyone.push_back(&end);
+  for (const ProcessEnd& end : ends) everyone.push_back(&end);
   const Ends stopped =
       select(everyone, [](const ProcessEnd& end) { return !ended_well(*end.process); });
   Ending ending{.stopped = ranks_of(stopped)};

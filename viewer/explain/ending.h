@@ -19,4 +19,8 @@ struct Ending {
 
 Ending examine_ending(const Run& run);
 
+// Who holds up a job, from a snapshot of its ranks' queues of collectives. An error, or a warning
+// that says why the snapshot shows none.
+Finding examine_dumps(const Run& run);
+
 }  // namespace rankscope::analysis

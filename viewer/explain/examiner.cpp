@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "formats/base/parallel.h"
-#include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
@@ -52,9 +51,7 @@ void merge_errors(std::vector<Clue>& clues) {
   std::vector<Clue> kept;
   for (Clue& clue : clues) {
     const auto same = std::ranges::find_if(kept, [&](const Clue& other) {
-      return is_error(clue) && is_error(other) && clue.finding.kind != Kind::launch_config &&
-             other.finding.place.site == clue.finding.place.site &&
-             other.finding.place.phase == clue.finding.place.phase;
+      return are_errors_at_one_site(clue, other) && clue.finding.kind != Kind::launch_config;
     });
     if (same == kept.end()) {
       kept.push_back(std::move(clue));
@@ -95,7 +92,7 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   const bool failed = !clues.empty() && is_error(clues.front());
   if (failed) add_consequences(view, clues);
   healthy_pattern_ = finite && !failed ? std::optional(view.pattern()) : std::nullopt;
-  for (Clue& clue : clues) weigh_trimmed_past(run_, clue.finding);
+  for (Clue& clue : clues) weigh_trimmed_steps(run_, clue.finding);
   return clues;
 }
 
@@ -115,7 +112,7 @@ void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) 
   }
   if (view.step.finished()) return;
   const Ending ending = examine_ending(run_);
-  Ranks suspects = clues.front().candidates;
+  Ranks suspects = root.candidates;
   for (const Clue& clue : clues) {
     if (is_error(clue)) add_ranks(suspects, clue.finding.ranks);
   }
@@ -147,17 +144,14 @@ void Examiner::conclude(std::vector<Finding>& findings) {
   Ending ending = examine_ending(run_);
   loss_scaler_.explain_failure(ending);
   if (ending.failure) findings.push_back(std::move(*ending.failure));
-  if (ending.gap) doubts_.push_back(std::move(*ending.gap));
+  if (ending.gap) gaps_.push_back(std::move(*ending.gap));
   if (pending_ > 0) {
-    doubts_.push_back(lack_of_evidence(
+    gaps_.push_back(lack_of_evidence(
         fmt::format("The fingerprints of {} never arrived", counted(pending_, "tensor"))));
   }
-  if (ending.interrupted) {
-    findings.push_back({.kind = Kind::config,
-                        .severity = Severity::note,
-                        .message = "The run was interrupted, and stopped cleanly"});
-  }
-  loss_scaler_.report(run_, findings, doubts_);
+  if (ending.interrupted)
+    findings.push_back(config_note("The run was interrupted, and stopped cleanly"));
+  loss_scaler_.report(run_, findings, gaps_);
 }
 
 }  // namespace rankscope::analysis

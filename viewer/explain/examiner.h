@@ -23,7 +23,7 @@ class Examiner {
                                      const std::function<bool()>& go_on = {});
 
   // After `examine_steps` found no error: why the run still cannot be called healthy.
-  [[nodiscard]] const std::vector<Finding>& doubts() const { return doubts_; }
+  [[nodiscard]] const std::vector<Finding>& gaps() const { return gaps_; }
 
   [[nodiscard]] int64_t tensors_seen() const { return tensors_; }
   [[nodiscard]] const std::vector<Series>& series() const { return series_; }
@@ -39,7 +39,7 @@ class Examiner {
   std::set<std::pair<Kind, Severity>> reported_;
   int64_t tensors_ = 0;
   int64_t pending_ = 0;
-  std::vector<Finding> doubts_;
+  std::vector<Finding> gaps_;
   std::vector<Series> series_;
 };
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "formats/trace/origin.h"
-#include "viewer/explain/dumps.h"
+#include "viewer/explain/ending.h"
 #include "viewer/explain/examiner.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
@@ -88,7 +88,7 @@ std::optional<Report> explain_attempt(const Run& run, const std::function<bool(i
         step ? fmt::format("The run ({}) went wrong in step {}.", run.describe_layout(), *step)
              : fmt::format("The run ({}) went wrong.", run.describe_layout());
   } else {
-    gaps.insert(gaps.end(), examiner.doubts().begin(), examiner.doubts().end());
+    gaps.insert(gaps.end(), examiner.gaps().begin(), examiner.gaps().end());
     const std::vector<std::string> omissions = describe_omissions(run);
     if (examiner.tensors_seen() == 0 && run.steps().empty() && !omissions.empty()) {
       gaps.push_back(

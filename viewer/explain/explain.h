@@ -21,4 +21,12 @@ std::optional<Report> explain(const trace::Reader& trace, const Progress& progre
 // Says which of the trace's attempts the report is about.
 void name_attempt(Report& report, uint32_t attempt, size_t attempts);
 
+// A quick guess at the root cause, to show while `explain` is still at work.
+//
+// Examines only the step that the chunk summaries point to, and of a step with more than
+// `most_records` only the ranks around the first anomaly. A silent fault may lie earlier or
+// elsewhere, so the verdict is `inconclusive` and no finding is `proven`. Empty if the summaries
+// point to nothing.
+std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_records = 40'000);
+
 }  // namespace rankscope::analysis

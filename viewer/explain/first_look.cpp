@@ -1,4 +1,4 @@
-#include "viewer/explain/first_look.h"
+#include "viewer/explain/explain.h"
 
 #include <fmt/format.h>
 
@@ -13,7 +13,6 @@
 #include "formats/trace/wall_clock.h"
 #include "viewer/explain/ending.h"
 #include "viewer/explain/examiner.h"
-#include "viewer/explain/explain.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
@@ -23,7 +22,7 @@ namespace {
 constexpr uint32_t alarming = trace::ANOMALY_NON_FINITE | trace::ANOMALY_FAILURE;
 constexpr int64_t no_step = std::numeric_limits<int64_t>::max();
 
-// A rank's first sign of trouble, or its last sign of work.
+// A rank's first anomaly, or its last sign of work.
 struct Sign {
   bool waiting = false;  // it ended inside a collective
   int64_t step = no_step;
@@ -34,11 +33,11 @@ struct Sign {
 
 bool is_alarming(const trace::ChunkSummary& chunk) { return (chunk.anomalies() & alarming) != 0; }
 
-// The step ranges of the chunks that hold trouble, in order.
+// The step ranges of the chunks that hold anomalies, in order.
 std::set<std::pair<int64_t, int64_t>> alarming_steps(const Run& run) {
   std::set<std::pair<int64_t, int64_t>> ranges;
-  for (const size_t index : run.processes()) {
-    for (const trace::ChunkSummary& chunk : run.process(index).chunks) {
+  for (const trace::Process& process : run.members()) {
+    for (const trace::ChunkSummary& chunk : process.chunks) {
       if (is_alarming(chunk) && chunk.last_step() >= 0)
         ranges.emplace(chunk.first_step(), chunk.last_step());
     }
@@ -46,7 +45,7 @@ std::set<std::pair<int64_t, int64_t>> alarming_steps(const Run& run) {
   return ranges;
 }
 
-// The first trouble in these steps, and what followed it closely; the earliest first.
+// The first anomaly in these steps, and what followed it closely; the earliest first.
 std::vector<Sign> first_signs(const Run& run, int64_t from, int64_t to) {
   // Well above what hosts' clocks usually differ by.
   constexpr uint64_t closely_ns = 100'000'000;
@@ -135,8 +134,8 @@ std::vector<Sign> last_signs(const Run& run) {
 // Every rank if the step is small. Otherwise the first suspects, each with its smaller groups.
 Run ranks_around(const Run& run, const std::vector<Sign>& suspects, uint64_t most_records) {
   uint64_t records = 0;
-  for (const size_t index : run.processes())
-    records += estimate_records(run.process(index), suspects.front().step);
+  for (const trace::Process& process : run.members())
+    records += estimate_records(process, suspects.front().step);
   if (records <= most_records) return run.lean();
   const size_t most_ranks = std::max<size_t>(run.ranks().size() * most_records / records, 2);
   Ranks ranks;
@@ -184,10 +183,10 @@ Report provisional(const Run& run, const Run& part, int64_t step, Finding findin
           .findings = {std::move(finding)}};
 }
 
-std::optional<Report> look_at_trouble(const Run& run, uint64_t most_records) {
+std::optional<Report> look_at_anomalies(const Run& run, uint64_t most_records) {
   const auto ranges = alarming_steps(run);
-  // A loss scaler's overflows are harmless and may come at any time. So after the first trouble,
-  // try where its last unbroken stretch begins.
+  // A loss scaler's overflows are harmless and may come at any time. So after the first anomaly,
+  // try where their last unbroken stretch begins.
   int64_t last_stretch = 0;
   int64_t reached = -2;
   for (const auto& [first, last] : ranges) {
@@ -235,7 +234,7 @@ std::optional<Report> first_look(const trace::Reader& trace, uint64_t most_recor
   for (const Run& run : attempts) {
     // Other tools' files follow other rules.
     if (!trace::origin_of(run.header()).empty()) return std::nullopt;
-    std::optional<Report> report = look_at_trouble(run, most_records);
+    std::optional<Report> report = look_at_anomalies(run, most_records);
     if (!report) report = look_at_ending(run, most_records);
     if (!report) continue;
     name_attempt(*report, run.attempt(), attempts.size());

@@ -20,7 +20,7 @@ auto pass_of(const Record& record) {
 
 // Which call of the program it is.
 auto purpose_of(const Event& event) {
-  const trace::Collective& call = event.record->collective();
+  const trace::Collective& call = event.collective();
   return std::tuple(call.kind(), call.reduce_op(), pass_of(*event.record));
 }
 
@@ -31,7 +31,7 @@ const Record* neighbour_of(const Event& call, int direction) {
   const std::vector<Record>& records = call.rank_step->records();
   for (size_t i = call.index() + direction; i < records.size(); i += direction) {
     if (records[i].has_collective() &&
-        records[i].collective().group() == call.record->collective().group() &&
+        records[i].collective().group() == call.collective().group() &&
         records[i].collective().kind() != trace::COLLECTIVE_KIND_RECEIVE) {
       return &records[i];
     }
@@ -46,7 +46,7 @@ bool is_repeat(const Event& call) {
   const Event earlier{call.rank_step, before};
   const auto inputs = call.rank_step->inputs(*call.record);
   const bool same_data =
-      std::ranges::equal(before->collective().inputs(), call.record->collective().inputs()) ||
+      std::ranges::equal(before->collective().inputs(), call.collective().inputs()) ||
       (inputs.size() == 1 && inputs[0]->scope() == before->id());
   return purpose_of(earlier) == purpose_of(call) && payload_of(earlier) == payload_of(call) &&
          same_data;
@@ -75,12 +75,12 @@ Clue mismatch_at(const Event& call, Ranks ranks = {}) {
   return {{.kind = Kind::collective_mismatch,
            .ranks = std::move(ranks),
            .place = place_of(*call.record),
-           .evidence = evidence_of(call.record->collective())}};
+           .evidence = evidence_of(call.collective())}};
 }
 
 // "all-reduce over tp at layers.0.mlp".
 std::string call_text(const Event& call) {
-  const trace::Collective& collective = call.record->collective();
+  const trace::Collective& collective = call.collective();
   return fmt::format("{} over {} at {}", name_of(collective.kind()), collective.group(),
                      call.record->site());
 }
@@ -89,7 +89,7 @@ void list_calls(const Sides& sides, Finding& finding) {
   std::vector<std::string> calls;
   for (const Calls& side : sides) {
     calls.push_back(fmt::format("{}: {} at {}", name_ranks(ranks_of(side)),
-                                describe(side.front().record->collective()),
+                                describe(side.front().collective()),
                                 describe(place_of(*side.front().record))));
   }
   add_lines(finding, "calls", std::move(calls));
@@ -119,9 +119,7 @@ bool met_in_another_step(const StepView& view, const Exchange& exchange) {
   const auto exited_with_0 = [](const RankStep& rank_step) {
     return rank_step.process().close && rank_step.process().close->exit_code() == 0;
   };
-  const auto returned = [](const Event& call) {
-    return call.rank_step->outcome_of(*call.record) == trace::OUTCOME_DONE;
-  };
+  const auto returned = [](const Event& call) { return call.outcome() == trace::OUTCOME_DONE; };
   return find_value(view.run.header().libraries(), "torch") &&
          std::ranges::all_of(view.step.rank_steps, exited_with_0) &&
          std::ranges::all_of(exchange.calls, returned);
@@ -168,7 +166,7 @@ std::optional<Clue> compare_purposes(const StepView& view, const Exchange& excha
         fmt::format("Members of group {} make different calls as its call {}",
                     exchange.collective().group(), exchange.collective().sequence());
     clue->finding.advice = "Every member must make the same calls in the same order.";
-    blame_outvoted(sides, *clue);
+    blame_outvoted(sides, clue->finding);
   }
   list_calls(sides, clue->finding);
   return clue;
@@ -184,7 +182,7 @@ std::optional<Clue> compare_payloads(const StepView& view, const Exchange& excha
                   name_of(exchange.collective().kind()), exchange.collective().group(),
                   clue.finding.place.site);
   clue.finding.advice = "Look for a shape or dtype there that depends on the rank's own data.";
-  blame_outvoted(sides, clue);
+  blame_outvoted(sides, clue.finding);
   list_calls(sides, clue.finding);
   return clue;
 }
@@ -192,15 +190,15 @@ std::optional<Clue> compare_payloads(const StepView& view, const Exchange& excha
 std::optional<Clue> compare_splits(const Exchange& exchange) {
   if (exchange.collective().kind() != trace::COLLECTIVE_KIND_ALL_TO_ALL) return std::nullopt;
   const trace::Group* group =
-      find_group(exchange.calls.front().rank_step->header(), exchange.collective().group());
+      find_group(exchange.calls.front().header(), exchange.collective().group());
   const auto index_of = [&](const Event& call) {
     return static_cast<int>(std::ranges::find(group->ranks(), call.rank()) -
                             group->ranks().begin());
   };
   for (const Event& from : exchange.calls) {
     for (const Event& to : exchange.calls) {
-      const auto& sent = from.record->collective().send_splits();
-      const auto& awaited = to.record->collective().receive_splits();
+      const auto& sent = from.collective().send_splits();
+      const auto& awaited = to.collective().receive_splits();
       if (index_of(to) >= sent.size() || index_of(from) >= awaited.size() ||
           sent[index_of(to)] == awaited[index_of(from)])
         continue;
@@ -210,7 +208,7 @@ std::optional<Clue> compare_splits(const Exchange& exchange) {
                       from.rank(), counted(static_cast<int64_t>(sent[index_of(to)]), "element"),
                       to.rank(), awaited[index_of(from)]);
       clue.finding.advice = "Exchange the counts first, and derive both sides' splits from them.";
-      leave_open(clue, ranks_of({from, to}));
+      leave_open(clue.finding, ranks_of({from, to}));
       return clue;
     }
   }

@@ -4,7 +4,6 @@
 
 #include "viewer/explain/clues.h"
 #include "viewer/explain/detectors.h"
-#include "viewer/findings/phrases.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -23,10 +22,7 @@ bool same_first_axis(const trace::Placement& a, const trace::Placement& b) {
 std::vector<int64_t> tokens_of(const trace::Placement& placement) {
   std::vector<int64_t> tokens;
   for (const int64_t key : row_keys(placement)) {
-    if (key < 0) continue;
-    Token token = Token::from_key(key);
-    token.copy = 0;
-    tokens.push_back(token.key());
+    if (key >= 0) tokens.push_back(original_token(key));
   }
   std::ranges::sort(tokens);
   tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());

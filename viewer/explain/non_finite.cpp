@@ -40,7 +40,7 @@ std::pair<std::string_view, trace::Phase> site_and_phase(const Event& event) {
 
 // Whether other ranks' values could have entered the operation before it made this tensor.
 bool communicates(const Event& event) {
-  const Record* operation = event.rank_step->operation_of(*event.record);
+  const Record* operation = event.operation();
   if (operation == nullptr || operation->has_collective()) return true;
   if (has_inferred_inputs(*operation) && event.tensor().reduction() == trace::REDUCTION_AFTER)
     return true;
@@ -49,7 +49,7 @@ bool communicates(const Event& event) {
 }
 
 std::vector<const Record*> inputs_of(const Event& event) {
-  const Record* operation = event.rank_step->operation_of(*event.record);
+  const Record* operation = event.operation();
   return operation == nullptr ? std::vector<const Record*>() : event.rank_step->inputs(*operation);
 }
 
@@ -58,7 +58,7 @@ bool may_be_handed_in(const Event& event, const std::vector<const Record*>& inpu
   const auto is_gradient = [](const Record* record) {
     return record->tensor().role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
   };
-  const Record* operation = event.rank_step->operation_of(*event.record);
+  const Record* operation = event.operation();
   return is_gradient(event.record) && has_inferred_inputs(*operation) &&
          std::ranges::none_of(inputs, is_gradient);
 }
@@ -67,7 +67,7 @@ bool may_be_handed_in(const Event& event, const std::vector<const Record*>& inpu
 bool made_locally(const Event& event) {
   const auto inputs = inputs_of(event);
   return !communicates(event) && !inputs.empty() && !may_be_handed_in(event, inputs) &&
-         event.rank_step->operation_of(*event.record)->scope_begin().unrecorded_inputs() == 0 &&
+         event.operation()->scope_begin().unrecorded_inputs() == 0 &&
          std::ranges::all_of(inputs, [](const Record* input) {
            return input->tensor().has_fingerprint() && !is_non_finite(*input) &&
                   !has_bad_padding(*input);
@@ -76,17 +76,14 @@ bool made_locally(const Event& event) {
 
 // An input with bad padding: of the event's operation, or of a peer in one of its collectives.
 Event bad_padding_before(const StepView& view, const Event& event) {
-  const Record* operation = event.rank_step->operation_of(*event.record);
+  const Record* operation = event.operation();
   if (operation == nullptr) return {};
   std::vector<Event> readers{{event.rank_step, operation}};
   for (const Record* call = operation; call < event.record; ++call) {
-    const Exchange* exchange =
-        call->has_collective() ? view.causality.exchange_of({event.rank_step, call}) : nullptr;
+    const Exchange* exchange = view.causality.exchange_of({event.rank_step, call});
     for (size_t i = 0; exchange != nullptr && i < exchange->calls.size(); ++i) {
       const Event& peer = exchange->calls[i];
-      readers.push_back({peer.rank_step, call == operation
-                                             ? peer.record
-                                             : peer.rank_step->operation_of(*peer.record)});
+      readers.push_back({peer.rank_step, call == operation ? peer.record : peer.operation()});
     }
   }
   for (const Event& reader : readers) {
@@ -116,7 +113,7 @@ std::string what_values(const trace::Tensor& tensor) {
 
 void describe_first_element(const Event& origin, Finding& finding) {
   const trace::Fingerprint& print = origin.fingerprint();
-  const trace::Placement& placement = origin.tensor().placement();
+  const trace::Placement& placement = origin.placement();
   const trace::Coordinate& at = print.first_non_finite();
   finding.evidence = {
       {"nan_count", static_cast<int64_t>(print.nan_count())},
@@ -145,20 +142,20 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
   const auto contacts = view.causality.spread_from(origins);
   std::vector<Event> calls;
   for (const Event& first : firsts) {
-    const auto& contact = contacts[view.step.index_of(*first.rank_step)];
-    if (has_rank(finding.ranks, first.rank()) || !contact || contact->index > first.index())
+    const Event& contact = contacts[view.step.index_of(*first.rank_step)];
+    if (has_rank(finding.ranks, first.rank()) || !contact || contact.index() > first.index())
       continue;
     add_rank(finding.victims, first.rank());
     // The last collective before its first bad value is the one that brought it.
     const Record* call = first.record;
-    while (call > contact->call.record &&
+    while (call > contact.record &&
            (!call->has_collective() || call->collective().kind() == trace::COLLECTIVE_KIND_SEND))
       --call;
     calls.push_back({first.rank_step, call});
   }
   std::vector<std::string> path;
   const auto key = [](const Event& call) {
-    return std::pair(site_and_phase(call), call.record->collective().group());
+    return std::pair(site_and_phase(call), call.collective().group());
   };
   // A receive may be posted long before its values are sent, so their arrival gives the order.
   auto hops = group_events(view, calls, key);
@@ -189,7 +186,7 @@ void describe_spread(const StepView& view, const std::vector<Event>& origins,
 
 // The operation says that it had no token to count, and a mean over none is 0/0.
 bool divides_by_no_tokens(const Event& origin) {
-  const Record* operation = origin.rank_step->operation_of(*origin.record);
+  const Record* operation = origin.operation();
   if (operation == nullptr || origin.fingerprint().nan_count() == 0) return false;
   if (const auto count =
           find_integer(operation->scope_begin().attributes(), trace::scope_keys::counted_tokens))
@@ -230,8 +227,7 @@ Clue describe_padding_leak(const StepView& view, const std::vector<Event>& origi
 }
 
 // Where the trace has holes, the first bad value that it shows need not be the first there was.
-void weigh_unseen_sources(const StepView& view, const Event& origin, Clue& clue) {
-  Finding& finding = clue.finding;
+void weigh_unseen_sources(const StepView& view, const Event& origin, Finding& finding) {
   const auto is_weight = [](const Record* input) {
     return input->tensor().role() == trace::TENSOR_ROLE_PARAMETER;
   };
@@ -247,13 +243,13 @@ void weigh_unseen_sources(const StepView& view, const Event& origin, Clue& clue)
   finding.advice = fmt::format("Record step {} again, with every rank and site.", view.step.number);
   if (unseen.empty()) {
     finding.message = seen + ", but the trace leaves out what came before";
-    if (view.run.world_size() > 1) leave_open(clue, finding.ranks);
+    if (view.run.world_size() > 1) leave_open(finding, finding.ranks);
     return;
   }
   finding.message = fmt::format("{}, after an exchange with {}, which the trace does not show",
                                 seen, name_ranks(unseen));
   finding.victims = std::exchange(finding.ranks, unseen);
-  if (unseen.size() > 1 || filtered) leave_open(clue, unseen);
+  if (unseen.size() > 1 || filtered) leave_open(finding, unseen);
   if (!finding.ranks.empty()) finding.confidence = Confidence::likely;
 }
 
@@ -263,7 +259,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
   if (padding_source(view, origin)) return describe_padding_leak(view, origins);
   Clue clue = clue_at(view, origins, Kind::non_finite);
   Finding& finding = clue.finding;
-  const Record* operation = origin.rank_step->operation_of(*origin.record);
+  const Record* operation = origin.operation();
   describe_first_element(origin, finding);
   add_source_line(origin, finding);
   if (divides_by_no_tokens(origin)) {
@@ -274,7 +270,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
                     finding.ranks.size() == 1 ? "its" : "their");
     finding.evidence.emplace_back("counted_tokens", int64_t{0});
     finding.advice =
-        view.run.parallel_size("cp") > 1
+        view.run.parallel_size(trace::dimensions::cp) > 1
             ? "Sum the loss and the token count over the CP group before dividing."
             : "Every label there is ignored, as when truncation leaves only the prompt. Drop such "
               "samples, or sum the loss and the count over the whole batch before dividing.";
@@ -315,7 +311,7 @@ Clue describe_origin(const StepView& view, const std::vector<Event>& origins,
   }
   if (operation == nullptr || (origins.size() > 1 && communicates(origin)))
     finding.confidence = Confidence::likely;
-  weigh_unseen_sources(view, origin, clue);
+  weigh_unseen_sources(view, origin, finding);
   return clue;
 }
 
@@ -368,8 +364,8 @@ std::vector<Clue> find_non_finite(const StepView& view, const Trends& trends, bo
   const auto contacts = view.causality.spread_from(firsts);
   std::vector<Event> origins;
   for (const Event& first : firsts) {
-    const auto& contact = contacts[view.step.index_of(*first.rank_step)];
-    if (!contact || contact->index > first.index() || made_locally(first) ||
+    const Event& contact = contacts[view.step.index_of(*first.rank_step)];
+    if (!contact || contact.index() > first.index() || made_locally(first) ||
         first.record->phase() == trace::PHASE_DATA)
       origins.push_back(first);
   }

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "formats/trace/wall_clock.h"
-#include "viewer/explain/clues.h"
+#include "viewer/model/events.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -64,14 +64,14 @@ void find_running(const trace::Reader& reader, std::vector<ProcessEnd>& ends) {
 // Another member got through the call, so this one was not kept waiting in it.
 bool others_completed(const Exchange& exchange) {
   return exchange.absent().empty() && std::ranges::any_of(exchange.calls, [](const Event& call) {
-           return call.rank_step->outcome_of(*call.record) == trace::OUTCOME_DONE;
+           return call.outcome() == trace::OUTCOME_DONE;
          });
 }
 
 // The job caught the exception that ended its work, and has run another module since.
 bool recovered(const ProcessEnd& end, const Record& next) {
   return end.inside_work && has_inferred_inputs(next) && has_inferred_inputs(*end.work.record) &&
-         end.work.rank_step->outcome_of(*end.work.record) == trace::OUTCOME_FAILED &&
+         end.work.outcome() == trace::OUTCOME_FAILED &&
          end.work.rank_step->end_of(*end.work.record) < &next;
 }
 
@@ -110,11 +110,15 @@ bool gave_up(const ProcessEnd& end) {
 
 }  // namespace
 
-ProcessEnds::ProcessEnds(const Run& run) : run_(run) {
+std::vector<ProcessEnd> find_process_ends(const Run& run, std::map<int64_t, StepView>& views) {
+  const auto view_of = [&](int64_t step) -> const StepView& {
+    return views.try_emplace(step, run, step).first->second;
+  };
+  std::vector<ProcessEnd> ends;
   for (size_t i = 0; i < run.processes().size(); ++i) {
     const trace::Process& process = run.process(run.processes()[i]);
     ProcessEnd& end =
-        ends_.emplace_back(ProcessEnd{.process = &process, .rank = process.header.rank()});
+        ends.emplace_back(ProcessEnd{.process = &process, .rank = process.header.rank()});
     if (ended_well(process)) continue;
     end.death = read_death(run.reader(), run.processes()[i]);
     const StepView& view = view_of(last_step_of(process));
@@ -129,13 +133,8 @@ ProcessEnds::ProcessEnds(const Run& run) : run_(run) {
     end.seen_until_ns = std::max(process.heartbeat_unix_ns, end.busy_until_ns);
     if (end.death) end.seen_until_ns = trace::unix_ns_of(process.header, end.death->time_ns());
   }
-  find_running(run.reader(), ends_);
-}
-
-const StepView& ProcessEnds::view_of(int64_t step) {
-  auto& view = views_[step];
-  if (!view) view = std::make_unique<StepView>(run_, step);
-  return *view;
+  find_running(run.reader(), ends);
+  return ends;
 }
 
 bool was_asked_to_stop(const ProcessEnd& end) {
@@ -151,7 +150,7 @@ bool died_by_itself(const ProcessEnd& end) {
 bool is_between_steps(const ProcessEnd& end) {
   if (!end.work || end.inside_work || end.work.record->phase() != trace::PHASE_OPTIMIZER)
     return false;
-  const Record* update = end.work.rank_step->operation_of(*end.work.record);
+  const Record* update = end.work.operation();
   return update != nullptr && has_inferred_inputs(*update);
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -43,17 +42,7 @@ bool is_between_steps(const ProcessEnd& end);
 // "in all-reduce 3 of group tp (...) at SITE", or "after SITE".
 std::string doing(const ProcessEnd& end);
 
-class ProcessEnds {
- public:
-  explicit ProcessEnds(const Run& run);
-  [[nodiscard]] const std::vector<ProcessEnd>& all() const { return ends_; }
-
- private:
-  const StepView& view_of(int64_t step);
-
-  const Run& run_;
-  std::map<int64_t, std::unique_ptr<StepView>> views_;
-  std::vector<ProcessEnd> ends_;
-};
+// One for each process. Their events point into the steps that this loads into `views`.
+std::vector<ProcessEnd> find_process_ends(const Run& run, std::map<int64_t, StepView>& views);
 
 }  // namespace rankscope::analysis

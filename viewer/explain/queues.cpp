@@ -16,9 +16,8 @@ bool is_completed(const Event& call) {
 }
 
 // A call on an undeclared group, as a batch of sends is, gets a key of its own.
-CollectiveKey key_of(const Event& call) {
-  return key_of(call_of(call), call.rank_step->header())
-      .value_or(CollectiveKey{call.rank(), call.rank(), call.record->id()});
+CollectiveKey key_or_own(const Event& call) {
+  return key_of(call).value_or(CollectiveKey{call.rank(), call.rank(), call.record->id()});
 }
 
 }  // namespace
@@ -35,7 +34,8 @@ Queues::Queues(const Run& run) : step_(load_step(run, -1)) {
       const Event event{&rank_step, &record};
       queue.unconfirmed = {};
       if (is_completed(event)) continue;
-      const QueuedCall call{event, &exchanges_.at(key_of(event)), !rank_step.outcome_of(record)};
+      const QueuedCall call{event, &exchanges_.at(key_or_own(event)),
+                            !rank_step.outcome_of(record)};
       if (call.pending ||
           (!call.exchange->not_entered.empty() && !is_point_to_point(record.collective().kind()))) {
         queue.waits.push_back(call);
@@ -58,7 +58,7 @@ void Queues::add(const RankStep& rank_step) {
     if (!record.has_collective()) continue;
     const Event event{&rank_step, &record};
     const trace::Collective& call = record.collective();
-    DumpedExchange& exchange = exchanges_[key_of(event)];
+    DumpedExchange& exchange = exchanges_[key_or_own(event)];
     exchange.calls.push_back(event);
     exchange.open = exchange.open || !is_completed(event);
     if (is_point_to_point(call.kind()) || find_group(rank_step.header(), call.group()) == nullptr)
@@ -78,7 +78,7 @@ void Queues::find_members(DumpedExchange& exchange) {
   const Event& first = exchange.calls.front();
   const trace::Collective& call = exchange.collective();
   const Ranks callers = ranks_of(exchange.calls);
-  exchange.members = members_of(call_of(first), first.rank_step->header());
+  exchange.members = members_of(call_of(first), first.header());
   const std::map<int64_t, Position>& positions = positions_[call.group()];
   for (const int64_t rank : exchange.members) {
     const auto known = positions.find(rank);

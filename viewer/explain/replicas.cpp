@@ -1,4 +1,4 @@
-#include "viewer/explain/replicas.h"
+#include "viewer/explain/detectors.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "viewer/explain/clues.h"
-#include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/sketch.h"
 
@@ -35,8 +34,8 @@ std::string how_far(const Event& right, const Event& wrong, Evidence& evidence) 
 }
 
 // The likeliest to be right first: finite, then not far larger than the others, then held by the
-// most ranks. `clear` is set unless the first two tie.
-std::vector<std::vector<Event>> by_credibility(const Shard& shard, bool& clear) {
+// most ranks. The flag is set unless the first two tie.
+std::pair<Sides, bool> by_credibility(const Shard& shard) {
   auto variants = variants_of(shard);
   const auto peak = [](const std::vector<Event>& variant) {
     return peak_of(variant.front().fingerprint());
@@ -47,14 +46,13 @@ std::vector<std::vector<Event>> by_credibility(const Shard& shard, bool& clear) 
                       smallest == 0 || peak(variant) < 1e3 * smallest, variant.size());
   };
   std::ranges::stable_sort(variants, std::greater(), credit);
-  clear = credit(variants[0]) != credit(variants[1]);
-  return variants;
+  return {variants, credit(variants[0]) != credit(variants[1])};
 }
 
 }  // namespace
 
 bool is_declared_replica(const Shard& shard) {
-  return !shard.first().tensor().placement().replicated_over().empty() &&
+  return !shard.first().placement().replicated_over().empty() &&
          std::ranges::all_of(shard.copies,
                              [](const Event& copy) { return copy.tensor().has_fingerprint(); });
 }
@@ -65,8 +63,7 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
   Ranks involved;
   bool clear = true;
   for (const Shard* shard : shards) {
-    bool shard_clear = false;
-    const auto variants = by_credibility(*shard, shard_clear);
+    const auto [variants, shard_clear] = by_credibility(*shard);
     clear = clear && shard_clear;
     for (size_t i = 1; i < variants.size(); ++i)
       wrong.insert(wrong.end(), variants[i].begin(), variants[i].end());
@@ -74,8 +71,7 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
   }
   Clue clue = clue_at(view, wrong, Kind::replica_mismatch);
   Finding& finding = clue.finding;
-  bool ignored = false;
-  const Event right = by_credibility(*shards.front(), ignored).front().front();
+  const Event right = by_credibility(*shards.front()).first.front().front();
   const std::string groups =
       fmt::to_string(fmt::join(right.tensor().placement().replicated_over(), " and "));
   finding.evidence.emplace_back("group", groups);
@@ -85,18 +81,17 @@ Clue describe_replica_mismatch(const StepView& view, const WholeTensor& tensor,
         fmt::format("{} of {} on {} differs from its replicas in group {}", tensor.key.name,
                     tensor.key.site, who(view, finding.ranks), groups);
   } else {
-    leave_open(clue, involved);
+    leave_open(finding, involved);
     finding.message = fmt::format("{} of {} differs between {}, which should hold the same",
                                   tensor.key.name, tensor.key.site, name_ranks(involved));
     finding.details.emplace_back(
         "No majority shows which is right. A diff against a healthy run in the same layout would.");
   }
-  const bool source = tensor.inputs.empty() && tensor.earlier_inputs.empty();
   if (tensor.key.phase == Phase::data) {
     finding.advice =
         "Ranks that share a batch must read the same samples: seed and shard the sampler by DP "
         "rank only.";
-  } else if (source && tensor.sample().role() == trace::TENSOR_ROLE_PARAMETER) {
+  } else if (has_no_inputs(tensor) && role_of(tensor) == trace::TENSOR_ROLE_PARAMETER) {
     finding.advice =
         "They differ as loaded or initialised. Broadcast the weights, or seed their initialisation "
         "alike.";
@@ -129,17 +124,12 @@ std::vector<Clue> find_recomputation_mismatches(const StepView& view) {
     const WholeTensor* original = view.assembly.find(key);
     if (original == nullptr || original->pending || tensor->pending) continue;
     std::map<std::pair<int64_t, int32_t>, Event> firsts;
-    for (const Shard& shard : original->shards) {
-      for (const Event& copy : shard.copies)
-        firsts[{copy.rank(), copy.record->microbatch()}] = copy;
-    }
+    for (const Event& copy : original->copies())
+      firsts[{copy.rank(), copy.record->microbatch()}] = copy;
     std::vector<Event> changed;
-    for (const Shard& shard : tensor->shards) {
-      for (const Event& copy : shard.copies) {
-        const Event first = firsts[{copy.rank(), copy.record->microbatch()}];
-        if (first && first.fingerprint().hash() != copy.fingerprint().hash())
-          changed.push_back(copy);
-      }
+    for (const Event& copy : tensor->copies()) {
+      const Event first = firsts[{copy.rank(), copy.record->microbatch()}];
+      if (first && first.fingerprint().hash() != copy.fingerprint().hash()) changed.push_back(copy);
     }
     if (changed.empty()) continue;
     Clue clue = clue_at(view, changed, Kind::replica_mismatch);

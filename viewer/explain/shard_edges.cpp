@@ -21,11 +21,10 @@ struct TokenValue {
 std::map<int64_t, TokenValue> batch_column(const StepView& view, std::string_view name) {
   std::map<int64_t, TokenValue> entries;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
-    if (key.phase != Phase::data || key.name != name || !has_tokens(tensor.sample().placement()))
-      continue;
+    if (key.phase != Phase::data || key.name != name || !has_tokens(tensor.placement())) continue;
     for (const Shard& shard : tensor.shards) {
-      const auto values = shard.first().rank_step->integers(*shard.first().record);
-      const std::vector<int64_t> keys = row_keys(shard.first().tensor().placement());
+      const auto values = shard.first().integers();
+      const std::vector<int64_t> keys = row_keys(shard.first().placement());
       if (!values || values->size() != keys.size() || variants_of(shard).size() > 1) return {};
       for (size_t row = 0; row < keys.size(); ++row) {
         if (keys[row] >= 0) entries[keys[row]] = {(*values)[row], &shard, row};
@@ -45,7 +44,7 @@ struct Edge {
 // The label is the token of the next row on its own rank, or a filler after the last row.
 bool shifted_locally(const Edge& edge, const std::map<int64_t, TokenValue>& tokens) {
   const Event& own = tokens.at(edge.key).shard->first();
-  const std::vector<int64_t> local = *own.rank_step->integers(*own.record);
+  const std::vector<int64_t> local = *own.integers();
   return edge.label.row + 1 >= local.size() || local[edge.label.row + 1] == edge.label.value;
 }
 
@@ -68,7 +67,7 @@ Ranks common_ranks(const std::vector<Edge>& edges, Ranks& involved) {
 }  // namespace
 
 std::vector<Clue> find_broken_shard_edges(const StepView& view) {
-  if (view.run.parallel_size("cp") == 1) return {};
+  if (view.run.parallel_size(trace::dimensions::cp) == 1) return {};
   const auto tokens = batch_column(view, trace::tensor_names::tokens);
   const auto labels = batch_column(view, trace::tensor_names::labels);
   const auto positions = batch_column(view, trace::tensor_names::positions);
@@ -120,7 +119,7 @@ std::vector<Clue> find_broken_shard_edges(const StepView& view) {
   finding.advice =
       "Ranks that share a batch must read the same samples: seed and shard the sampler by DP rank "
       "only.";
-  if (finding.ranks.empty() || finding.ranks == involved) leave_open(clue, involved);
+  if (finding.ranks.empty() || finding.ranks == involved) leave_open(finding, involved);
   return {std::move(clue)};
 }
 

@@ -7,10 +7,10 @@
 
 #include "formats/base/parallel.h"
 #include "formats/trace/conventions.h"
+#include "formats/trace/record_shape.h"
 #include "viewer/explain/clues.h"
 #include "viewer/explain/detectors.h"
 #include "viewer/findings/phrases.h"
-#include "viewer/model/record_shape.h"
 #include "viewer/model/sketch.h"
 
 namespace rankscope::analysis {
@@ -45,7 +45,7 @@ std::vector<Reduced> reduced_by(const Exchange& exchange) {
   }
   std::vector<Reduced> members;
   for (const Event& call : exchange.calls) {
-    const trace::Group* group = find_group(call.rank_step->header(), kind.group());
+    const trace::Group* group = find_group(call.header(), kind.group());
     const auto inputs = call.rank_step->inputs(*call.record);
     const Record* end = call.rank_step->end_of(*call.record);
     if (group == nullptr || group->ranks_size() != std::ssize(exchange.calls) ||
@@ -72,7 +72,7 @@ std::optional<BadReduction> check_reduction(const StepView& view, const Exchange
                                             const std::vector<Reduced>& members) {
   if (members.empty()) return std::nullopt;
   // The members' records lie far apart, and prefetching overlaps their cache misses.
-  for (const Reduced& member : members) prefetch_sketch(member.input->tensor());
+  for (const Reduced& member : members) trace::prefetch_sketch(member.input->tensor());
   const bool scatters = exchange.collective().kind() == trace::COLLECTIVE_KIND_REDUCE_SCATTER;
   Sketch expected;
   Sketch scattered;
@@ -148,15 +148,15 @@ std::optional<BadReduction> check_reduction(const StepView& view, const Exchange
     finding.details.push_back(fmt::format("Its result is off by {:.2g} of the inputs' norm.",
                                           std::sqrt(squared_distance(result, expected)) / terms));
   }
-  if (scatters) leave_open(bad.clue, exchange.members);
+  if (scatters) leave_open(finding, exchange.members);
   finding.advice =
       "Check which buffer is reduced, that it is complete by then, and that it is reduced once.";
   return bad;
 }
 
-// An operation other than a reduction reads one term of a sum.
-bool reads_partial_sum(const RankStep& rank_step, const Record& operation, const Record*& term) {
-  if (operation.scope_begin().kind() != trace::SCOPE_KIND_OPERATION) return false;
+// The term of a sum that this operation reads, unless it is a reduction.
+const Record* partial_sum_read_by(const RankStep& rank_step, const Record& operation) {
+  if (operation.scope_begin().kind() != trace::SCOPE_KIND_OPERATION) return nullptr;
   for (const Record* input : rank_step.inputs(operation)) {
     const trace::Tensor& tensor = input->tensor();
     // Scalars such as losses are rightly added up locally first.
@@ -179,11 +179,9 @@ bool reads_partial_sum(const RankStep& rank_step, const Record& operation, const
           return record.tensor().role() == trace::TENSOR_ROLE_PARAMETER ||
                  record.tensor().reduction() == trace::REDUCTION_AFTER;
         });
-    if (linear || reduces) continue;
-    term = input;
-    return true;
+    if (!linear && !reduces) return input;
   }
-  return false;
+  return nullptr;
 }
 
 }  // namespace
@@ -212,25 +210,26 @@ Detector reduction_detector() {
 }
 
 std::vector<Clue> find_unreduced_sums(const StepView& view) {
-  std::vector<Clue> clues;
   std::vector<Event> unreduced;
   for (const RankStep& rank_step : view.step.rank_steps) {
-    const Record* term = nullptr;
-    const auto reads = [&](const Record& record) {
-      return reads_partial_sum(rank_step, record, term);
-    };
-    if (std::ranges::any_of(rank_step.records(), reads)) unreduced.push_back({&rank_step, term});
+    for (const Record& record : rank_step.records()) {
+      const Record* term = partial_sum_read_by(rank_step, record);
+      if (term == nullptr) continue;
+      unreduced.push_back({&rank_step, term});
+      break;
+    }
   }
-  if (unreduced.empty()) return clues;
+  if (unreduced.empty()) return {};
   const std::vector<Event> terms = at_first_site(view, unreduced);
-  Finding& finding = clues.emplace_back(clue_at(view, terms, Kind::collective_mismatch)).finding;
-  const std::string& group = terms.front().tensor().placement().partial_over(0);
+  Clue clue = clue_at(view, terms, Kind::collective_mismatch);
+  Finding& finding = clue.finding;
+  const std::string& group = terms.front().placement().partial_over(0);
   finding.message =
       fmt::format("{} of {} is a partial sum over {}, and is used on {} without its reduction",
                   finding.place.tensor, finding.place.site, group, who(view, finding.ranks));
   finding.evidence = {{"group", group}};
   finding.advice = fmt::format("Add the all-reduce over {} after {}.", group, finding.place.site);
-  return clues;
+  return {std::move(clue)};
 }
 
 std::vector<Clue> find_wrong_gradient_norm(const StepView& view) {
@@ -240,7 +239,7 @@ std::vector<Clue> find_wrong_gradient_norm(const StepView& view) {
   double squares = 0;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     if (key.name == trace::tensor_names::grad_norm) norm = &tensor;
-    if (tensor.sample().role() != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
         key.reduction == trace::REDUCTION_BEFORE || source_name(key.name) != key.name) {
       continue;
     }

@@ -5,6 +5,8 @@
 
 namespace rankscope::analysis {
 
+constexpr char candidates_key[] = "candidate_ranks";
+
 std::string_view name_of(Verdict verdict) {
   constexpr std::string_view names[] = {"ok", "failed", "diverged", "inconclusive"};
   return names[static_cast<size_t>(verdict)];
@@ -46,6 +48,31 @@ Finding lack_of_evidence(std::string message, std::string advice) {
           .advice = std::move(advice)};
 }
 
+Finding lack_of_evidence(const Ranks& affected, std::string message, std::string advice) {
+  Finding finding = lack_of_evidence(std::move(message), std::move(advice));
+  finding.evidence = {{"affected_ranks", affected}};
+  return finding;
+}
+
+Finding config_note(std::string message, std::string advice) {
+  return {.kind = Kind::config,
+          .severity = Severity::note,
+          .message = std::move(message),
+          .advice = std::move(advice)};
+}
+
+void add_candidates(Finding& finding, const Ranks& candidates) {
+  add_ranks(finding.candidates, candidates);
+  finding.evidence.emplace_back(candidates_key, candidates);
+}
+
+void leave_open(Finding& finding, const Ranks& candidates) {
+  std::erase_if(finding.evidence, [](const auto& fact) { return fact.first == candidates_key; });
+  finding.candidates.clear();
+  add_candidates(finding, candidates);
+  finding.ranks.clear();
+}
+
 bool has_error(const std::vector<Finding>& findings) {
   return std::ranges::find(findings, Severity::error, &Finding::severity) != findings.end();
 }
@@ -57,6 +84,10 @@ void sort_by_severity(std::vector<Finding>& findings) {
 void add_rank(Ranks& ranks, int64_t rank) {
   const auto at = std::ranges::lower_bound(ranks, rank);
   if (at == ranks.end() || *at != rank) ranks.insert(at, rank);
+}
+
+void add_ranks(Ranks& ranks, const Ranks& more) {
+  for (const int64_t rank : more) add_rank(ranks, rank);
 }
 
 bool has_rank(const Ranks& ranks, int64_t rank) { return std::ranges::binary_search(ranks, rank); }

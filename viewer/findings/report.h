@@ -65,14 +65,16 @@ struct Finding {
   Kind kind = Kind::contract;
   Severity severity = Severity::error;
   Confidence confidence = Confidence::proven;
-  Ranks ranks;    // at fault; empty if no rank is, or if the evidence cannot single any out
-  Ranks victims;  // only suffered
+  Ranks ranks;       // at fault; empty if no rank is, or if the evidence cannot single any out
+  Ranks victims;     // only suffered
+  Ranks candidates;  // not blamed, but possibly at fault, and so no victims
   Place place;
   std::string message;
   std::vector<std::string> details;  // the evidence in sentences, one line each
   Evidence evidence;                 // the same for programs
   std::string advice;
-  std::vector<Hop> path;  // from `ranks` to `victims`, in order
+  std::vector<Hop> path;      // from `ranks` to `victims`, in order
+  bool of_reference = false;  // of two runs, it is about the first
 };
 
 // How closely two runs agree in one step. Errors are relative L2 distances.
@@ -125,6 +127,15 @@ int exit_code(Verdict verdict);
 
 // A warning that the evidence does not suffice for a verdict of `ok`.
 Finding lack_of_evidence(std::string message, std::string advice = {});
+// The same, for evidence that is missing on these ranks.
+Finding lack_of_evidence(const Ranks& affected, std::string message, std::string advice);
+// A note on how the run was set up or recorded.
+Finding config_note(std::string message, std::string advice = {});
+
+// Adds to its `candidates`, and lists them in the evidence.
+void add_candidates(Finding& finding, const Ranks& candidates);
+// For ranks that disagree where nothing shows which is right: blames none, and lists them.
+void leave_open(Finding& finding, const Ranks& candidates);
 
 bool has_error(const std::vector<Finding>& findings);
 
@@ -133,6 +144,7 @@ void sort_by_severity(std::vector<Finding>& findings);
 
 // Keeps `ranks` sorted and without repeats.
 void add_rank(Ranks& ranks, int64_t rank);
+void add_ranks(Ranks& ranks, const Ranks& more);
 bool has_rank(const Ranks& ranks, int64_t rank);
 Ranks without(const Ranks& ranks, const Ranks& removed);
 

@@ -147,7 +147,7 @@ void explain_nan(const LoggedJob& job, Suspect& suspect) {
         "Only the last pipeline stage checks the loss, so any stage may have made it.");
   if (finding.ranks.size() > 1 &&
       (std::ssize(finding.ranks) == job.world_size() || !job.world_size())) {
-    add_evidence(suspect, "candidate_ranks", finding.ranks);
+    add_candidates(suspect.finding, finding.ranks);
     finding.ranks.clear();
   }
   if (job.saw("megatron-rerun")) {

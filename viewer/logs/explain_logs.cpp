@@ -123,9 +123,7 @@ Ranks find_victims(const LoggedJob& job, const std::vector<Suspect>& suspects) {
   for (const Suspect& suspect : suspects) {
     if (!is_error(suspect)) continue;
     victims = without(victims, suspect.finding.ranks);
-    for (const auto& [key, value] : suspect.finding.evidence) {
-      if (key == "candidate_ranks") victims = without(victims, std::get<Ranks>(value));
-    }
+    victims = without(victims, suspect.finding.candidates);
     if (suspect.role <= Role::detection && suspect.finding.ranks.empty())
       victims = without(victims, job.ranks_of(suspect.sightings));
   }
@@ -174,7 +172,7 @@ void find_early_exit(const LoggedJob& job, Suspect& cause) {
                           job.of("torchrun-closing").size() < cut_off.size();
   if (!job.world_size() && !ended_well) {
     cause.finding.details.push_back(fmt::format("Look first at rank {}, which lost none.", rank));
-    return add_evidence(cause, "candidate_ranks", Ranks{rank});
+    return add_candidates(cause.finding, Ranks{rank});
   }
   Finding& finding = cause.finding;
   finding.ranks = {rank};
@@ -211,7 +209,7 @@ void fold_consequences(const LoggedJob& job, std::vector<Suspect>& suspects) {
   Ranks victims = find_victims(job, kept);
   // Gloo does not say who sent the other size, so no rank is known to be innocent.
   if (!kept.front().sightings.empty() && kept.front().sightings.front()->rule->name == "gloo-size")
-    add_evidence(kept.front(), "candidate_ranks", std::exchange(victims, {}));
+    add_candidates(kept.front().finding, std::exchange(victims, {}));
   kept.front().finding.victims = std::move(victims);
   suspects = std::move(kept);
 }

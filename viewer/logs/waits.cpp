@@ -49,7 +49,7 @@ void compare_sides(const LoggedJob& job, const Sides& sides, std::string_view no
   if (const Ranks outvoted = outvoted_ranks(callers); !outvoted.empty()) {
     finding.ranks = outvoted;
   } else {
-    add_evidence(suspect, "candidate_ranks", all);
+    add_candidates(suspect.finding, all);
     suspect.unknown = "Which side is wrong, since neither is a majority.";
   }
 }
@@ -282,7 +282,7 @@ class Waits {
     } else if (!silent.empty()) {
       finding.details.push_back(fmt::format(
           "No time-out from {}, which is too little to blame anyone.", name_ranks(silent)));
-      add_evidence(suspect, "candidate_ranks", silent);
+      add_candidates(suspect.finding, silent);
     } else if (job_.world_size() > std::ssize(graph_.waiting()) && job_.several_nodes()) {
       finding.details.push_back(fmt::format(
           "The job has {} ranks. Add the logs of its other nodes.", *job_.world_size()));

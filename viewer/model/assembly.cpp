@@ -31,12 +31,11 @@ bool is_local(const trace::Tensor& tensor) {
 }
 
 Shard shard_of(const Event& piece, CoverageCache& coverages) {
-  const trace::Placement& placement = piece.tensor().placement();
+  const trace::Placement& placement = piece.placement();
   if (is_local(piece.tensor())) {
     int64_t owner = piece.rank();
     if (placement.replicated_over_size() == 1) {
-      const trace::Group* group =
-          find_group(piece.rank_step->header(), placement.replicated_over(0));
+      const trace::Group* group = find_group(piece.header(), placement.replicated_over(0));
       if (group != nullptr && !group->ranks().empty()) owner = group->ranks(0);
     }
     return {.region = {0, {piece.record->microbatch(), owner}}, .local = true};
@@ -47,7 +46,7 @@ Shard shard_of(const Event& piece, CoverageCache& coverages) {
     shard.region.term.push_back(piece.record->microbatch());
   }
   for (const std::string& name : placement.partial_over()) {
-    const trace::Group* group = find_group(piece.rank_step->header(), name);
+    const trace::Group* group = find_group(piece.header(), name);
     if (group == nullptr) {
       shard.region.term.push_back(piece.rank());
     } else if (group->ranks_size() > 1) {
@@ -137,8 +136,8 @@ class Collector {
       for (const uint64_t id : inputs_of(*operation)) {
         if (const Record* input = rank_step.find(id); input != nullptr && input->has_tensor()) {
           entry.inputs.insert(numbers_[rank_step.index_of(*input)]);
-        } else if (const Record* earlier = rank_step.find_earlier(id)) {
-          tensor.earlier_inputs.insert(TensorKey::of(*earlier));
+        } else if (const TensorKey* earlier = rank_step.find_earlier(id)) {
+          tensor.earlier_inputs.insert(*earlier);
         }
       }
     }
@@ -158,11 +157,6 @@ class Collector {
 
 }  // namespace
 
-TensorKey TensorKey::of(const Record& record) {
-  return {phase_of(record), record.site(),           record.tensor().name(),
-          record.call(),    record.recompute_pass(), record.tensor().reduction()};
-}
-
 bool Shard::copies_agree() const {
   return std::all_of(copies.begin() + 1, copies.end(), [&](const Event& copy) {
     return copy.fingerprint().hash() == first().fingerprint().hash();
@@ -177,9 +171,7 @@ bool WholeTensor::has_terms() const {
 
 Ranks WholeTensor::holders() const {
   Ranks ranks;
-  for (const Shard& shard : shards) {
-    for (const Event& copy : shard.copies) add_rank(ranks, copy.rank());
-  }
+  for (const Event& copy : copies()) add_rank(ranks, copy.rank());
   return ranks;
 }
 
@@ -262,7 +254,7 @@ void Assembly::measure_depths() {
     if (ready.empty()) {
       // Guessed inputs can form a loop. It is cut at the tensor that was recorded first.
       const auto first = std::ranges::min_element(waiting, {}, [](const auto& entry) {
-        return std::pair(entry.first->shards.front().first().index(), entry.first->key);
+        return std::pair(entry.first->first().index(), entry.first->key);
       });
       ready.push_back(&tensors_.at(first->first->key));
       waiting.erase(first);
@@ -290,13 +282,14 @@ std::vector<const WholeTensor*> Assembly::in_execution_order() const {
   for (const auto& [key, tensor] : tensors_) order.push_back(&tensor);
   std::ranges::stable_sort(order, {}, [](const WholeTensor* tensor) {
     // Data ahead of the weights: if both differ, other data is the likelier mistake.
-    return std::tuple(tensor->depth, tensor->key.phase != Phase::data,
-                      tensor->shards.front().first().index());
+    return std::tuple(tensor->depth, tensor->key.phase != Phase::data, tensor->first().index());
   });
   return order;
 }
 
-std::string source_name(const std::string& name) { return name.substr(0, name.find(':')); }
+std::string source_name(const std::string& name) {
+  return name.substr(0, name.find(trace::tensor_names::moved_separator));
+}
 
 std::vector<std::vector<Event>> variants_of(const Shard& shard) {
   std::vector<std::vector<Event>> variants;

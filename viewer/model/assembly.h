@@ -11,19 +11,6 @@
 
 namespace rankscope::analysis {
 
-// Names a tensor within a step, in any layout.
-struct TensorKey {
-  Phase phase = Phase::none;
-  std::string site;
-  std::string name;
-  uint32_t call = 0;
-  uint32_t recompute_pass = 0;
-  trace::Reduction reduction = trace::REDUCTION_NONE;
-
-  static TensorKey of(const Record& record);
-  auto operator<=>(const TensorKey&) const = default;
-};
-
 // Tells apart the distinct pieces of a tensor. Equal for replicas.
 struct Region {
   uint64_t signature = 0;
@@ -62,7 +49,13 @@ struct WholeTensor {
   bool pending = false;
 
   // Any piece, for what they all share.
-  [[nodiscard]] const trace::Tensor& sample() const { return shards.front().first().tensor(); }
+  [[nodiscard]] const Event& first() const { return shards.front().first(); }
+  [[nodiscard]] const trace::Tensor& sample() const { return first().tensor(); }
+  [[nodiscard]] const trace::Placement& placement() const { return first().placement(); }
+  // Every copy of every shard.
+  [[nodiscard]] auto copies() const {
+    return std::views::join(std::views::transform(shards, &Shard::copies));
+  }
   // Its pieces can be related only to those of the same rank in the same layout.
   [[nodiscard]] bool is_local() const;
   // Some of its shards are terms of a sum.
@@ -70,6 +63,18 @@ struct WholeTensor {
   // The ranks that recorded some of it.
   [[nodiscard]] Ranks holders() const;
 };
+
+inline trace::TensorRole role_of(const WholeTensor& tensor) { return tensor.sample().role(); }
+
+// An activation or its gradient.
+inline bool is_activation(const WholeTensor& tensor) {
+  return role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION ||
+         role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
+}
+
+inline bool has_no_inputs(const WholeTensor& tensor) {
+  return tensor.inputs.empty() && tensor.earlier_inputs.empty();
+}
 
 class Assembly {
  public:

@@ -14,10 +14,6 @@ bool is_receive(const Record& call) {
   return call.collective().kind() == trace::COLLECTIVE_KIND_RECEIVE;
 }
 
-std::optional<CollectiveKey> key_of(const Event& call) {
-  return key_of(call_of(call), call.rank_step->header());
-}
-
 // The call that a record ends, if it ends one that delivered something.
 const Record* delivery_ended_by(const RankStep& rank_step, const Record& record) {
   if (!record.has_scope_end() && !record.has_completion()) return nullptr;
@@ -77,7 +73,7 @@ bool Causality::still_pairs_alike() const {
   std::vector<CollectiveKey> keys;
   for (const Exchange& exchange : exchanges_) {
     const auto differs = [sequence = exchange.collective().sequence()](const Event& call) {
-      return call.record->collective().sequence() != sequence;
+      return call.collective().sequence() != sequence;
     };
     if (std::ranges::any_of(exchange.calls, differs)) return false;
     keys.push_back(*key_of(exchange.calls.front()));
@@ -129,9 +125,8 @@ uint64_t Causality::time_of(const Event& event) const {
   return times_[step_->index_of(*event.rank_step)][event.index()];
 }
 
-std::vector<std::optional<Causality::Contact>> Causality::spread_from(
-    const std::vector<Event>& sources) const {
-  std::vector<std::optional<Contact>> contacts(step_->rank_steps.size());
+std::vector<Event> Causality::spread_from(const std::vector<Event>& sources) const {
+  std::vector<Event> contacts(step_->rank_steps.size());
   if (sources.empty()) return contacts;
   std::vector<size_t> affected_from(contacts.size(), std::numeric_limits<size_t>::max());
   for (const Event& source : sources) {
@@ -153,9 +148,7 @@ std::vector<std::optional<Causality::Contact>> Causality::spread_from(
       if (std::ranges::none_of(carriers, is_other) || is_send(*call.record)) continue;
       // From the call's beginning, because its result is recorded before its end.
       const size_t t = step_->index_of(*call.rank_step);
-      if (!contacts[t] || call.index() < contacts[t]->index) {
-        contacts[t] = Contact{call, call.index()};
-      }
+      if (!contacts[t] || call.index() < contacts[t].index()) contacts[t] = call;
       affected_from[t] = std::min(affected_from[t], call.index());
     }
   }

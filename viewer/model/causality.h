@@ -1,6 +1,7 @@
 // Orders a step's records across ranks by their collectives. Clocks play no part.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -9,7 +10,7 @@
 namespace rankscope::analysis {
 
 inline CollectiveCall call_of(const Event& event, CallSource source = CallSource::recorder) {
-  const trace::Collective& call = event.record->collective();
+  const trace::Collective& call = event.collective();
   return {.rank = event.rank(),
           .kind = call.kind(),
           .group = call.group(),
@@ -22,14 +23,16 @@ inline CollectiveCall call_of(const Event& event, CallSource source = CallSource
           .source = source};
 }
 
+inline std::optional<CollectiveKey> key_of(const Event& call) {
+  return key_of(call_of(call), call.header());
+}
+
 // One collective, or a send with its receive, as the ranks that reached it recorded it.
 struct Exchange {
   Ranks members;             // all that should take part
   std::vector<Event> calls;  // by rank
 
-  [[nodiscard]] const trace::Collective& collective() const {
-    return calls.front().record->collective();
-  }
+  [[nodiscard]] const trace::Collective& collective() const { return calls.front().collective(); }
   [[nodiscard]] Ranks absent() const { return without(members, ranks_of(calls)); }
 };
 
@@ -41,6 +44,7 @@ class Causality {
   // In an order that every rank's own agrees with, where there is one. Their members include only
   // ranks that left a trace.
   [[nodiscard]] const std::vector<Exchange>& exchanges() const { return exchanges_; }
+  // Null unless the record is a call in one of them.
   [[nodiscard]] const Exchange* exchange_of(const Event& call) const;
 
   // After the step's records took other sequence numbers: whether these pair the calls as before.
@@ -49,14 +53,9 @@ class Causality {
   // A logical clock: lower for a cause than for anything that it affected.
   [[nodiscard]] uint64_t time_of(const Event& event) const;
 
-  // How a rank first came to depend on one of the sources.
-  struct Contact {
-    Event call;        // its own collective or receive
-    size_t index = 0;  // in its rank; what follows is affected
-  };
-  // For each rank, the first contact with another rank that some source had affected.
-  [[nodiscard]] std::vector<std::optional<Contact>> spread_from(
-      const std::vector<Event>& sources) const;
+  // For each rank, its first collective or receive with another rank that some source had affected,
+  // if there is one. All that follows that call is affected.
+  [[nodiscard]] std::vector<Event> spread_from(const std::vector<Event>& sources) const;
 
  private:
   void match_calls();

@@ -6,7 +6,6 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
-#include "viewer/model/collectives/blame.h"
 
 namespace rankscope::analysis {
 
@@ -25,9 +24,8 @@ std::vector<Event> find_tensors(const StepView& view, std::string_view name) {
   std::vector<Event> events;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     if (key.name != name) continue;
-    for (const Shard& shard : tensor.shards) {
-      std::ranges::copy_if(shard.copies, std::back_inserter(events),
-                           [](const Event& copy) { return copy.tensor().has_fingerprint(); });
+    for (const Event& copy : tensor.copies()) {
+      if (copy.tensor().has_fingerprint()) events.push_back(copy);
     }
   }
   std::ranges::sort(events, {},
@@ -37,8 +35,7 @@ std::vector<Event> find_tensors(const StepView& view, std::string_view name) {
 
 Place origin_of(const Event& event) {
   Place place = place_of(*event.record);
-  const Record* producer =
-      event.record->has_tensor() ? event.rank_step->operation_of(*event.record) : nullptr;
+  const Record* producer = event.record->has_tensor() ? event.operation() : nullptr;
   const trace::TensorRole role = event.tensor().role();
   if (producer == nullptr || !has_inferred_inputs(*producer) || producer->site() == place.site ||
       role == trace::TENSOR_ROLE_PARAMETER_GRADIENT || role == trace::TENSOR_ROLE_PARAMETER ||
@@ -58,7 +55,7 @@ Place origin_of(const Event& event) {
 }
 
 void add_source_line(const Event& event, Finding& finding) {
-  const Record* operation = event.rank_step->operation_of(*event.record);
+  const Record* operation = event.operation();
   if (operation == nullptr) return;
   const auto source = find_value(operation->scope_begin().attributes(), trace::scope_keys::source);
   if (!source) return;
@@ -68,10 +65,6 @@ void add_source_line(const Event& event, Finding& finding) {
                   phase_of(*operation) == Phase::backward ? "in the backward pass of" : "called at",
                   text_of(*source)));
   finding.evidence.insert(finding.evidence.end(), {{"operator", name}, {"source", *source}});
-}
-
-std::string who(const StepView& view, const Ranks& ranks) {
-  return ranks.size() == 1 ? view.run.describe_rank(ranks.front()) : name_ranks(ranks);
 }
 
 std::string dataset_origin(const Event& near, const Token& token) {
@@ -91,15 +84,14 @@ std::string dataset_origin(const Event& near, const Token& token) {
 }
 
 Ranks unseen_peers(const StepView& view, const Event& origin) {
-  const Record* operation = origin.rank_step->operation_of(*origin.record);
+  const Record* operation = origin.operation();
   const bool narrow = operation != nullptr && view.run.header().filters().sites().empty();
   Ranks unseen;
   for (const Record* call = narrow ? operation : origin.rank_step->records().data();
        call < origin.record; ++call) {
-    const Exchange* exchange =
-        call->has_collective() ? view.causality.exchange_of({origin.rank_step, call}) : nullptr;
+    const Exchange* exchange = view.causality.exchange_of({origin.rank_step, call});
     if (exchange == nullptr || call->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
-    const Ranks members = members_of(call_of({origin.rank_step, call}), origin.rank_step->header());
+    const Ranks members = members_of(call_of({origin.rank_step, call}), origin.header());
     add_ranks(unseen, without(members, ranks_of(exchange->calls)));
   }
   return unseen;

@@ -45,8 +45,9 @@ Place origin_of(const Event& event);
 // Names the operator that made the event's tensor and its line of source, if the trace has them.
 void add_source_line(const Event& event, Finding& finding);
 
-// "rank 5 (tp 1, cp 0)" or "ranks 0-3".
-std::string who(const StepView& view, const Ranks& ranks);
+inline std::string who(const StepView& view, const Ranks& ranks) {
+  return view.run.describe_ranks(ranks);
+}
 
 // Where a token came from, as " (sequence 12 of the dataset, offset 40)"; empty if unknown.
 std::string dataset_origin(const Event& near, const Token& token);

@@ -54,8 +54,7 @@ bool replace_row_axes(trace::Placement& placement, std::span<const int64_t> keys
 }  // namespace
 
 bool counts_samples(const Run& run) {
-  return find_value(run.header().layout(), trace::layout_keys::sample_order) ==
-         Value(std::string(trace::layout_keys::local));
+  return run.layout_says(trace::layout_keys::sample_order, trace::layout_keys::local);
 }
 
 bool rekey(trace::Tensor& tensor, std::span<const int64_t> keys, uint64_t positions,
@@ -137,7 +136,7 @@ Routes::Routes(const Step& step) {
 }
 
 std::optional<Routes::Rows> Routes::rows_of(const Event& piece) const {
-  const trace::Placement& placement = piece.tensor().placement();
+  const trace::Placement& placement = piece.placement();
   if (placement.axes_size() < 2 || placement.axes(0).role() != trace::AXIS_ROLE_ROW ||
       placement.axes(0).size() != 1 || placement.axes(0).ranges_size() != 2 ||
       placement.axes(1).role() != trace::AXIS_ROLE_UNKEYED) {
@@ -149,8 +148,7 @@ std::optional<Routes::Rows> Routes::rows_of(const Event& piece) const {
   if (router == routers_.end()) return std::nullopt;
 
   Ranks ranks{piece.rank()};
-  if (const trace::Group* group =
-          find_group(piece.rank_step->header(), trace::expert_sources_group))
+  if (const trace::Group* group = find_group(piece.header(), trace::expert_sources_group))
     ranks.assign(group->ranks().begin(), group->ranks().end());
   Rows rows{.router = router->first};
   std::vector<const Choices*> sources;

@@ -18,10 +18,6 @@ bool is_token_axis(const trace::Axis& axis) {
          axis.role() == trace::AXIS_ROLE_TOKEN;
 }
 
-uint64_t extent_of(const trace::Axis& axis) {
-  return std::max<uint64_t>(axis.extent() != 0 ? axis.extent() : axis.size(), 1);
-}
-
 // Flattens the row axes or the column axes, as the fingerprint does.
 std::vector<int64_t> flatten(const trace::Placement& placement, bool columns) {
   const int plain_shift = !columns && has_tokens(placement) ? position_bits + sample_bits : 0;
@@ -71,6 +67,10 @@ Token Token::from_key(uint64_t key) {
 
 int64_t Token::key() const {
   return (((copy << sample_bits) | sample) << position_bits) | position;
+}
+
+uint64_t extent_of(const trace::Axis& axis) {
+  return std::max<uint64_t>(axis.extent() != 0 ? axis.extent() : axis.size(), 1);
 }
 
 bool is_column_axis(const trace::Axis& axis) { return axis.role() == trace::AXIS_ROLE_COLUMN; }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +18,14 @@ struct Token {
   [[nodiscard]] int64_t key() const;
 };
 
+// The key of the token that an expert's row is a copy of.
+inline int64_t original_token(int64_t key) {
+  const Token token = Token::from_key(key);
+  return Token{0, token.sample, token.position}.key();
+}
+
+// In the whole tensor; at least 1.
+uint64_t extent_of(const trace::Axis& axis);
 bool is_column_axis(const trace::Axis& axis);
 
 // Its rows are tokens with known keys.

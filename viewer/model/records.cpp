@@ -1,9 +1,11 @@
 #include "viewer/model/records.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <span>
 
@@ -21,6 +23,11 @@ std::string_view name_in(std::span<const std::string_view> names, int value) {
 }
 
 }  // namespace
+
+TensorKey TensorKey::of(const Record& record) {
+  return {phase_of(record), record.site(),           record.tensor().name(),
+          record.call(),    record.recompute_pass(), record.tensor().reduction()};
+}
 
 Value value_of(const trace::Attribute& attribute) {
   if (attribute.has_integer()) return int64_t{attribute.integer()};
@@ -74,6 +81,19 @@ bool is_operation(const Record& record) {
 bool is_capture(const Record& record) {
   return record.tensor().role() == trace::TENSOR_ROLE_LOCAL &&
          record.tensor().name().starts_with(trace::tensor_names::captured);
+}
+
+bool fell_back(const trace::Decision& decision) {
+  if (!decision.requested().empty()) return decision.chosen() != decision.requested();
+  return !decision.candidates().empty() && decision.candidates(0).name() != decision.chosen() &&
+         !decision.candidates(0).refusals().empty();
+}
+
+// Elements in (0, 1] sum to their count only if each is 1.
+bool is_binary(const trace::Fingerprint& print) {
+  const auto ones = static_cast<double>(print.count() - print.zero_count());
+  return print.count() == 0 ||
+         (print.min() >= 0 && print.max() <= 1 && std::abs(print.sum() - ones) <= 1e-7 * ones);
 }
 
 uint64_t count_non_finite(const trace::Tensor& tensor) {
@@ -143,17 +163,11 @@ std::string describe(const trace::Collective& collective) {
 }
 
 std::string site_family(std::string_view site) {
-  std::string family;
-  for (size_t start = 0; start <= site.size();) {
-    const size_t end = std::min(site.find('.', start), site.size());
-    const std::string_view part = site.substr(start, end - start);
-    const bool number =
-        !part.empty() && std::ranges::all_of(part, [](unsigned char c) { return std::isdigit(c); });
-    family += number ? "*" : part;
-    if (end < site.size()) family += '.';
-    start = end + 1;
+  std::vector<std::string_view> parts = absl::StrSplit(site, '.');
+  for (std::string_view& part : parts) {
+    if (!part.empty() && std::ranges::all_of(part, absl::ascii_isdigit)) part = "*";
   }
-  return family;
+  return absl::StrJoin(parts, ".");
 }
 
 }  // namespace rankscope::analysis

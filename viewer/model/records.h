@@ -13,6 +13,19 @@ namespace rankscope::analysis {
 using trace::Record;
 using Attributes = google::protobuf::RepeatedPtrField<trace::Attribute>;
 
+// Names a tensor within a step, in any layout.
+struct TensorKey {
+  Phase phase = Phase::none;
+  std::string site;
+  std::string name;
+  uint32_t call = 0;
+  uint32_t recompute_pass = 0;
+  trace::Reduction reduction = trace::REDUCTION_NONE;
+
+  static TensorKey of(const Record& record);
+  auto operator<=>(const TensorKey&) const = default;
+};
+
 Value value_of(const trace::Attribute& attribute);
 Evidence evidence_of(const Attributes& attributes);
 std::optional<Value> find_value(const Attributes& attributes, std::string_view key);
@@ -35,6 +48,11 @@ uint64_t count_non_finite(const trace::Tensor& tensor);
 
 // The largest finite magnitude.
 double peak_of(const trace::Fingerprint& fingerprint);
+// Every finite element is 0 or 1.
+bool is_binary(const trace::Fingerprint& print);
+
+// With the choice left open, the first candidate is the preferred one.
+bool fell_back(const trace::Decision& decision);
 
 std::string_view name_of(trace::DType dtype);
 std::string_view name_of(trace::CollectiveKind kind);

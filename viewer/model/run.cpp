@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "formats/base/input_error.h"
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
@@ -19,35 +20,24 @@ namespace {
 constexpr int64_t most_ranks = int64_t{1} << 22;
 constexpr int64_t most_steps = int64_t{1} << 24;
 
-using Spans = std::vector<std::pair<int64_t, int64_t>>;
-
-Spans without_steps(const Spans& spans, const trace::StepSpans& removed) {
-  Spans rest;
-  for (auto [first, last] : spans) {
-    bool remains = true;
-    for (const trace::StepSpan& hole : removed.spans()) {
-      if (hole.last < first || hole.first > last) continue;
-      if (hole.first > first) rest.emplace_back(first, hole.first - 1);
-      remains = hole.last < last;
-      if (!remains) break;
-      first = hole.last + 1;
-    }
-    if (remains) rest.emplace_back(first, last);
-  }
-  return rest;
-}
-
-std::vector<int64_t> steps_in(Spans spans, const std::filesystem::path& folder) {
-  std::ranges::sort(spans);
+std::vector<int64_t> steps_left(const trace::StepSpans& recorded, const trace::StepSpans& trimmed,
+                                const std::filesystem::path& folder) {
   std::vector<int64_t> steps;
-  for (auto [first, last] : spans) {
-    if (!steps.empty() && last <= steps.back()) continue;
-    if (!steps.empty()) first = std::max(first, steps.back() + 1);
-    if (last - first >= most_steps - std::ssize(steps)) {
+  const auto append = [&](uint64_t begin, uint64_t end) {
+    if (begin < end && end - begin > most_steps - steps.size()) {
       throw InputError(fmt::format("{} spans more than {}, which is the limit", folder.string(),
                                    counted(most_steps, "step")));
     }
-    for (int64_t i = 0; i <= last - first; ++i) steps.push_back(first + i);
+    for (; begin < end; ++begin) steps.push_back(static_cast<int64_t>(begin));
+  };
+  for (const auto& [first, last] : recorded.spans()) {
+    uint64_t begin = first;
+    for (const trace::StepSpan& hole : trimmed.spans()) {
+      if (hole.last < first || hole.first > last) continue;
+      append(begin, hole.first);
+      begin = hole.last + uint64_t{1};
+    }
+    append(begin, last + uint64_t{1});
   }
   return steps;
 }
@@ -69,49 +59,45 @@ std::string_view reason_for(trace::LossCause cause) {
   }
 }
 
-Finding gap(std::string message, const Ranks& ranks, std::string advice) {
-  Finding finding = lack_of_evidence(std::move(message), std::move(advice));
-  finding.evidence = {{"affected_ranks", ranks}};
-  return finding;
-}
-
 std::vector<Finding> find_losses(const Run& run) {
   std::vector<Finding> gaps;
   if (const Ranks missing = run.missing_ranks(); !missing.empty()) {
-    gaps.push_back(gap(
+    gaps.push_back(lack_of_evidence(
+        missing,
         fmt::format("The trace has nothing from {} of {}", name_ranks(missing), run.world_size()),
-        missing, "If the hosts wrote to their own disks, copy all their files into one folder."));
+        "If the hosts wrote to their own disks, copy all their files into one folder."));
     if (run.header().max_bytes() != 0 && run.attempt() > 0)
       gaps.back().details.emplace_back("The size limit may have deleted them at a later restart.");
   }
   if (const std::string& filter = run.header().filters().ranks(); !filter.empty()) {
     Ranks silent;
-    for (const size_t index : run.processes()) {
+    for (const trace::Process& process : run.members()) {
       const auto has_scopes = [](const trace::ChunkSummary& chunk) {
         return (chunk.kinds() & trace::kind_bit(Record::kScopeBegin)) != 0;
       };
-      const trace::Process& process = run.process(index);
       if (std::ranges::none_of(process.chunks, has_scopes)) add_rank(silent, process.header.rank());
     }
     if (!silent.empty()) {
-      gaps.push_back(
-          gap(fmt::format("The rank filter \"{}\" left out {}", filter, name_ranks(silent)), silent,
-              "Record every rank to judge the whole run."));
+      gaps.push_back(lack_of_evidence(
+          silent, fmt::format("The rank filter \"{}\" left out {}", filter, name_ranks(silent)),
+          "Record every rank to judge the whole run."));
     }
   }
 
   std::map<trace::LossCause, std::pair<uint64_t, Ranks>> losses;
-  for (const size_t index : run.processes()) {
-    for (const trace::LostRecords& lost : run.process(index).lost) {
+  for (const trace::Process& process : run.members()) {
+    for (const trace::LostRecords& lost : process.lost) {
       losses[lost.cause()].first += lost.count();
-      add_rank(losses[lost.cause()].second, run.process(index).header.rank());
+      add_rank(losses[lost.cause()].second, process.header.rank());
     }
   }
   for (const auto& [cause, loss] : losses) {
     const auto count = static_cast<int64_t>(loss.first);
-    gaps.push_back(gap(fmt::format("The recorder lost {} on {}: {}", counted(count, "record"),
-                                   name_ranks(loss.second), reason_for(cause)),
-                       loss.second, "Record fewer steps or sites, or to a faster or larger disk."));
+    gaps.push_back(
+        lack_of_evidence(loss.second,
+                         fmt::format("The recorder lost {} on {}: {}", counted(count, "record"),
+                                     name_ranks(loss.second), reason_for(cause)),
+                         "Record fewer steps or sites, or to a faster or larger disk."));
     gaps.back().evidence.emplace_back("lost_records", count);
   }
 
@@ -123,10 +109,11 @@ std::vector<Finding> find_losses(const Run& run) {
     if (part.rank) add_rank(damaged, *part.rank);
     messages.push_back(part.message);
   }
-  gaps.push_back(gap(fmt::format("The trace is damaged in {}; the rest was read",
-                                 counted(std::ssize(damage), "place")),
-                     damaged, "If the trace was copied, copy it again."));
-  if (run.header().has_discarded() && !run.process(run.processes().front()).close)
+  gaps.push_back(lack_of_evidence(damaged,
+                                  fmt::format("The trace is damaged in {}; the rest was read",
+                                              counted(std::ssize(damage), "place")),
+                                  "If the trace was copied, copy it again."));
+  if (run.header().has_discarded() && !run.members().front().close)
     gaps.back().advice += " A running job also deletes files, to stay under its size limit.";
   gaps.back().evidence.emplace_back("damage", messages);
   messages.resize(std::min<size_t>(messages.size(), 5));
@@ -137,7 +124,7 @@ std::vector<Finding> find_losses(const Run& run) {
 }  // namespace
 
 Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), attempt_(attempt) {
-  Spans spans;
+  trace::StepSpans recorded;
   bool has_header = false;
   for (size_t index = 0; index < reader.processes().size(); ++index) {
     const trace::Process& member = process(index);
@@ -147,21 +134,15 @@ Run::Run(const trace::Reader& reader, uint32_t attempt) : reader_(&reader), atte
     world_size_ = std::max<int64_t>({world_size_, member.header.world_size(), ranks_.back() + 1});
     if (member.has_header && !std::exchange(has_header, true)) header_ = &member.header;
     for (const trace::ChunkSummary& chunk : member.chunks) {
-      if (chunk.last_step() < 0) continue;
-      const int64_t first = std::clamp<int64_t>(chunk.first_step(), 0, chunk.last_step());
-      // A stream's chunks mostly join up, which leaves little to sort.
-      if (!spans.empty() && spans.back().first <= first && first - 1 <= spans.back().second) {
-        spans.back().second = std::max<int64_t>(spans.back().second, chunk.last_step());
-      } else {
-        spans.emplace_back(first, chunk.last_step());
-      }
+      const int64_t last = chunk.last_step();
+      if (last >= 0) recorded.add({std::clamp<int64_t>(chunk.first_step(), 0, last), last});
     }
   }
   if (world_size_ > most_ranks) {
     throw InputError(fmt::format("{} claims {}; the limit is {}", reader.folder().string(),
                                  counted(world_size_, "rank"), with_commas(most_ranks)));
   }
-  steps_ = steps_in(without_steps(spans, trimmed_steps(*this)), reader.folder());
+  steps_ = steps_left(recorded, trimmed_steps(*this), reader.folder());
   // The steps that a size limit has left are whole.
   whole_ = find_losses(*this).empty() && !has_trimmed_ending(*this);
 }
@@ -220,21 +201,25 @@ std::string Run::describe_rank(int64_t rank) const {
   return fmt::format("rank {} ({})", rank, fmt::join(parts, ", "));
 }
 
+std::string Run::describe_ranks(const Ranks& ranks) const {
+  return ranks.size() == 1 ? describe_rank(ranks.front()) : name_ranks(ranks);
+}
+
 std::string Run::describe_layout() const {
   std::vector<std::string> parts;
   for (const trace::Attribute& coordinate : header().coordinates()) {
     const int64_t size = parallel_size(coordinate.key());
     if (size > 1) parts.push_back(fmt::format("{} {}", coordinate.key(), size));
   }
-  if (find_integer(header().layout(), "sp") == 1) parts.emplace_back("sp");
+  if (find_integer(header().layout(), trace::dimensions::sp) == 1) parts.emplace_back("sp");
   if (parts.empty()) return world_size_ == 1 ? "one rank" : counted(world_size_, "rank");
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
 std::vector<std::string> describe_omissions(const Run& run) {
   std::set<std::string> lines;
-  for (const size_t index : run.processes()) {
-    for (const trace::Omission& omission : run.process(index).header.omissions()) {
+  for (const trace::Process& process : run.members()) {
+    for (const trace::Omission& omission : process.header.omissions()) {
       lines.insert("The trace leaves out: " + omission.what() +
                    (omission.why().empty() ? "" : " (" + omission.why() + ")"));
     }
@@ -250,7 +235,7 @@ std::optional<Finding> note_filters(const Run& run) {
   std::vector<std::string> lines = describe_omissions(run);
   if (!limits.empty()) lines.insert(lines.begin(), "Tensors were recorded only for " + limits);
   if (lines.empty()) return std::nullopt;
-  Finding note{.kind = Kind::config, .severity = Severity::note, .message = lines.front()};
+  Finding note = config_note(lines.front());
   for (size_t i = 1; i < lines.size(); ++i) note.details.push_back(lines[i] + ".");
   return note;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <ranges>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +36,10 @@ class Run {
   [[nodiscard]] const trace::Process& process(size_t index) const {
     return reader_->processes()[index];
   }
+  // The processes themselves.
+  [[nodiscard]] auto members() const {
+    return std::views::transform(processes_, [this](size_t i) -> auto& { return process(i); });
+  }
 
   // The lowest rank's. Configuration and layout are the same in all of them.
   [[nodiscard]] const trace::Header& header() const { return *header_; }
@@ -49,9 +54,14 @@ class Run {
 
   // A size such as "cp" from the layout; 1 if it is not stated.
   [[nodiscard]] int64_t parallel_size(std::string_view dimension) const;
+  [[nodiscard]] bool layout_says(std::string_view key, const char* text) const {
+    return find_value(header().layout(), key) == Value(std::string(text));
+  }
 
   // "rank 5 (tp 1, cp 0)", with the dimensions that are larger than 1.
   [[nodiscard]] std::string describe_rank(int64_t rank) const;
+  // The same for one rank, and otherwise "ranks 0-3".
+  [[nodiscard]] std::string describe_ranks(const Ranks& ranks) const;
   // "tp 2, cp 2", or "one rank".
   [[nodiscard]] std::string describe_layout() const;
 

@@ -26,7 +26,7 @@ uint64_t estimate_records(const trace::Process& process, int64_t step) {
 }
 
 RankStep::RankStep(const trace::Process& process, int64_t step, std::vector<Record> records,
-                   std::vector<Record> values, std::vector<Record> earlier)
+                   std::vector<Record> values, std::map<uint64_t, TensorKey> earlier)
     : process_(&process), records_(std::move(records)), earlier_(std::move(earlier)) {
   for (Record& record : values) values_[record.id()].push_back(std::move(*record.mutable_values()));
   for (Record& record : records_) {
@@ -99,9 +99,9 @@ const Record* RankStep::find(uint64_t id) const {
   return at == 0 ? nullptr : &records_[at - 1];
 }
 
-const Record* RankStep::find_earlier(uint64_t id) const {
-  const auto at = std::ranges::lower_bound(earlier_, id, {}, &Record::id);
-  return at != earlier_.end() && at->id() == id ? &*at : nullptr;
+const TensorKey* RankStep::find_earlier(uint64_t id) const {
+  const auto at = earlier_.find(id);
+  return at == earlier_.end() ? nullptr : &at->second;
 }
 
 const Record* RankStep::end_of(const Record& begin) const {
@@ -179,10 +179,6 @@ const RankStep* Step::rank_step_of(int64_t rank) const {
 }
 
 bool Step::finished() const { return std::ranges::all_of(rank_steps, &RankStep::finished); }
-
-bool Step::empty() const {
-  return std::ranges::all_of(rank_steps, [](const RankStep& one) { return one.records().empty(); });
-}
 
 std::optional<double> Step::metric(std::string_view name) const {
   for (const RankStep& rank_step : rank_steps) {

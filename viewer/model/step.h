@@ -1,6 +1,7 @@
 // The records of one step, for every process. Analyses hold one step of a run at a time.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <ranges>
 #include <span>
@@ -8,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "formats/trace/record_shape.h"
 #include "formats/trace/values.h"
 #include "viewer/model/run.h"
 
@@ -22,9 +24,9 @@ class RankStep {
 
  public:
   // `values` may be among the `records` too, but apart they leave the others at their addresses.
-  // `earlier` names, in the order of their ids, the tensors of the step before that this one reads.
+  // `earlier` names, by id, the tensors of the step before that this one reads.
   RankStep(const trace::Process& process, int64_t step, std::vector<Record> records,
-           std::vector<Record> values = {}, std::vector<Record> earlier = {});
+           std::vector<Record> values = {}, std::map<uint64_t, TensorKey> earlier = {});
 
   [[nodiscard]] const trace::Process& process() const { return *process_; }
   [[nodiscard]] const trace::Header& header() const { return process_->header; }
@@ -42,7 +44,7 @@ class RankStep {
   // The scope, collective, tensor or launch with this id, if it is in this step.
   [[nodiscard]] const Record* find(uint64_t id) const;
   // The name of a tensor that the step reads from the one before, if both were loaded in turn.
-  [[nodiscard]] const Record* find_earlier(uint64_t id) const;
+  [[nodiscard]] const TensorKey* find_earlier(uint64_t id) const;
   // What finished a scope or collective: its completion if it was enqueued. Null while it is open.
   [[nodiscard]] const Record* end_of(const Record& begin) const;
   [[nodiscard]] std::optional<trace::Outcome> outcome_of(const Record& begin) const;
@@ -68,7 +70,7 @@ class RankStep {
 
   const trace::Process* process_;
   std::vector<Record> records_;
-  std::vector<Record> earlier_;
+  std::map<uint64_t, TensorKey> earlier_;
   // Indices into `records_`.
   std::vector<uint32_t> tensors_;
   std::vector<uint32_t> metrics_;
@@ -88,6 +90,12 @@ struct Event {
   [[nodiscard]] size_t index() const { return rank_step->index_of(*record); }
   [[nodiscard]] const trace::Tensor& tensor() const { return record->tensor(); }
   [[nodiscard]] const trace::Fingerprint& fingerprint() const { return tensor().fingerprint(); }
+  [[nodiscard]] const trace::Placement& placement() const { return tensor().placement(); }
+  [[nodiscard]] const trace::Collective& collective() const { return record->collective(); }
+  [[nodiscard]] const trace::Header& header() const { return rank_step->header(); }
+  [[nodiscard]] const Record* operation() const { return rank_step->operation_of(*record); }
+  [[nodiscard]] auto outcome() const { return rank_step->outcome_of(*record); }
+  [[nodiscard]] auto integers() const { return rank_step->integers(*record); }
   explicit operator bool() const { return record != nullptr; }
 };
 
@@ -100,20 +108,12 @@ struct Step {
     return &rank_step - rank_steps.data();
   }
   [[nodiscard]] bool finished() const;
-  [[nodiscard]] bool empty() const;
   // The first rank's value that there is.
   [[nodiscard]] std::optional<double> metric(std::string_view name) const;
 };
 
 // Step -1 gives what was recorded before the first step and after the last, and failures between.
 Step load_step(const Run& run, int64_t number);
-
-// Hashes of all of a record but its numbers.
-struct RecordShape {
-  uint64_t structure = 0;
-  uint64_t details = 0;
-  bool operator==(const RecordShape&) const = default;
-};
 
 // Loads one step after another into the same memory. Most steps of a job repeat the one before with
 // other numbers, and then only those numbers are decoded.
@@ -128,7 +128,7 @@ class StepLoader {
 
  private:
   const Run* run_;
-  std::vector<std::vector<RecordShape>> shapes_;  // by rank and record
+  std::vector<std::vector<trace::RecordShape>> shapes_;  // by rank and record
 };
 
 // About how many records a process has in a step, from its summaries.

@@ -6,7 +6,6 @@
 
 #include "formats/base/parallel.h"
 #include "formats/trace/upgrade.h"
-#include "viewer/model/record_shape.h"
 #include "viewer/model/step.h"
 
 namespace rankscope::analysis {
@@ -62,7 +61,7 @@ class StoredStep {
     if (!std::ranges::is_sorted(records, {}, time)) std::ranges::stable_sort(records, {}, time);
   }
 
-  // Has the reader meet a record that turned out to be malformed, so that it reports the damage.
+  // Parses every record again through the reader, which then reports the malformed one as damage.
   void report_malformed() const {
     Record record;
     run_.reader().read_encoded(
@@ -97,25 +96,6 @@ class StoredStep {
   std::pmr::monotonic_buffer_resource memory_{size_t{64} << 10};
 };
 
-// Makes the record from its head, if it is a launch that was accepted.
-bool read_bare_launch(const trace::RecordHead& head, Record& record) {
-  if (head.kind != Record::kLaunch ||
-      !trace::find_field(head.body, trace::field::launch::error).bytes.empty())
-    return false;
-  record.Clear();
-  record.set_time_ns(head.time_ns);
-  record.set_id(head.id);
-  record.set_scope(head.scope);
-  record.set_step(head.step);
-  record.set_microbatch(head.microbatch);
-  record.set_phase(static_cast<trace::Phase>(head.phase));
-  record.set_site(head.site.data(), head.site.size());
-  record.set_call(head.call);
-  record.set_recompute_pass(head.recompute_pass);
-  record.mutable_launch();
-  return true;
-}
-
 // Clearing them would keep their memory.
 void drop_profiles(Record& record) {
   trace::Fingerprint* print = nullptr;
@@ -127,50 +107,31 @@ void drop_profiles(Record& record) {
   google::protobuf::RepeatedField<float>().Swap(print->mutable_column_profile());
 }
 
-Record name_of_tensor(const Record& tensor) {
-  Record name;
-  name.set_id(tensor.id());
-  name.set_phase(tensor.phase());
-  name.set_site(tensor.site());
-  name.set_call(tensor.call());
-  name.set_recompute_pass(tensor.recompute_pass());
-  name.mutable_tensor()->set_name(tensor.tensor().name());
-  name.mutable_tensor()->set_reduction(tensor.tensor().reduction());
-  return name;
-}
-
-// A RankStep adds to these what later records say of them, which another step may not say.
-bool is_completed_later(const trace::RecordHead& head) {
-  return head.kind == Record::kLaunch ||
-         (head.kind == Record::kTensor &&
-          trace::find_field(head.body, trace::field::tensor::fingerprint).number == 0);
-}
-
 // Replaces a rank step, and its records' shapes, with those of another step. `follows` says that it
 // holds the step before. Returns whether the structure is the same.
 bool reload(const Run& run, size_t index, int64_t number, bool follows, RankStep& rank_step,
-            std::vector<RecordShape>& shapes) {
+            std::vector<trace::RecordShape>& shapes) {
   StoredStep stored(run, index, number);
   // A kernel that fails on the device was accepted at first.
   const bool bare_launches = run.is_lean() && !stored.has_failure;
 
-  std::map<uint64_t, Record> earlier;
+  std::map<uint64_t, TensorKey> earlier;
   const auto shape_of_earlier = [&](uint64_t id) -> uint64_t {
     const Record* tensor = follows ? rank_step.find(id) : nullptr;
     if (tensor == nullptr || !tensor->has_tensor()) return 0;
-    if (!earlier.contains(id)) earlier.emplace(id, name_of_tensor(*tensor));
+    if (!earlier.contains(id)) earlier.emplace(id, TensorKey::of(*tensor));
     return shapes[rank_step.index_of(*tensor)].structure;
   };
-  const StepIds ids{stored.first_id, shape_of_earlier};
-  std::vector<RecordShape> new_shapes;
+  const trace::StepIds ids{stored.first_id, shape_of_earlier};
+  std::vector<trace::RecordShape> new_shapes;
   new_shapes.reserve(stored.records.size());
   for (const Encoded& record : stored.records) {
-    RecordShape& shape = new_shapes.emplace_back(shape_of(record.head, ids));
+    trace::RecordShape& shape = new_shapes.emplace_back(shape_of(record.head, ids));
     if (bare_launches && record.head.kind == Record::kLaunch) shape.details = 0;
   }
-  const std::vector<RecordShape> old_shapes = std::exchange(shapes, new_shapes);
-  const bool same = std::ranges::equal(new_shapes, old_shapes, {}, &RecordShape::structure,
-                                       &RecordShape::structure);
+  const std::vector<trace::RecordShape> old_shapes = std::exchange(shapes, new_shapes);
+  const bool same = std::ranges::equal(new_shapes, old_shapes, {}, &trace::RecordShape::structure,
+                                       &trace::RecordShape::structure);
 
   const bool was_finished = rank_step.finished();
   std::vector<Record> records = std::move(rank_step).take_records();
@@ -180,6 +141,7 @@ bool reload(const Run& run, size_t index, int64_t number, bool follows, RankStep
     prefetch_numbers(std::span(records).subspan(i));
     const auto& [head, bytes] = stored.records[i];
     Record& record = records[kept];
+    // A RankStep has added to some records what later ones say, which this step may not say.
     const bool alike = kept == i && i < old_shapes.size() && old_shapes[i] == new_shapes[i] &&
                        (same || !is_completed_later(head));
     if (!(alike && copy_numbers(head, record, !run.is_lean())) &&
@@ -195,10 +157,8 @@ bool reload(const Run& run, size_t index, int64_t number, bool follows, RankStep
   records.resize(kept);
   shapes.resize(kept);
 
-  std::vector<Record> names;
-  for (auto& [id, name] : earlier) names.push_back(std::move(name));
   rank_step = RankStep(run.process(index), number, std::move(records), std::move(stored.values),
-                       std::move(names));
+                       std::move(earlier));
   return same && whole && rank_step.finished() == was_finished;
 }
 

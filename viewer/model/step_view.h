@@ -42,12 +42,15 @@ class StepView {
 struct Clue {
   Finding finding;
   uint64_t time = 0;
-  // Ranks that the finding does not blame, but that may be at fault and so are no victims.
-  Ranks candidates;
   // For a NaN with no Inf beside it: the largest magnitude among its operation's inputs.
   std::optional<double> nan_input_peak;
 };
 
 inline bool is_error(const Clue& clue) { return clue.finding.severity == Severity::error; }
+
+inline bool are_errors_at_one_site(const Clue& a, const Clue& b) {
+  return is_error(a) && is_error(b) && a.finding.place.site == b.finding.place.site &&
+         a.finding.place.phase == b.finding.place.phase;
+}
 
 }  // namespace rankscope::analysis

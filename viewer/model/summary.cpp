@@ -16,11 +16,10 @@ std::string ending_of(const Run& run) {
   if (!trace::origin_of(run.header()).empty()) return "end unknown";
   bool open = false;
   bool interrupted = false;
-  for (const size_t index : run.processes()) {
-    const auto& close = run.process(index).close;
-    if (close && !ended_well(run.process(index))) return "failed";
-    open = open || !close;
-    interrupted = interrupted || (close && close->interrupted());
+  for (const trace::Process& process : run.members()) {
+    if (process.close && !ended_well(process)) return "failed";
+    open = open || !process.close;
+    interrupted = interrupted || (process.close && process.close->interrupted());
   }
   return open ? "not closed" : interrupted ? "interrupted" : "completed";
 }

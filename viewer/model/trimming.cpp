@@ -8,7 +8,6 @@
 
 #include "formats/trace/record_head.h"
 #include "formats/trace/retention.h"
-#include "viewer/findings/phrases.h"
 #include "viewer/model/step.h"
 
 namespace rankscope::analysis {
@@ -25,18 +24,18 @@ std::string name_steps(const trace::StepSpans& steps) {
 }
 
 // Alarming records that no analysis sees.
-struct Trouble {
-  uint32_t anomalies = 0;
+struct HiddenAnomalies {
+  uint32_t kinds = 0;
   std::optional<int64_t> step;  // none of them is earlier
   Ranks ranks;
 
   void add(uint32_t seen, int64_t at, int64_t rank) {
     if ((seen & trace::alarming_anomalies) == 0) return;
-    anomalies |= seen;
+    kinds |= seen;
     if (at >= 0) step = std::min(step.value_or(at), at);
     add_rank(ranks, rank);
   }
-  [[nodiscard]] bool non_finite() const { return (anomalies & trace::ANOMALY_NON_FINITE) != 0; }
+  [[nodiscard]] bool non_finite() const { return (kinds & trace::ANOMALY_NON_FINITE) != 0; }
   [[nodiscard]] std::string text() const {
     return (non_finite() ? "NaN or Inf" : "a failure") +
            (step ? fmt::format(", first in or soon after step {}", *step) : "");
@@ -44,13 +43,13 @@ struct Trouble {
 };
 
 // In the records that were deleted, and in those that remain of steps that are left out.
-Trouble hidden_trouble(const Run& run, const trace::StepSpans& trimmed) {
-  Trouble trouble;
+HiddenAnomalies find_hidden_anomalies(const Run& run, const trace::StepSpans& trimmed) {
+  HiddenAnomalies hidden;
   for (const size_t index : run.processes()) {
     const trace::Process& process = run.process(index);
     const trace::Discarded& discarded = process.header.discarded();
     const int64_t rank = process.header.rank();
-    trouble.add(discarded.anomalies(), discarded.first_anomalous_step(), rank);
+    hidden.add(discarded.anomalies(), discarded.first_anomalous_step(), rank);
     std::vector<size_t> mixed;
     for (size_t i = 0; i < process.chunks.size() && !trimmed.empty(); ++i) {
       const trace::ChunkSummary& chunk = process.chunks[i];
@@ -58,18 +57,18 @@ Trouble hidden_trouble(const Run& run, const trace::StepSpans& trimmed) {
           !trimmed.overlaps({chunk.first_step(), chunk.last_step()}))
         continue;
       if (trimmed.contains(chunk.first_step()) && trimmed.contains(chunk.last_step())) {
-        trouble.add(chunk.anomalies(), chunk.first_step(), rank);
+        hidden.add(chunk.anomalies(), chunk.first_step(), rank);
       } else {
         mixed.push_back(i);
       }
     }
     run.reader().read_encoded(index, mixed, [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
       const trace::RecordHead head(bytes);
-      if (trimmed.contains(head.step)) trouble.add(head.anomalies, head.step, rank);
+      if (trimmed.contains(head.step)) hidden.add(head.anomalies, head.step, rank);
       return !head.malformed;
     });
   }
-  return trouble;
+  return hidden;
 }
 
 // A restart deletes all but the first attempt and the one before it, if it needs their room.
@@ -86,8 +85,8 @@ bool follows_deleted_attempts(const Run& run) {
 
 trace::StepSpans trimmed_steps(const Run& run) {
   trace::StepSpans steps;
-  for (const size_t index : run.processes()) {
-    const trace::StepSpans own = trace::discarded_steps(run.process(index));
+  for (const trace::Process& process : run.members()) {
+    const trace::StepSpans own = trace::discarded_steps(process);
     for (const trace::StepSpan& span : own.spans()) steps.add(span);
   }
   return steps;
@@ -95,8 +94,7 @@ trace::StepSpans trimmed_steps(const Run& run) {
 
 bool has_trimmed_ending(const Run& run) {
   const trace::StepSpans trimmed = trimmed_steps(run);
-  return std::ranges::any_of(run.processes(), [&](size_t index) {
-    const trace::Process& process = run.process(index);
+  return std::ranges::any_of(run.members(), [&](const trace::Process& process) {
     if (trimmed.empty()) return process.header.has_discarded();
     return last_step_of(process) <= trimmed.spans().back().last;
   });
@@ -107,22 +105,21 @@ std::optional<Finding> note_trimming(const Run& run) {
   if (trimmed.empty()) return std::nullopt;
   std::vector<int64_t> bounds;
   for (const auto& [first, last] : trimmed.spans()) bounds.insert(bounds.end(), {first, last});
-  return Finding{.kind = Kind::config,
-                 .severity = Severity::note,
-                 .message = fmt::format("The size limit deleted {}", name_steps(trimmed)),
-                 .evidence = {{"deleted_step_ranges", bounds}}};
+  Finding note = config_note("The size limit deleted " + name_steps(trimmed));
+  note.evidence = {{"deleted_step_ranges", bounds}};
+  return note;
 }
 
 std::vector<Finding> find_trimmed_evidence(const Run& run) {
   std::vector<Finding> found;
-  if (const Trouble trouble = hidden_trouble(run, trimmed_steps(run)); trouble.anomalies != 0) {
+  if (const HiddenAnomalies hidden = find_hidden_anomalies(run, trimmed_steps(run));
+      hidden.kinds != 0) {
     found.push_back(lack_of_evidence(
-        "The steps that the size limit deleted held " + trouble.text(),
-        trouble.step ? fmt::format("To see those, record again with --trace-steps {}-{}.",
-                                   std::max<int64_t>(*trouble.step - 1, 0), *trouble.step + 10)
-                     : raise_the_limit));
-    found.back().evidence.emplace_back("affected_ranks", trouble.ranks);
-    if (trouble.step) found.back().evidence.emplace_back("first_anomalous_step", *trouble.step);
+        hidden.ranks, "The steps that the size limit deleted held " + hidden.text(),
+        hidden.step ? fmt::format("To see those, record again with --trace-steps {}-{}.",
+                                  std::max<int64_t>(*hidden.step - 1, 0), *hidden.step + 10)
+                    : raise_the_limit));
+    if (hidden.step) found.back().evidence.emplace_back("first_anomalous_step", *hidden.step);
   }
   if (has_trimmed_ending(run)) {
     found.push_back(lack_of_evidence(
@@ -137,19 +134,19 @@ std::vector<Finding> find_trimmed_evidence(const Run& run) {
   return found;
 }
 
-void weigh_trimmed_past(const Run& run, Finding& finding) {
+void weigh_trimmed_steps(const Run& run, Finding& finding) {
   if (finding.severity != Severity::error || !finding.place.step) return;
   const int64_t step = *finding.place.step;
   const trace::StepSpans trimmed = trimmed_steps(run);
   if (!trimmed.overlaps({0, step})) return;
-  const Trouble trouble = hidden_trouble(run, trimmed);
-  const bool after_trouble = trouble.anomalies != 0 && trouble.step.value_or(0) < step;
+  const HiddenAnomalies hidden = find_hidden_anomalies(run, trimmed);
+  const bool after_anomaly = hidden.kinds != 0 && hidden.step.value_or(0) < step;
   // NaN and replica mismatches persist, so a step is their origin only if the one before it was
   // seen to be sound.
   const bool inherited =
       trimmed.contains(step - 1) &&
       (finding.kind == Kind::replica_mismatch ||
-       (finding.kind == Kind::non_finite && after_trouble && trouble.non_finite()));
+       (finding.kind == Kind::non_finite && after_anomaly && hidden.non_finite()));
   if (inherited) {
     finding.details = {fmt::format("What remains shows: {}.", finding.message)};
     finding.message = fmt::format(
@@ -161,12 +158,12 @@ void weigh_trimmed_past(const Run& run, Finding& finding) {
     finding.victims.clear();
     finding.path.clear();
     finding.advice = raise_the_limit;
-  } else if (after_trouble) {
+  } else if (after_anomaly) {
     finding.confidence = std::max(finding.confidence, Confidence::likely);
   }
-  if (after_trouble) {
+  if (after_anomaly) {
     finding.details.push_back(
-        fmt::format("The cause may lie in the deleted steps, which held {}.", trouble.text()));
+        fmt::format("The cause may lie in the deleted steps, which held {}.", hidden.text()));
   }
 }
 

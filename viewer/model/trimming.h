@@ -21,8 +21,8 @@ std::optional<Finding> note_trimming(const Run& run);
 // Warnings, for `find_gaps`: what was deleted keeps the run from being called healthy.
 std::vector<Finding> find_trimmed_evidence(const Run& run);
 
-// An error may only echo trouble in deleted steps before it. If so, lowers its confidence and says
-// why.
-void weigh_trimmed_past(const Run& run, Finding& finding);
+// An error may only be the effect of an anomaly in deleted steps before it. If so, lowers its
+// confidence and says why.
+void weigh_trimmed_steps(const Run& run, Finding& finding);
 
 }  // namespace rankscope::analysis

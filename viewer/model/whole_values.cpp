@@ -41,7 +41,7 @@ std::vector<uint64_t> shape_of(const trace::Placement& placement, size_t rows, b
   for (const bool columns : {false, true}) {
     for (const trace::Axis& axis : placement.axes()) {
       if (is_column_axis(axis) != columns || (!columns && !every_row)) continue;
-      shape.push_back(std::max<uint64_t>(axis.extent() != 0 ? axis.extent() : axis.size(), 1));
+      shape.push_back(extent_of(axis));
     }
   }
   return shape;
@@ -55,7 +55,7 @@ std::vector<int64_t> keys_held(std::span<const Event> pieces, uint64_t most) {
     keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
   };
   for (const Event& piece : pieces) {
-    std::ranges::copy_if(row_keys(piece.tensor().placement()), std::back_inserter(keys),
+    std::ranges::copy_if(row_keys(piece.placement()), std::back_inserter(keys),
                          [](int64_t key) { return key >= 0; });
     if (keys.size() / 2 > most) drop_repeats();
     if (keys.size() / 2 > most) break;
@@ -74,7 +74,7 @@ class Accumulator {
 
   // False if the piece does not fit the whole.
   bool add(const Event& piece) {
-    const trace::Placement& placement = piece.tensor().placement();
+    const trace::Placement& placement = piece.placement();
     std::vector<int64_t> rows = row_keys(placement);
     std::vector<int64_t> columns = column_numbers(placement);
     if (whole_columns(placement) != whole_.columns || has_tokens(placement) != whole_.tokens) {
@@ -127,7 +127,7 @@ class Accumulator {
 WholeValues add_up(std::span<const Event> pieces, bool every_row, uint64_t terms,
                    const ValueOptions& options) {
   if (std::ranges::none_of(pieces, has_values)) return none(not_captured);
-  const trace::Placement& placement = pieces.front().tensor().placement();
+  const trace::Placement& placement = pieces.front().placement();
   WholeValues whole{.tokens = has_tokens(placement), .columns = whole_columns(placement)};
   const uint64_t most_rows = options.most_elements / whole.columns;
   every_row = every_row && !whole.tokens;

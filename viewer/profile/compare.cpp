@@ -29,6 +29,7 @@ void take_findings(Report& from, const std::string& run, std::vector<Finding>& f
   for (Finding& finding : from.findings) {
     finding.message.insert(0, run + ": ");
     finding.evidence.emplace_back("run", run);
+    finding.of_reference = run == "A";
     findings.push_back(std::move(finding));
   }
 }

@@ -117,7 +117,7 @@ class Profiler {
       const trace::Header& header = *run.header_of(rank);
       const RankFacts& facts =
           cluster_[rank] = {run.describe_rank(rank), header.host(),
-                            find_integer(header.coordinates(), "pp").value_or(0)};
+                            find_integer(header.coordinates(), trace::dimensions::pp).value_or(0)};
       profile_.ranks.push_back({.rank = rank, .name = facts.name, .stage = facts.stage});
     }
     profile_.trace = run.reader().folder();

@@ -97,13 +97,8 @@ std::string findings_html(const std::vector<Finding>& findings) {
 
 std::string rank_map(const Report& report, const std::vector<MappedRank>& ranks) {
   // Of two profiles, the map is the second's.
-  const auto of_other_run = [](const Finding& finding) {
-    return std::ranges::any_of(finding.evidence, [](const auto& item) {
-      return item.first == "run" && text_of(item.second) == "A";
-    });
-  };
   const Finding none;
-  const bool has_cause = !report.findings.empty() && !of_other_run(report.findings.front()) &&
+  const bool has_cause = !report.findings.empty() && !report.findings.front().of_reference &&
                          report.findings.front().severity == Severity::error;
   const Finding& cause = has_cause ? report.findings.front() : none;
 

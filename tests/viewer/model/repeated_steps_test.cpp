@@ -5,11 +5,11 @@
 #include <cmath>
 #include <set>
 
+#include "formats/trace/record_shape.h"
 #include "formats/trace/writer.h"
 #include "tests/support/temp_folder.h"
 #include "viewer/diff/diff.h"
 #include "viewer/explain/explain.h"
-#include "viewer/model/record_shape.h"
 #include "viewer/model/step_view.h"
 
 namespace rankscope::analysis {
@@ -73,7 +73,7 @@ TEST(RecordShapes, AFieldThatLeavesTheShapeAloneIsCopied) {
   list_fields(*Record::descriptor(), {}, paths);
   // Ids within the step are part of the shape, and those from before it are not.
   for (const uint64_t first_id : {0, 100}) {
-    const StepIds ids{first_id, [](uint64_t) { return 0; }};
+    const trace::StepIds ids{first_id, [](uint64_t) { return 0; }};
     std::set<std::string> numbers;
     std::set<std::string> details;
     for (const Path& path : paths) {
@@ -81,8 +81,8 @@ TEST(RecordShapes, AFieldThatLeavesTheShapeAloneIsCopied) {
         Record record = with_field(path, before);
         const std::string old_bytes = record.SerializeAsString();
         const std::string bytes = with_field(path, after).SerializeAsString();
-        const RecordShape old_shape = shape_of(head_of(old_bytes), ids);
-        const RecordShape shape = shape_of(head_of(bytes), ids);
+        const trace::RecordShape old_shape = shape_of(head_of(old_bytes), ids);
+        const trace::RecordShape shape = shape_of(head_of(bytes), ids);
         if (shape.structure != old_shape.structure) continue;
         if (shape != old_shape) {
           details.emplace(path[0]->name() == "launch" ? "launch" : path[1]->name());
@@ -248,9 +248,9 @@ TEST_F(RepeatedSteps, HealthyStepsShareAPatternAndKeepTheirEarlierInputs) {
   StepView view(run);
   for (const int64_t step : run.steps()) view.move_to(step);
   const RankStep& rank_step = view.step.rank_steps[0];
-  const Record* input = rank_step.find_earlier(inputs_of(rank_step.records()[operation])[0]);
+  const TensorKey* input = rank_step.find_earlier(inputs_of(rank_step.records()[operation])[0]);
   ASSERT_NE(input, nullptr);
-  EXPECT_EQ(input->tensor().reduction(), trace::REDUCTION_AFTER);
+  EXPECT_EQ(input->reduction, trace::REDUCTION_AFTER);
 }
 
 TEST_F(RepeatedSteps, WrongNumbersShowInAStepOfTheSameShape) {

@@ -31,6 +31,7 @@ class SameBlame : public testing::TestWithParam<Mismatch> {
     std::iota(everyone.begin(), everyone.end(), 0);
     EXPECT_EQ(std::ranges::count(cause.evidence, Evidence::value_type("candidate_ranks", everyone)),
               cause.ranks.empty() ? 1 : 0);
+    EXPECT_EQ(cause.candidates, cause.ranks.empty() ? everyone : Ranks());
   }
 
   test::TempFolder folder;

@@ -11,14 +11,14 @@
 namespace rankscope::analysis {
 namespace {
 
-bool says(const Run& run, std::string_view key, const char* text) {
-  return find_value(run.header().layout(), key) == Value(std::string(text));
-}
-
 // Nothing told the writer what the ranks do, so it placed activations as if each had its own
 // samples.
 bool is_assumed(const Run& run) {
-  return says(run, trace::layout_keys::placements, trace::layout_keys::assumed);
+  return run.layout_says(trace::layout_keys::placements, trace::layout_keys::assumed);
+}
+
+bool has_open_scale(const Run& run) {
+  return run.layout_says(trace::layout_keys::gradient_scale, trace::layout_keys::open);
 }
 
 bool has_axis(const trace::Placement& placement, trace::AxisRole role) {
@@ -48,7 +48,7 @@ void move_tokens(Step& step, const KeyMap& map, const SampleMatch& match) {
       key = moved.value_or(-1);
       return moved.has_value();
     });
-    if (!known || !rekey(tensor, keys, match.positions, piece.rank_step->header().sketch()))
+    if (!known || !rekey(tensor, keys, match.positions, piece.header().sketch()))
       tensor.mutable_placement()->set_unknown(true);
   });
 }
@@ -61,7 +61,7 @@ void key_expert_rows(Step& step, const Routes& own, const Routes& other) {
     for (int64_t& key : rows->keys) {
       if (!other.may_hold(rows->router, key)) key = -1;
     }
-    rekey(tensor, rows->keys, rows->positions, piece.rank_step->header().sketch());
+    rekey(tensor, rows->keys, rows->positions, piece.header().sketch());
   });
 }
 
@@ -230,9 +230,7 @@ Aligned Aligner::align(const StepView& a, const StepView& b, bool whole) {
   aligned.a = (aligned.copy_a = std::make_unique<StepView>(a.run, std::move(x))).get();
   aligned.b = (aligned.copy_b = std::make_unique<StepView>(b.run, std::move(y))).get();
 
-  const bool open =
-      !same_layout_ && (says(a.run, trace::layout_keys::gradient_scale, trace::layout_keys::open) ||
-                        says(b.run, trace::layout_keys::gradient_scale, trace::layout_keys::open));
+  const bool open = !same_layout_ && (has_open_scale(a.run) || has_open_scale(b.run));
   const double factor = cancelled_factor(*aligned.a, *aligned.b, open);
   if (factor == 1) return aligned;
   if (!open && !cancelled_factor_ && std::abs(factor - 1) > 0.1) cancelled_factor_ = factor;
@@ -248,11 +246,7 @@ Aligned Aligner::align(const StepView& a, const StepView& b, bool whole) {
 std::vector<Finding> Aligner::notes(bool diverged) const {
   std::vector<Finding> notes;
   const auto note = [&](std::string message, const char* detail, const char* advice = "") {
-    notes.push_back({.kind = Kind::config,
-                     .severity = Severity::note,
-                     .message = std::move(message),
-                     .details = {detail},
-                     .advice = advice});
+    notes.emplace_back(config_note(std::move(message), advice)).details = {detail};
   };
   if (projected_ && inferred_ != Inferred::shared_batch) {
     note("The runs divide the batch differently, so samples were matched by their content",

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <set>
 #include <span>
 
@@ -21,7 +20,7 @@ using Rows = std::map<int64_t, std::vector<float>>;
 
 bool is_keyed(const WholeTensor* tensor) {
   return tensor != nullptr && !tensor->is_local() && !tensor->pending &&
-         has_tokens(tensor->sample().placement()) &&
+         has_tokens(tensor->placement()) &&
          !tensor->sample().fingerprint().row_projections().empty();
 }
 
@@ -31,9 +30,9 @@ Rows rows_of(const WholeTensor* tensor, bool exact = false) {
   if (!is_keyed(tensor)) return rows;
   for (const Shard& shard : tensor->shards) {
     const Event piece = variants_of(shard).front().front();
-    const std::vector<int64_t> keys = row_keys(piece.tensor().placement());
+    const std::vector<int64_t> keys = row_keys(piece.placement());
     const auto& projections = piece.fingerprint().row_projections();
-    const auto values = exact ? piece.rank_step->integers(*piece.record) : std::nullopt;
+    const auto values = exact ? piece.integers() : std::nullopt;
     if (projections.size() != std::ssize(keys) ||
         (exact && (!values || values->size() != keys.size()))) {
       return {};

@@ -27,8 +27,7 @@ enum class Share { copy, term, unknown };
 // `cut` says that its site has a weight of which the ranks hold different parts.
 Share share_of(const WholeTensor& tensor, const WholeTensor& reference, bool cut) {
   const auto fits = [&](const Shard& shard) {
-    return whole_columns(shard.first().tensor().placement()) ==
-           whole_columns(reference.sample().placement());
+    return whole_columns(shard.first().placement()) == whole_columns(reference.placement());
   };
   if (reference.is_local() || !std::ranges::all_of(tensor.shards, fits)) return Share::unknown;
   Sketch whole;
@@ -70,11 +69,11 @@ Weights find_whole_weights(const StepView& view, const Assembly& other, bool dat
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     const WholeTensor* reference = other.find(key);
     if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER || key.phase == Phase::optimizer ||
-        !tensor.sample().placement().unknown() || reference == nullptr) {
+        !tensor.placement().unknown() || reference == nullptr) {
       continue;
     }
     const auto fits = [&](const Shard& shard) {
-      return same_shape(shard.first().tensor().placement(), reference->sample().placement());
+      return same_shape(shard.first().placement(), reference->placement());
     };
     if (!std::ranges::all_of(tensor.shards, fits)) continue;
     const bool everywhere = tensor.shards.size() == view.step.rank_steps.size();
@@ -92,7 +91,8 @@ Weights find_whole_weights(const StepView& view, const Assembly& other, bool dat
 void place_weights(Step& step, const Weights& weights, bool with_terms) {
   edit_tensors(step, [&](const Event& piece, trace::Tensor& tensor) {
     std::string name = tensor.name();
-    if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT && name.ends_with(".grad")) {
+    if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
+        name.ends_with(trace::tensor_names::gradient_suffix)) {
       name.resize(name.rfind('.'));
     } else if (tensor.role() != trace::TENSOR_ROLE_PARAMETER) {
       return;
@@ -141,7 +141,7 @@ void place_copies_and_terms(Step& step, const Step& reference) {
   std::map<TensorKey, Share> shares;
   for (const auto& [key, tensor] : own.tensors()) {
     const WholeTensor* whole = counterpart(other, key);
-    if (tensor.is_local() || !has_tokens(tensor.sample().placement()) || whole == nullptr) continue;
+    if (tensor.is_local() || !has_tokens(tensor.placement()) || whole == nullptr) continue;
     const bool cut =
         std::ranges::any_of(std::array{Phase::none, Phase::optimizer}, [&](Phase phase) {
           const WholeTensor* weight =

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "viewer/findings/phrases.h"
+#include "viewer/model/events.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -183,46 +184,39 @@ std::optional<Clue> first_differing_action(const StepView& a, const StepView& b)
 void compare_decisions(const StepView& a, const StepView& b, std::set<ChangedChoice>& reported,
                        std::vector<Finding>& findings) {
   std::map<std::pair<std::string, std::string>, std::vector<const trace::Decision*>> reference;
-  for (const RankStep& rank_step : a.step.rank_steps) {
-    for (const Record& record : rank_step.records()) {
-      if (record.has_decision())
-        reference[{record.site(), record.decision().subject()}].push_back(&record.decision());
-    }
+  for (const Event& event : find_events(a, &Record::has_decision)) {
+    const trace::Decision& decision = event.record->decision();
+    reference[{event.record->site(), decision.subject()}].push_back(&decision);
   }
   std::map<std::string, std::pair<ChangedChoice, Finding>> by_subject;
-  for (const RankStep& rank_step : b.step.rank_steps) {
-    for (const Record& record : rank_step.records()) {
-      const trace::Decision& decision = record.decision();
-      const auto theirs = record.has_decision()
-                              ? reference.find({record.site(), decision.subject()})
-                              : reference.end();
-      if (theirs == reference.end() || decision.chosen().empty() ||
-          std::ranges::any_of(theirs->second, [&](const auto* one) {
-            return one->chosen() == decision.chosen();
-          })) {
-        continue;
-      }
-      const trace::Decision& other = *theirs->second.front();
-      const auto [entry, added] = by_subject.try_emplace(decision.subject());
-      auto& [change, finding] = entry->second;
-      if (added) {
-        change = {decision.subject(), other.chosen(), decision.chosen()};
-        const bool asked = other.requested() != decision.requested();
-        finding = {.kind = asked ? Kind::config : Kind::backend_fallback,
-                   .severity = asked ? Severity::note : Severity::warning,
-                   .place = place_of(record),
-                   .message = fmt::format("B chooses {} for {}, where A chooses {}",
-                                          decision.chosen(), decision.subject(), other.chosen()),
-                   .evidence = {{"chosen_a", other.chosen()}, {"chosen_b", decision.chosen()}}};
-        for (const trace::Candidate& candidate : decision.candidates()) {
-          if (candidate.name() != other.chosen()) continue;
-          for (const std::string& reason : candidate.refusals()) {
-            finding.details.push_back(fmt::format("B refused {}: {}", candidate.name(), reason));
-          }
+  for (const Event& event : find_events(b, &Record::has_decision)) {
+    const trace::Decision& decision = event.record->decision();
+    const auto theirs = reference.find({event.record->site(), decision.subject()});
+    if (theirs == reference.end() || decision.chosen().empty() ||
+        std::ranges::any_of(theirs->second,
+                            [&](const auto* one) { return one->chosen() == decision.chosen(); })) {
+      continue;
+    }
+    const trace::Decision& other = *theirs->second.front();
+    const auto [entry, added] = by_subject.try_emplace(decision.subject());
+    auto& [change, finding] = entry->second;
+    if (added) {
+      change = {decision.subject(), other.chosen(), decision.chosen()};
+      const bool asked = other.requested() != decision.requested();
+      finding = {.kind = asked ? Kind::config : Kind::backend_fallback,
+                 .severity = asked ? Severity::note : Severity::warning,
+                 .place = place_of(*event.record),
+                 .message = fmt::format("B chooses {} for {}, where A chooses {}",
+                                        decision.chosen(), decision.subject(), other.chosen()),
+                 .evidence = {{"chosen_a", other.chosen()}, {"chosen_b", decision.chosen()}}};
+      for (const trace::Candidate& candidate : decision.candidates()) {
+        if (candidate.name() != other.chosen()) continue;
+        for (const std::string& reason : candidate.refusals()) {
+          finding.details.push_back(fmt::format("B refused {}: {}", candidate.name(), reason));
         }
       }
-      if (finding.severity != Severity::note) add_rank(finding.ranks, rank_step.rank());
     }
+    if (finding.severity != Severity::note) add_rank(finding.ranks, event.rank());
   }
   for (auto& [subject, entry] : by_subject) {
     if (reported.insert(entry.first).second) findings.push_back(std::move(entry.second));

@@ -83,14 +83,13 @@ std::vector<Finding> missing_evidence(const Run& a, const Run& b, const DiffOutc
 
 void add_notes(const Run& a, const Run& b, DiffOutcome& outcome) {
   std::vector<Finding>& findings = outcome.report.findings;
-  const auto note = [&](Kind kind, std::string message, const char* advice = "") -> Finding& {
-    return findings.emplace_back(Finding{
-        .kind = kind, .severity = Severity::note, .message = std::move(message), .advice = advice});
+  const auto note = [&](std::string message, const char* advice) {
+    findings.emplace_back(config_note(std::move(message), advice)).kind = Kind::divergence;
   };
   // Only the built-in runtime can follow another run's routing or weights.
   const bool hooked = b.header().recorded_by() == trace::RECORDED_BY_HOOKS;
   if (outcome.settings.versions) findings.push_back(*outcome.settings.versions);
-  if (outcome.filter_note) findings.push_back(*outcome.filter_note);
+  if (const auto filters = note_filters(b)) findings.push_back(*filters);
   if (const auto trimming = note_trimming(a)) append(findings, {*trimming}, "A: ");
   if (const auto trimming = note_trimming(b)) append(findings, {*trimming}, "B: ");
   append(findings, outcome.alignment_notes);
@@ -98,24 +97,23 @@ void add_notes(const Run& a, const Run& b, DiffOutcome& outcome) {
   if (unplaced.count > 0 && (covered || outcome.diverged))
     findings.push_back(describe_unplaced(unplaced, Severity::note));
   if (outcome.flipped_tokens > 0 && !outcome.warning) {
-    note(Kind::divergence,
-         fmt::format("Routers chose other experts {} between scores that tie within the noise; "
+    note(fmt::format("Routers chose other experts {} between scores that tie within the noise; "
                      "that is harmless",
                      counted(outcome.flipped_tokens, "time")),
          hooked ? "To rule it out, compare both layouts in fp32."
                 : "To rule it out, train B with --route-like A.");
   }
   if (const auto step = outcome.agreement.blind_from_step) {
-    note(Kind::divergence,
-         fmt::format("From step {} on the runs have drifted so far apart that an error of {:.0f}% "
+    note(fmt::format("From step {} on the runs have drifted so far apart that an error of {:.0f}% "
                      "in one operation could hide",
                      *step, drift_limit * 100),
          hooked ? "To judge later steps, resume both runs from one checkpoint there, or use fp32."
                 : "To judge later steps, record A with --level full and train B with "
                   "--weights-like A.");
   }
-  if (!outcome.unused_tolerances.empty())
-    note(Kind::config, "Some tolerances match no tensor").details = outcome.unused_tolerances;
+  if (outcome.unused_tolerances.empty()) return;
+  findings.emplace_back(config_note("Some tolerances match no tensor")).details =
+      outcome.unused_tolerances;
 }
 
 std::string describe_agreement(const DiffOutcome& outcome) {
@@ -176,8 +174,10 @@ Report conclude(const Run& a, const Run& b, DiffOutcome outcome) {
     report.summary = fmt::format("{} {}.", runs, describe_agreement(outcome));
   }
 
-  for (Finding& error : outcome.reference_errors)
+  for (Finding& error : outcome.reference_errors) {
     error.evidence.emplace_back("run", std::string("A"));
+    error.of_reference = true;
+  }
   append(findings, std::move(outcome.reference_errors), "The reference itself fails: ");
   // It can decide the verdict, so it goes before other warnings.
   if (outcome.warning) findings.insert(findings.begin(), *outcome.warning);

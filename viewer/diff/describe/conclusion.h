@@ -31,7 +31,6 @@ struct DiffOutcome {
   std::optional<Finding> early_end;
   // What the detectors of `explain` could not judge, in A and in B.
   std::pair<std::vector<Finding>, std::vector<Finding>> unexamined;
-  std::optional<Finding> filter_note;
   std::vector<Finding> alignment_notes;
   std::vector<std::string> unused_tolerances;
   Uncompared uncompared;

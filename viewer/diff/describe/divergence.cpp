@@ -1,5 +1,6 @@
 #include "viewer/diff/describe/divergence.h"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +9,7 @@
 #include <set>
 
 #include "formats/base/terminal.h"
+#include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/events.h"
 
@@ -25,18 +27,17 @@ std::string factor_text(double factor) {
 // "CP size" or "1 / TP size", for each size of the layout that the factor is.
 std::vector<std::string> sizes_matching(const StepView& view, double factor) {
   std::vector<std::pair<std::string, int64_t>> sizes;
-  for (const auto& [key, name] :
-       {std::pair{"tp", "TP"}, {"cp", "CP"}, {"dp", "DP"}, {"pp", "PP"}, {"ep", "EP"}}) {
-    sizes.emplace_back(fmt::format("{} size", name), view.run.parallel_size(key));
-  }
+  using namespace trace::dimensions;
+  for (const char* key : {tp, cp, dp, pp, ep})
+    sizes.emplace_back(absl::AsciiStrToUpper(key) + " size", view.run.parallel_size(key));
   int64_t microbatches = 1;
   for (const Record& record : view.step.rank_steps.front().records()) {
     microbatches = std::max<int64_t>(microbatches, record.microbatch() + 1);
   }
   sizes.emplace_back("number of microbatches", microbatches);
-  const int64_t dp = view.run.parallel_size("dp");
-  const int64_t cp = view.run.parallel_size("cp");
-  if (dp > 1 && cp > 1) sizes.emplace_back("size of DP x CP", dp * cp);
+  const int64_t data = view.run.parallel_size(dp);
+  const int64_t context = view.run.parallel_size(cp);
+  if (data > 1 && context > 1) sizes.emplace_back("size of DP x CP", data * context);
   if (std::ranges::none_of(sizes,
                            [&](const auto& size) { return size.second == view.run.world_size(); }))
     sizes.emplace_back("number of ranks", view.run.world_size());
@@ -72,7 +73,7 @@ bool at_shard_edges(const Location& location) {
   std::set<int64_t> edges;
   size_t rows = 0;
   for (const Event& piece : location.pieces) {
-    const std::vector<int64_t> keys = row_keys(piece.tensor().placement());
+    const std::vector<int64_t> keys = row_keys(piece.placement());
     rows += keys.size();
     for (size_t i = 0; i < keys.size(); ++i) {
       if (i == 0 || i + 1 == keys.size() || keys[i - 1] + 1 != keys[i] ||
@@ -102,7 +103,7 @@ std::vector<int64_t> within_bands(const Location& location, const trace::SketchP
 
 void describe_extent(const StepView& view, const Comparison& comparison, const Location& location,
                      Finding& finding) {
-  const trace::Placement& placement = comparison.b->sample().placement();
+  const trace::Placement& placement = comparison.b->placement();
   const trace::SketchParameters& sketch = view.run.header().sketch();
   const std::vector<int64_t> rows = within_bands(location, sketch, true);
   if (!location.tokens.empty()) {
@@ -183,7 +184,7 @@ bool is_initial_weight(const WholeTensor& tensor) {
 void describe_cause(const Comparison& comparison, const Judgement& judgement, Finding& finding) {
   const WholeTensor& tensor = *comparison.b;
   const auto has_values = [](const WholeTensor* whole) {
-    return whole->shards.front().first().rank_step->header().level() == trace::LEVEL_FULL;
+    return whole->first().header().level() == trace::LEVEL_FULL;
   };
   std::string advice = fmt::format("Look at {} itself. ", finding.place.site);
   if (has_values(comparison.a) && has_values(comparison.b)) {
@@ -213,11 +214,10 @@ void describe_cause(const Comparison& comparison, const Judgement& judgement, Fi
   }
   const Record* operation = tensor.shards.front().operation;
   const auto shape_of = [](const WholeTensor& whole) {
-    return std::pair(whole_rows(whole.sample().placement()),
-                     whole_columns(whole.sample().placement()));
+    return std::pair(whole_rows(whole.placement()), whole_columns(whole.placement()));
   };
   if (const auto a = shape_of(*comparison.a), b = shape_of(tensor);
-      a != b && !tensor.is_local() && !has_tokens(tensor.sample().placement())) {
+      a != b && !tensor.is_local() && !has_tokens(tensor.placement())) {
     finding.details.push_back(fmt::format("As a whole it is {} x {} in A, and {} x {} in B.",
                                           a.first, a.second, b.first, b.second));
     advice = "Give both runs the same sizes. Megatron pads the vocabulary by the TP size.";
@@ -259,8 +259,7 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   Clue clue{{.kind = Kind::divergence, .place = place_of(tensor.key, view.step.number)}};
   Finding& finding = clue.finding;
   const auto time_of = [&](const Event& event) { return view.causality.time_of(event); };
-  const Event first =
-      culprits.empty() ? tensor.shards.front().first() : std::ranges::min(culprits, {}, time_of);
+  const Event first = culprits.empty() ? tensor.first() : std::ranges::min(culprits, {}, time_of);
   clue.time = time_of(first);
   finding.place = origin_of(first);
   finding.evidence = {{"relative_error", judgement.error}, {"allowed_error", judgement.tolerance}};
@@ -269,12 +268,9 @@ Clue describe_divergence(const StepView& view, const Comparison& comparison,
   std::string where;
   if (location.certain) {
     finding.ranks = suspects;
-    if (view.run.world_size() > 1 && !suspects.empty()) {
-      where = " on " +
-              (suspects.size() == 1 ? view.run.describe_rank(suspects[0]) : name_ranks(suspects));
-    }
+    if (view.run.world_size() > 1 && !suspects.empty()) where = " on " + who(view, suspects);
   } else {
-    finding.evidence.emplace_back("candidate_ranks", suspects);
+    add_candidates(finding, suspects);
   }
   std::string looks = appearance(view, judgement, location, finding);
   if (replicas && !location.factor) looks = "differs from its replicas";

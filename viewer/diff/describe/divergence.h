@@ -18,4 +18,15 @@ void describe_inputs(const WholeTensor& tensor, const Judgement& judgement, Find
 void describe_earlier_causes(bool uncompared, const std::optional<Suspicion>& suspicion,
                              Finding& finding);
 
+// The rest keep the verdict from `ok`, although the cause is not known.
+
+// Only the built-in trainer can follow another run, so `hooked` jobs get other advice.
+Finding describe_suspicion(const Suspicion& suspicion, bool hooked);
+
+// For the first step after those that a size limit deleted: runs that had to be identical and are
+// not; a divergence whose error is sudden; and runs that are too far apart.
+Finding describe_bits_after_gap(const Finding& first, int64_t step);
+Finding describe_sudden_after_gap(Finding divergence);
+Finding describe_distance_after_gap(const StepAgreement& agreement);
+
 }  // namespace rankscope::analysis

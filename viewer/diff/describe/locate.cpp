@@ -26,9 +26,7 @@ Parts wrong_parts(const Comparison& comparison, const Judgement& judgement) {
     if (judgement.symptom == Symptom::bits) wrong = !part.identical;
     if (judgement.symptom == Symptom::factor || judgement.symptom == Symptom::outlier_tokens)
       wrong = true;
-    if (judgement.symptom == Symptom::non_finite) {
-      wrong = (part.a.non_finite > 0) != (part.b.non_finite > 0);
-    }
+    if (judgement.symptom == Symptom::non_finite) wrong = part.non_finite_differs();
     if (wrong) parts.push_back(part);
   }
   return parts;
@@ -118,11 +116,11 @@ std::vector<size_t> wrong_bands(const Parts& parts, std::vector<double> Sketch::
 std::vector<int64_t> suspect_tokens(const Comparison& comparison, const Location& location,
                                     const trace::SketchParameters& sketch,
                                     const std::vector<Comparison>& later) {
-  const trace::Placement& placement = comparison.b->sample().placement();
+  const trace::Placement& placement = comparison.b->placement();
   if (!has_tokens(placement)) return {};
   std::set<int64_t> samples;
   for (const Event& piece : location.pieces) {
-    const Coverage coverage = coverage_of(piece.tensor().placement());
+    const Coverage coverage = coverage_of(piece.placement());
     samples.insert(coverage.samples.begin(), coverage.samples.end());
   }
   for (const Comparison& next : later) {
@@ -193,7 +191,7 @@ bool narrow_to_extra_rows(const Parts& parts, Location& location) {
 void narrow_to_tokens(std::vector<Event>& pieces, const std::vector<int64_t>& tokens) {
   narrow(pieces, tokens.size(), [&](const Event& piece) {
     std::set<size_t> held;
-    for (const int64_t key : row_keys(piece.tensor().placement())) {
+    for (const int64_t key : row_keys(piece.placement())) {
       if (key < 0) continue;
       for (const int64_t name : {key, original_token(key)}) {
         if (std::ranges::binary_search(tokens, name)) held.insert(name);
@@ -213,8 +211,8 @@ void locate_by_elements(const Comparison& comparison, const Parts& parts, double
     if (!wrong) return;
     elements.insert(elements.end(), wrong->begin(), wrong->end());
     for (const SketchedShard& piece : part.b.pieces) {
-      std::vector<int64_t> rows = row_keys(piece.event.tensor().placement());
-      std::vector<int64_t> columns = column_numbers(piece.event.tensor().placement());
+      std::vector<int64_t> rows = row_keys(piece.event.placement());
+      std::vector<int64_t> columns = column_numbers(piece.event.placement());
       std::ranges::sort(rows);
       std::ranges::sort(columns);
       const auto held = [&](const ElementDifference& element) {
@@ -225,7 +223,7 @@ void locate_by_elements(const Comparison& comparison, const Parts& parts, double
     }
   }
   if (elements.empty()) return;
-  if (has_tokens(comparison.b->sample().placement())) {
+  if (has_tokens(comparison.b->placement())) {
     std::set<int64_t> tokens;
     for (const ElementDifference& element : elements) tokens.insert(element.row);
     location.tokens.assign(tokens.begin(), tokens.end());
@@ -309,7 +307,7 @@ std::optional<double> factor_of_replica(const Comparison& comparison, const Even
 
 std::map<int64_t, size_t> bands_of(const Event& piece, const trace::SketchParameters& sketch,
                                    bool rows) {
-  const trace::Placement& placement = piece.tensor().placement();
+  const trace::Placement& placement = piece.placement();
   std::map<int64_t, size_t> bands;
   for (const int64_t key : rows ? row_keys(placement) : column_numbers(placement)) {
     if (key >= 0) bands[key] = (rows ? row_band : column_band)(placement, sketch, key);

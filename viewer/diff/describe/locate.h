@@ -1,7 +1,6 @@
 // Works out which of run b's ranks hold a difference, and where in the tensor it lies.
 #pragma once
 
-#include "viewer/diff/measure/elements.h"
 #include "viewer/diff/noise/judge.h"
 
 namespace rankscope::analysis {

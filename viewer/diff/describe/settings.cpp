@@ -62,15 +62,9 @@ bool describes_launch(const std::string& variable) {
 
 // The attributes that decide which rank computes what, in which microbatch.
 bool cuts_the_work(const Difference& difference) {
-  static const std::set<std::string_view> keys = {"tp",
-                                                  "cp",
-                                                  "dp",
-                                                  "pp",
-                                                  "ep",
-                                                  "sp",
-                                                  "cp_comm_type",
-                                                  "micro_batch_size",
-                                                  "distributed_optimizer"};
+  using namespace trace::dimensions;
+  static const std::set<std::string_view> keys = {
+      tp, cp, dp, pp, ep, sp, "cp_comm_type", "micro_batch_size", "distributed_optimizer"};
   return keys.contains(difference.key);
 }
 
@@ -130,7 +124,7 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   // Another host may have another processor, on which libraries choose other code.
   result.repeatable = result.same_layout && layout.empty() && config.empty() && versions.empty() &&
                       differences(a.hardware(), b.hardware()).empty() && a.host() == b.host() &&
-                      find_integer(a.layout(), "deterministic") == 1;
+                      find_integer(a.layout(), trace::layout_keys::deterministic) == 1;
   return result;
 }
 

@@ -1,4 +1,4 @@
-#include "viewer/diff/describe/unproven.h"
+#include "viewer/diff/describe/divergence.h"
 
 #include <fmt/format.h>
 

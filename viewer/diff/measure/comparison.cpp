@@ -4,9 +4,9 @@
 #include <cmath>
 #include <functional>
 
+#include "formats/trace/record_shape.h"
 #include "viewer/diff/measure/factors.h"
 #include "viewer/model/keys.h"
-#include "viewer/model/record_shape.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -100,7 +100,7 @@ bool covers_alike(const ShardPair& pair) {
 Side side_of(const Shards& shards, bool with_profiles) {
   Side side;
   side.pieces.reserve(shards.size());
-  for (const Shard* shard : shards) prefetch_sketch(shard->first().tensor());
+  for (const Shard* shard : shards) trace::prefetch_sketch(shard->first().tensor());
   for (const Shard* shard : shards) {
     const Event event =
         shard->copies_agree() ? shard->first() : variants_of(*shard).front().front();
@@ -243,8 +243,7 @@ Comparison compare(const WholeTensor& a, const WholeTensor& b, const Pairing& pa
 bool Comparison::identical() const { return std::ranges::all_of(parts, &Part::identical); }
 
 bool Comparison::non_finite_differs() const {
-  return std::ranges::any_of(
-      parts, [](const Part& part) { return (part.a.non_finite > 0) != (part.b.non_finite > 0); });
+  return std::ranges::any_of(parts, &Part::non_finite_differs);
 }
 
 std::map<int64_t, double> token_errors(std::span<const Part> parts) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "viewer/model/assembly.h"
@@ -34,6 +35,8 @@ struct Part {
   Sketch difference;  // b - a
   double squared_error = 0;
   bool identical = false;
+
+  [[nodiscard]] bool non_finite_differs() const { return (a.non_finite > 0) != (b.non_finite > 0); }
 };
 
 // The least-squares fit of the difference d as x s, where s is the sketch of some of b's pieces.
@@ -82,18 +85,6 @@ struct Pairing {
   }
 };
 
-inline trace::TensorRole role_of(const WholeTensor& tensor) { return tensor.sample().role(); }
-
-// An activation or its gradient.
-inline bool is_activation(const WholeTensor& tensor) {
-  return role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION ||
-         role_of(tensor) == trace::TENSOR_ROLE_ACTIVATION_GRADIENT;
-}
-
-inline bool has_no_inputs(const WholeTensor& tensor) {
-  return tensor.inputs.empty() && tensor.earlier_inputs.empty();
-}
-
 // However they are cut.
 bool hold_same_elements(const WholeTensor& a, const WholeTensor& b);
 
@@ -105,13 +96,19 @@ std::map<int64_t, double> token_projections(const Side& side);
 // How much each token's projection differs, in typical projections: the reference's rms.
 std::map<int64_t, double> token_errors(std::span<const Part> parts);
 
-// The key of the token that an expert's row is a copy of.
-inline int64_t original_token(int64_t key) {
-  const Token token = Token::from_key(key);
-  return Token{0, token.sample, token.position}.key();
-}
-
 // `values` is not empty.
 double upper_median(std::vector<double> values);
+
+struct ElementDifference {
+  int64_t row = 0;
+  int64_t column = 0;
+  double a = 0;
+  double b = 0;
+};
+
+// The elements of a part that differ by more than `tolerance` times the reference's typical size,
+// worst first. Nothing if some piece's values are not in the trace.
+std::optional<std::vector<ElementDifference>> differing_elements(const Part& part,
+                                                                 double tolerance);
 
 }  // namespace rankscope::analysis

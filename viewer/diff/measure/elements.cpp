@@ -1,4 +1,4 @@
-#include "viewer/diff/measure/elements.h"
+#include "viewer/diff/measure/comparison.h"
 
 #include <algorithm>
 #include <cmath>

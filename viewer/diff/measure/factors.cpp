@@ -134,7 +134,7 @@ bool has_dominant_token(const WholeTensor& tensor) {
     squares += shard.first().fingerprint().sum_of_squares();
     peak = std::max(peak, peak_of(shard.first().fingerprint()));
   }
-  const auto columns = static_cast<double>(whole_columns(tensor.sample().placement()));
+  const auto columns = static_cast<double>(whole_columns(tensor.placement()));
   return std::ranges::any_of(by_rank, [&](const auto& entry) {
     const auto [squares, peak] = entry.second;
     return 4 * squares < columns * std::pow(peak, 2);

@@ -24,7 +24,7 @@ bool is_incidental(const WholeTensor& tensor) {
   if (role == trace::TENSOR_ROLE_DATA || role == trace::TENSOR_ROLE_ACTIVATION_GRADIENT)
     return true;
   if (role != trace::TENSOR_ROLE_ACTIVATION && role != trace::TENSOR_ROLE_CHOICE) return false;
-  const trace::Placement& placement = tensor.sample().placement();
+  const trace::Placement& placement = tensor.placement();
   const bool is_gradient_norm =
       tensor.key.phase == Phase::optimizer && whole_rows(placement) * whole_columns(placement) == 1;
   return is_gradient_norm || tensor.key.name.starts_with(trace::tensor_names::input) ||

@@ -79,7 +79,7 @@ double uncancelled_size(const WholeTensor& gradient, const Assembly& assembly) {
   const WholeTensor* x = largest_input(y, trace::TENSOR_ROLE_ACTIVATION, assembly);
   if (x == nullptr || root_mean_square(*x) == 0) return 0;
   const auto width = [](const WholeTensor& tensor) {
-    return static_cast<double>(whole_columns(tensor.sample().placement()));
+    return static_cast<double>(whole_columns(tensor.placement()));
   };
   const double input = root_mean_square(*x);
   double forward_gain = root_mean_square(y) / input * std::min(1.0, width(y) / width(*x));
@@ -99,7 +99,7 @@ double token_sum_gain(const Comparison& comparison, const Assembly& assembly) {
   const WholeTensor& gradient = *comparison.a;
   const WholeTensor* incoming =
       assembly.find({Phase::backward, gradient.key.site, trace::tensor_names::grad_output});
-  const Event& piece = gradient.shards.front().first();
+  const Event& piece = gradient.first();
   const Record* operation = gradient.shards.front().operation;
   if (incoming == nullptr || operation == nullptr || !operation->scope_begin().inputs_inferred())
     return 1;
@@ -107,9 +107,9 @@ double token_sum_gain(const Comparison& comparison, const Assembly& assembly) {
   for (const Shard& shard : incoming->shards)
     tokens +=
         static_cast<double>(shard.first().fingerprint().count()) / static_cast<double>(shard.terms);
-  tokens /= static_cast<double>(whole_columns(incoming->sample().placement()));
+  tokens /= static_cast<double>(whole_columns(incoming->placement()));
 
-  const bool is_vector = whole_rows(gradient.sample().placement()) == 1;
+  const bool is_vector = whole_rows(gradient.placement()) == 1;
   const WholeTensor* x = largest_input(gradient, trace::TENSOR_ROLE_ACTIVATION, assembly);
   const bool looks_up = !is_vector && (x == nullptr || trace::is_integer(x->sample().dtype()));
   const bool coarse = (is_vector || looks_up) &&
@@ -182,7 +182,7 @@ double gate_tolerance(const Comparison& comparison, double input_error, double t
 
 // An attention module may hold its projections' weights itself.
 bool may_be_key_bias(const WholeTensor& weight, const Assembly& assembly) {
-  if (!weight.key.name.ends_with("bias")) return false;
+  if (!weight.key.name.ends_with(trace::tensor_names::bias)) return false;
   const trace::OperationClass kind = class_at(weight.key.site, assembly);
   return kind == trace::OPERATION_CLASS_KEY_PROJECTION || kind == trace::OPERATION_CLASS_ATTENTION;
 }

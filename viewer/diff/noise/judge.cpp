@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "formats/trace/conventions.h"
 #include "formats/trace/values.h"
 #include "viewer/diff/measure/factors.h"
 #include "viewer/diff/noise/conditioning.h"
@@ -119,7 +120,7 @@ double Judge::factor_tolerance(const WholeTensor& tensor, const Judgement& input
 double Judge::update_tolerance(const WholeTensor& tensor, double gradient_error) {
   double& remembered = moment_errors_[tensor.key];
   remembered = std::max({remembered, gradient_error, double{FLT_EPSILON}});
-  const trace::Placement& placement = tensor.sample().placement();
+  const trace::Placement& placement = tensor.placement();
   const double few_flips = 4 / std::sqrt(static_cast<double>(whole_rows(placement)) *
                                          static_cast<double>(whole_columns(placement)));
   return gain * std::max(remembered, std::sqrt(remembered)) + few_flips;
@@ -137,7 +138,8 @@ double Judge::updated_weight_tolerance(const Comparison& comparison, const Hints
   for (const auto side : {trace::REDUCTION_BEFORE, trace::REDUCTION_AFTER}) {
     for (const Phase phase : {Phase::backward, Phase::optimizer}) {
       const auto gradient =
-          current_.find({phase, tensor.key.site, tensor.key.name + ".grad", 0, 0, side});
+          current_.find({phase, tensor.key.site,
+                         tensor.key.name + trace::tensor_names::gradient_suffix, 0, 0, side});
       if (gradient == current_.end()) continue;
       gradient_error = gradient->second.error;
       coarse = coarse || gradient->second.epsilon > FLT_EPSILON;

@@ -46,7 +46,7 @@ double outlier_threshold(const Comparison& comparison, const std::map<int64_t, d
 }
 
 std::optional<OutlierToken> find_outlier_token(const Comparison& comparison, double& worst_so_far) {
-  const uint64_t columns = whole_columns(comparison.b->sample().placement());
+  const uint64_t columns = whole_columns(comparison.b->placement());
   if (columns < fewest_token_columns) return std::nullopt;
   // No token is off by more than error * sqrt(tokens). Below a tenth of `least_error` it cannot
   // matter, even as `worst_so_far`, which spares fp32 the search.

@@ -29,7 +29,7 @@ trace::OperationClass class_of(const WholeTensor& tensor, const Assembly& assemb
   // In format 1.0, the class that was guessed for a gradient's operation is its site's already.
   const bool inherits = role_of(tensor) == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
                         own == trace::OPERATION_CLASS_OTHER &&
-                        shard.first().rank_step->header().format_minor() > 0;
+                        shard.first().header().format_minor() > 0;
   return inherits ? class_at(tensor.key.site, assembly) : own;
 }
 

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "viewer/diff/measure/elements.h"
 #include "viewer/diff/noise/outliers.h"
 
 namespace rankscope::analysis {
 
 std::optional<double> Routing::unflipped_error(const Comparison& comparison) const {
-  if (!has_tokens(comparison.b->sample().placement())) return std::nullopt;
+  if (!has_tokens(comparison.b->placement())) return std::nullopt;
   double differences = 0;
   double squares = 0;
   size_t kept = 0;
@@ -31,8 +30,8 @@ std::optional<double> Routing::unflipped_error(const Comparison& comparison) con
     const auto& b_bands = part.b.sketch.row_profile;
     std::map<size_t, bool> flipped_bands;
     for (const SketchedShard& piece : part.b.pieces) {
-      const trace::Placement& placement = piece.event.tensor().placement();
-      const trace::SketchParameters& sketch = piece.event.rank_step->header().sketch();
+      const trace::Placement& placement = piece.event.placement();
+      const trace::SketchParameters& sketch = piece.event.header().sketch();
       for (const int64_t key : row_keys(placement)) {
         if (key >= 0) flipped_bands[row_band(placement, sketch, key)] |= has_flipped(key);
       }
@@ -48,7 +47,7 @@ std::optional<double> Routing::unflipped_error(const Comparison& comparison) con
 }
 
 std::vector<int64_t> Routing::unexplained_tokens(const Comparison& comparison) const {
-  const trace::Placement& placement = comparison.b->sample().placement();
+  const trace::Placement& placement = comparison.b->placement();
   if (!any_flip() || whole_columns(placement) < fewest_token_columns) return {};
   const std::map<int64_t, double> errors = token_errors(comparison.parts);
   if (errors.empty()) return {};
@@ -79,8 +78,7 @@ std::optional<Flips> Routing::examine(const Comparison& choices,
   Flips flips;
   std::map<int64_t, const Part*> flipped;
   for (const Part& part : choices.parts) {
-    flips.tokens +=
-        static_cast<int64_t>(part.a.count / whole_columns(choices.a->sample().placement()));
+    flips.tokens += static_cast<int64_t>(part.a.count / whole_columns(choices.a->placement()));
     if (part.identical) continue;
     const auto differences = differing_elements(part, 0);
     if (!differences || differences->empty()) return std::nullopt;
@@ -118,7 +116,7 @@ std::optional<Flips> Routing::examine(const Comparison& choices,
       continue;
     wrong.tokens.push_back(key);
     for (const SketchedShard& piece : part->b.pieces) {
-      if (std::ranges::count(row_keys(piece.event.tensor().placement()), key) > 0)
+      if (std::ranges::count(row_keys(piece.event.placement()), key) > 0)
         std::ranges::copy(piece.shard->copies, std::back_inserter(wrong.holders));
     }
   }

@@ -1,7 +1,6 @@
 // Tells a router's harmless flips, between experts whose scores tie within the noise, from bugs.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <set>
 

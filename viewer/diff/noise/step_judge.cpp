@@ -17,7 +17,7 @@ namespace {
 bool is_routed(const WholeTensor& tensor) {
   return role_of(tensor) == trace::TENSOR_ROLE_CHOICE ||
          std::ranges::any_of(tensor.shards, [](const Shard& shard) {
-           const trace::Placement& placement = shard.first().tensor().placement();
+           const trace::Placement& placement = shard.first().placement();
            if (!has_tokens(placement)) return false;
            const std::vector<int64_t> keys = row_keys(placement);
            return !keys.empty() && Token::from_key(std::max<int64_t>(keys.front(), 0)).copy > 0;
@@ -26,10 +26,8 @@ bool is_routed(const WholeTensor& tensor) {
 
 // Whether some piece is not finite, or has an element above `limit`.
 bool exceeds(const WholeTensor* tensor, double limit = HUGE_VAL) {
-  return tensor != nullptr && std::ranges::any_of(tensor->shards, [&](const Shard& shard) {
-           return std::ranges::any_of(shard.copies, [&](const Event& piece) {
-             return count_non_finite(piece.tensor()) > 0 || peak_of(piece.fingerprint()) > limit;
-           });
+  return tensor != nullptr && std::ranges::any_of(tensor->copies(), [&](const Event& piece) {
+           return count_non_finite(piece.tensor()) > 0 || peak_of(piece.fingerprint()) > limit;
          });
 }
 
@@ -152,7 +150,7 @@ void StepJudge::screen(const Comparison& comparison, const Judgement& judgement)
   if (judgement.beyond_drift)
     suspect({Suspicion::beyond_drift, place, judgement.error, judgement.input_error});
   if (const auto& errors = judgement.beyond_flips) {
-    Place origin = origin_of(tensor.shards.front().first());
+    Place origin = origin_of(tensor.first());
     origin.microbatch.reset();
     suspect({Suspicion::beyond_flips, std::move(origin), errors->first, errors->second});
   }

@@ -6,7 +6,6 @@
 #include "formats/trace/folder.h"
 #include "viewer/diff/diff.h"
 #include "viewer/explain/explain.h"
-#include "viewer/explain/first_look.h"
 #include "viewer/import/open.h"
 #include "viewer/model/run.h"
 

@@ -6,10 +6,6 @@
 
 namespace rankscope::analysis {
 
-void add_ranks(Ranks& ranks, const Ranks& more) {
-  for (const int64_t rank : more) add_rank(ranks, rank);
-}
-
 Ranks outvoted_ranks(const std::vector<Ranks>& sides) {
   Ranks all;
   for (const Ranks& side : sides) add_ranks(all, side);

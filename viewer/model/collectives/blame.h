@@ -9,8 +9,6 @@
 
 namespace rankscope::analysis {
 
-void add_ranks(Ranks& ranks, const Ranks& more);
-
 // Each side is the ranks that made one call. Returns those outside a side that holds more than half
 // of all, and nobody if none does: sizes that depend on the data often split 2, 1, 1 by chance.
 Ranks outvoted_ranks(const std::vector<Ranks>& sides);

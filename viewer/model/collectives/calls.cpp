@@ -3,6 +3,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
+#include <algorithm>
+
 namespace rankscope::analysis {
 
 using namespace trace;

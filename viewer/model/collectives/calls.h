@@ -2,7 +2,6 @@
 // on, and whom it waits for. The same rules serve traces, Flight Recorder dumps and logs.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 #include <string_view>
 

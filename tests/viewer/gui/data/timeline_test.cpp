@@ -4,7 +4,6 @@
 
 #include "tests/viewer/gui/data/lockstep_job.h"
 #include "viewer/explain/explain.h"
-#include "viewer/explain/first_look.h"
 #include "viewer/gui/data/timeline/picture.h"
 
 namespace rankscope::timeline {

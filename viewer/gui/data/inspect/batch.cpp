@@ -171,7 +171,8 @@ BatchStrip load_batch(const Source& source, int64_t step, std::optional<int64_t>
       .values = true};
   const auto load_group = [&](int64_t member) {
     const trace::Header* header = run.header_of(member);
-    const trace::Group* group = header == nullptr ? nullptr : analysis::find_group(*header, "cp");
+    const trace::Group* group =
+        header == nullptr ? nullptr : analysis::find_group(*header, trace::dimensions::cp);
     analysis::Ranks ranks{member};
     if (group != nullptr) {
       for (const uint32_t other : group->ranks()) analysis::add_rank(ranks, other);

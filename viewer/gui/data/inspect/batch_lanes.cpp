@@ -173,8 +173,8 @@ void add_lanes(BatchStrip& strip, const std::vector<BatchShare>& shares,
   }
   if (auto lane = mask_lane(slots, shares)) strip.lanes.push_back(std::move(*lane));
   if (shares.size() > 1) strip.lanes.push_back(split_lane(slots, shares));
-  const auto vocabulary =
-      analysis::find_integer(shares.front().rank_step->header().config(), "vocab_size");
+  const auto vocabulary = analysis::find_integer(shares.front().rank_step->header().config(),
+                                                 trace::config_keys::vocab_size);
   if (auto lane = vocabulary ? vocabulary_lane(slots, *vocabulary) : std::nullopt) {
     strip.lanes.push_back(std::move(*lane));
   }

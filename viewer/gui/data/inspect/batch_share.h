@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "formats/trace/conventions.h"
-#include "viewer/explain/batch.h"
 #include "viewer/gui/data/inspect/batch.h"
+#include "viewer/model/records.h"
 #include "viewer/model/whole_values.h"
 
 namespace rankscope::inspect {

@@ -7,6 +7,8 @@
 #include <map>
 #include <set>
 
+#include "formats/trace/conventions.h"
+
 namespace rankscope::inspect {
 namespace {
 
@@ -198,7 +200,9 @@ uint64_t bytes_of(const Run& run, int64_t first, int64_t last) {
 std::vector<size_t> affordable_processes(const Run& run, int64_t step, std::optional<int64_t> rank,
                                          uint64_t bytes) {
   const auto stage_of = [](const trace::Header* header) {
-    return header == nullptr ? 0 : analysis::find_integer(header->coordinates(), "pp").value_or(0);
+    return header == nullptr
+               ? 0
+               : analysis::find_integer(header->coordinates(), trace::dimensions::pp).value_or(0);
   };
   const int64_t centre = rank.value_or(0);
   const int64_t own_stage = stage_of(run.header_of(centre));

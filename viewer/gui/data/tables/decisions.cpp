@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "viewer/explain/checks.h"
 #include "viewer/gui/data/tables/tables.h"
+#include "viewer/model/records.h"
 #include "viewer/model/run.h"
 
 namespace rankscope::tables {

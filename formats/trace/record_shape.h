@@ -8,9 +8,16 @@
 #include <functional>
 
 #include "formats/trace/record_head.h"
-#include "viewer/model/step.h"
+#include "formats/trace/trace.pb.h"
 
-namespace rankscope::analysis {
+namespace rankscope::trace {
+
+// Hashes of all of a record but its numbers.
+struct RecordShape {
+  uint64_t structure = 0;
+  uint64_t details = 0;
+  bool operator==(const RecordShape&) const = default;
+};
 
 // Where a record's ids point.
 struct StepIds {
@@ -20,14 +27,20 @@ struct StepIds {
   std::function<uint64_t(uint64_t id)> shape_of_earlier;
 };
 
-RecordShape shape_of(const trace::RecordHead& head, const StepIds& ids);
+RecordShape shape_of(const RecordHead& head, const StepIds& ids);
 
 // Gives a record the numbers of another with the same shape. False means that it must be parsed.
-bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles);
+bool copy_numbers(const RecordHead& from, Record& to, bool with_profiles);
 
-void prefetch_sketch(const trace::Tensor& tensor);
+// Makes the record from its head alone, if it is a launch that was accepted.
+bool read_bare_launch(const RecordHead& head, Record& record);
+
+// Later records say more about a launch, and about a tensor that has no fingerprint yet.
+bool is_completed_later(const RecordHead& head);
+
+void prefetch_sketch(const Tensor& tensor);
 
 // Asks the cache for what `copy_numbers` will soon write, when it goes through these in order.
 void prefetch_numbers(std::span<const Record> records);
 
-}  // namespace rankscope::analysis
+}  // namespace rankscope::trace

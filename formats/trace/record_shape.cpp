@@ -1,4 +1,4 @@
-#include "viewer/model/record_shape.h"
+#include "formats/trace/record_shape.h"
 
 #include <xxhash.h>
 
@@ -6,16 +6,14 @@
 
 #include "formats/trace/upgrade.h"
 
-namespace rankscope::analysis {
+namespace rankscope::trace {
 namespace {
 
 namespace f = trace::field;
-using trace::ByteSpan;
-using trace::WireField;
 
 template <typename Visit>
 bool for_each_field(ByteSpan message, const Visit& visit) {
-  trace::Decoder decoder(message);
+  Decoder decoder(message);
   while (const auto field = decoder.next()) visit(*field);
   return !decoder.failed();
 }
@@ -37,8 +35,7 @@ void for_each_id(const WireField& field, const Visit& visit) {
 
 // In format 1.0, this one says how far an operation's inputs may be trusted.
 bool is_structural(const WireField& attribute) {
-  return trace::as_text(trace::find_field(attribute.bytes, f::attribute::key).bytes) ==
-         trace::inferred_inputs_key;
+  return as_text(find_field(attribute.bytes, f::attribute::key).bytes) == inferred_inputs_key;
 }
 
 uint32_t fingerprint_field(uint32_t kind) {
@@ -91,7 +88,7 @@ bool copy_floats(const WireField& field, google::protobuf::RepeatedField<float>&
   return true;
 }
 
-bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles) {
+bool copy_fingerprint(ByteSpan bytes, Fingerprint& to, bool with_profiles) {
   namespace p = f::fingerprint;
   // A writer may leave out what is zero.
   to.clear_min();
@@ -122,7 +119,7 @@ bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles
       case p::hash:
         return to.set_hash(field.value);
       case p::exponent:
-        return to.set_exponent(static_cast<int32_t>(trace::unzigzag(field.value)));
+        return to.set_exponent(static_cast<int32_t>(unzigzag(field.value)));
       case p::sketch:
         plain &= copy_floats(field, *to.mutable_sketch());
         return;
@@ -142,7 +139,7 @@ bool copy_fingerprint(ByteSpan bytes, trace::Fingerprint& to, bool with_profiles
   return for_each_field(bytes, copy) && plain;
 }
 
-bool copy_times(ByteSpan bytes, trace::Completion& to) {
+bool copy_times(ByteSpan bytes, Completion& to) {
   to.clear_device_start_ns();
   to.clear_device_end_ns();
   return for_each_field(bytes, [&](const WireField& field) {
@@ -166,7 +163,7 @@ void prefetch(const void* start, size_t size) {
 
 }  // namespace
 
-[[gnu::flatten]] RecordShape shape_of(const trace::RecordHead& head, const StepIds& ids) {
+[[gnu::flatten]] RecordShape shape_of(const RecordHead& head, const StepIds& ids) {
   const auto distance = [&](uint64_t id) { return id < ids.first ? 0 : id - ids.first + 1; };
   const auto pair = [](uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; };
   Hash hash;
@@ -197,7 +194,7 @@ void prefetch(const void* start, size_t size) {
       }));
       break;
     case f::record::launch: {
-      const bool refused = !trace::find_field(head.body, f::launch::error).bytes.empty();
+      const bool refused = !find_field(head.body, f::launch::error).bytes.empty();
       (refused ? hash : details).add(head.body.data(), head.body.size());
       break;
     }
@@ -226,7 +223,7 @@ void prefetch(const void* start, size_t size) {
   return {hash.value(), details.value()};
 }
 
-void prefetch_sketch(const trace::Tensor& tensor) {
+void prefetch_sketch(const Tensor& tensor) {
   const auto& sketch = tensor.fingerprint().sketch();
   prefetch(sketch.data(), sketch.size() * sizeof(float));
 }
@@ -238,15 +235,15 @@ void prefetch_numbers(std::span<const Record> records) {
   const Record& far = records[3 * stride];
   if (far.has_completion()) __builtin_prefetch(&far.completion(), 1);
   if (far.has_scope_begin()) __builtin_prefetch(&far.scope_begin(), 1);
-  if (far.has_collective()) prefetch(&far.collective(), sizeof(trace::Collective));
-  if (far.has_tensor()) prefetch(&far.tensor(), sizeof(trace::Tensor));
+  if (far.has_collective()) prefetch(&far.collective(), sizeof(Collective));
+  if (far.has_tensor()) prefetch(&far.tensor(), sizeof(Tensor));
   if (const Record& nearer = records[2 * stride]; nearer.has_tensor())
-    prefetch(&nearer.tensor().fingerprint(), sizeof(trace::Fingerprint));
+    prefetch(&nearer.tensor().fingerprint(), sizeof(Fingerprint));
   if (records[stride].has_tensor()) prefetch_sketch(records[stride].tensor());
 }
 
-[[gnu::flatten]] bool copy_numbers(const trace::RecordHead& from, Record& to, bool with_profiles) {
-  const auto field = [&](uint32_t number) { return trace::find_field(from.body, number); };
+[[gnu::flatten]] bool copy_numbers(const RecordHead& from, Record& to, bool with_profiles) {
+  const auto field = [&](uint32_t number) { return find_field(from.body, number); };
   to.set_time_ns(from.time_ns);
   to.set_id(from.id);
   to.set_scope(from.scope);
@@ -277,4 +274,24 @@ void prefetch_numbers(std::span<const Record> records) {
   }
 }
 
-}  // namespace rankscope::analysis
+bool read_bare_launch(const RecordHead& head, Record& record) {
+  if (head.kind != f::record::launch || !find_field(head.body, f::launch::error).bytes.empty())
+    return false;
+  record.Clear();
+  copy_numbers(head, record, false);
+  record.set_microbatch(head.microbatch);
+  record.set_phase(static_cast<Phase>(head.phase));
+  record.set_site(head.site.data(), head.site.size());
+  record.set_call(head.call);
+  record.set_recompute_pass(head.recompute_pass);
+  record.mutable_launch();
+  return true;
+}
+
+bool is_completed_later(const RecordHead& head) {
+  return head.kind == f::record::launch ||
+         (head.kind == f::record::tensor &&
+          find_field(head.body, f::tensor::fingerprint).number == 0);
+}
+
+}  // namespace rankscope::trace

@@ -1,11 +1,11 @@
-#include "viewer/diff/missing_records.h"
+#include "viewer/diff/describe/missing_records.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "viewer/explain/clues.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/model/events.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -13,13 +13,11 @@ namespace {
 // Its pieces on the ranks and in the microbatch that the finding names.
 std::vector<Event> suspect_pieces(const WholeTensor& tensor, const Finding& finding) {
   std::vector<Event> pieces;
-  for (const Shard& shard : tensor.shards) {
-    for (const Event& copy : shard.copies) {
-      const int64_t microbatch = copy.record->microbatch();
-      if (finding.ranks.empty() || (has_rank(finding.ranks, copy.rank()) &&
-                                    finding.place.microbatch.value_or(microbatch) == microbatch))
-        pieces.push_back(copy);
-    }
+  for (const Event& copy : tensor.copies()) {
+    const int64_t microbatch = copy.record->microbatch();
+    if (finding.ranks.empty() || (has_rank(finding.ranks, copy.rank()) &&
+                                  finding.place.microbatch.value_or(microbatch) == microbatch))
+      pieces.push_back(copy);
   }
   return pieces;
 }
@@ -40,8 +38,7 @@ bool inputs_were_compared(const Event& operation, const ComparedRecords& compare
 void add_uncompared_senders(const StepView& view, const ComparedRecords& compared,
                             const Event& piece, const Record& operation, Ranks& senders) {
   for (const Record* own = &operation; own < piece.record; ++own) {
-    const Exchange* exchange =
-        own->has_collective() ? view.causality.exchange_of({piece.rank_step, own}) : nullptr;
+    const Exchange* exchange = view.causality.exchange_of({piece.rank_step, own});
     if (exchange == nullptr || own->collective().kind() == trace::COLLECTIVE_KIND_SEND) continue;
     for (const Event& call : exchange->calls) {
       if (!inputs_were_compared(call, compared)) add_rank(senders, call.rank());
@@ -71,7 +68,7 @@ bool confirm_or_weaken(const StepView& view, const ComparedRecords& compared,
   bool own_inputs = true;
   bool received = true;
   for (const Event& piece : pieces) {
-    const Record* operation = piece.rank_step->operation_of(*piece.record);
+    const Record* operation = piece.operation();
     const bool moves = operation != nullptr && operation->has_collective();
     received = received && moves;
     own_inputs = own_inputs && operation != nullptr && (moves || !inputs_of(*operation).empty()) &&
