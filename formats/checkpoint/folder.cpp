@@ -1,5 +1,6 @@
 #include "formats/checkpoint/folder.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/file.h>
@@ -62,11 +63,9 @@ bool is_mount_point(const fs::path& folder) {
 void sync_to_disk(const fs::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) throw_errno(path);
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
   // EINVAL: the file system has no way to sync this.
-  const int error = fsync(descriptor) == 0 || errno == EINVAL ? 0 : errno;
-  close(descriptor);
-  errno = error;
-  if (error != 0) throw_errno(path);
+  if (fsync(descriptor) != 0 && errno != EINVAL) throw_errno(path);
 }
 
 void write_text(const fs::path& path, std::string_view content) {
@@ -139,21 +138,15 @@ int claim_staging(const fs::path& folder, const fs::path& staging) {
   fs::create_directory(staging);
   const int lock = open(staging.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (lock < 0) throw_errno(staging);
+  absl::Cleanup unlock = [lock] { close(lock); };
   // Any other failure means a file system without locks.
   if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(lock);
     refuse(folder, "another process is saving a checkpoint there");
   }
-  try {
-    for (const auto& entry : fs::directory_iterator(staging)) fs::remove_all(entry.path());
-    if (!fs::exists(folder) && fs::exists(spare_name(folder))) {
-      fs::rename(spare_name(folder), folder);
-    }
-    fs::remove_all(spare_name(folder));
-  } catch (...) {
-    close(lock);
-    throw;
-  }
+  for (const auto& entry : fs::directory_iterator(staging)) fs::remove_all(entry.path());
+  if (!fs::exists(folder) && fs::exists(spare_name(folder))) fs::rename(spare_name(folder), folder);
+  fs::remove_all(spare_name(folder));
+  std::move(unlock).Cancel();
   return lock;
 }
 

@@ -1,5 +1,3 @@
-#include "formats/checkpoint/shards.h"
-
 #include <fmt/core.h>
 #include <simdjson.h>
 
@@ -8,6 +6,7 @@
 #include "formats/base/terminal.h"
 #include "formats/base/text_file.h"
 #include "formats/checkpoint/folder.h"
+#include "formats/checkpoint/weights.h"
 
 namespace rankscope::checkpoint {
 namespace {

@@ -1,9 +1,8 @@
-#include "formats/checkpoint/stored_dtype.h"
-
 #include <bit>
 #include <cstring>
 
 #include "formats/base/floats.h"
+#include "formats/checkpoint/safetensors.h"
 
 namespace rankscope::checkpoint {
 namespace {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <optional>
@@ -12,8 +11,6 @@
 #include "formats/base/mapped_file.h"
 #include "formats/base/terminal.h"
 #include "formats/checkpoint/folder.h"
-#include "formats/checkpoint/shards.h"
-#include "formats/checkpoint/stored_dtype.h"
 
 namespace rankscope::checkpoint {
 namespace {

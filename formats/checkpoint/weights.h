@@ -22,6 +22,9 @@ namespace rankscope::checkpoint {
 //     mlp.gate.weight (the router) and mlp.experts.E.{gate,up,down}_proj.weight in an MoE layer.
 std::vector<TensorSpec> list_parameters(const ModelConfig& config);
 
+// A model folder's one weights file, or else the shards of its index. Throws InputError.
+std::vector<SafetensorsReader> open_shards(const std::filesystem::path& folder);
+
 // The model.safetensors of a folder, or the shards that its model.safetensors.index.json names.
 class ModelWeights {
  public:

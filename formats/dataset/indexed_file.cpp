@@ -62,10 +62,6 @@ IdRange range_of(const char* from, int64_t count) {
   return {static_cast<int64_t>(low), static_cast<int64_t>(high)};
 }
 
-std::filesystem::path with_suffix(std::filesystem::path prefix, const char* suffix) {
-  return prefix += suffix;
-}
-
 }  // namespace
 
 struct IndexedFile::ElementType {
@@ -77,8 +73,8 @@ struct IndexedFile::ElementType {
 };
 
 IndexedFile::IndexedFile(const std::filesystem::path& prefix)
-    : index_path_(with_suffix(prefix, ".idx")),
-      data_path_(with_suffix(prefix, ".bin")),
+    : index_path_(prefix.native() + ".idx"),
+      data_path_(prefix.native() + ".bin"),
       index_(index_path_),
       data_(data_path_) {
   read_header();

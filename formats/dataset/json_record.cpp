@@ -1,7 +1,6 @@
 #include "formats/dataset/json_record.h"
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
 #include <algorithm>
 #include <array>
@@ -164,17 +163,9 @@ std::string explain_syntax_error(std::string_view json, simdjson::error_code err
 
 }  // namespace
 
-struct JsonRecordParser::State {
-  dom::parser parser;
-  std::vector<int64_t> scratch;
-};
-
-JsonRecordParser::JsonRecordParser() : state_(std::make_unique<State>()) {}
-JsonRecordParser::~JsonRecordParser() = default;
-
 void JsonRecordParser::parse(std::string_view json, JsonRecord& record) {
   dom::object object;
-  if (const auto error = state_->parser.parse(json.data(), json.size()).get(object)) {
+  if (const auto error = parser_.parse(json.data(), json.size()).get(object)) {
     throw JsonRecordError(explain_syntax_error(json, error));
   }
   Fields fields = find_fields(object);
@@ -196,13 +187,13 @@ void JsonRecordParser::parse(std::string_view json, JsonRecord& record) {
   };
   read_parallel(labels, record.labels);
   record.documents.clear();
-  if (read_parallel(attention_mask, state_->scratch)) {
-    record.documents = documents_of_mask(state_->scratch);
+  if (read_parallel(attention_mask, scratch_)) {
+    record.documents = documents_of_mask(scratch_);
   } else if (!record.tokens.empty()) {
     record.documents.push_back({0, std::ssize(record.tokens)});
   }
-  if (read_parallel(position_ids, state_->scratch)) {
-    record.documents = split_at_position_zero(record.documents, state_->scratch);
+  if (read_parallel(position_ids, scratch_)) {
+    record.documents = split_at_position_zero(record.documents, scratch_);
   }
 }
 

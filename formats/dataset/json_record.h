@@ -1,7 +1,8 @@
 #pragma once
 
+#include <simdjson.h>
+
 #include <cstdint>
-#include <memory>
 #include <stdexcept>
 #include <string_view>
 #include <vector>
@@ -26,17 +27,12 @@ class JsonRecordError : public std::runtime_error {
 
 class JsonRecordParser {
  public:
-  JsonRecordParser();
-  JsonRecordParser(const JsonRecordParser&) = delete;
-  JsonRecordParser& operator=(const JsonRecordParser&) = delete;
-  ~JsonRecordParser();
-
   // Reuses the memory of `record`.
   void parse(std::string_view json, JsonRecord& record);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  simdjson::dom::parser parser_;
+  std::vector<int64_t> scratch_;
 };
 
 }  // namespace rankscope::dataset

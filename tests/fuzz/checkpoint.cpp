@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "formats/checkpoint/folder.h"
-#include "formats/checkpoint/shards.h"
+#include "formats/checkpoint/weights.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/files.h"
 

@@ -1,5 +1,3 @@
-#include "viewer/check/attention.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -8,7 +6,7 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
-#include "viewer/check/shell/syntax.h"
+#include "viewer/check/rules.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
@@ -124,10 +122,9 @@ std::optional<Attention> check_attention(const PlannedJob& job, Findings& findin
   findings.unsettled("the attention back end", flags.needs("attention-backend"));
   if (!job.heads.value || !job.head_size.value || !job.tp.value ||
       *job.heads.value % *job.tp.value != 0) {
-    if (platform.sm || platform.cudnn) {
-      if (!job.heads.value || !job.head_size.value)
-        findings.unsettled("the attention back end",
-                           {"the heads and their size (--num-attention-heads, --kv-channels)"});
+    if ((platform.sm || platform.cudnn) && (!job.heads.value || !job.head_size.value)) {
+      findings.unsettled("the attention back end",
+                         {"the heads and their size (--num-attention-heads, --kv-channels)"});
     }
     return {};
   }

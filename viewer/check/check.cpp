@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "formats/base/input_error.h"
-#include "viewer/check/combinations.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::check {

@@ -3,8 +3,7 @@
 
 #include <filesystem>
 
-#include "viewer/check/attention.h"
-#include "viewer/check/small_run.h"
+#include "viewer/check/rules.h"
 
 namespace rankscope::check {
 

@@ -1,13 +1,11 @@
-#include "viewer/check/combinations.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "viewer/check/rules.h"
 #include "viewer/check/shell/conditions.h"
-#include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check {
 namespace {

@@ -1,5 +1,4 @@
-#include "viewer/check/data.h"
-
+// Checks the datasets that a job names.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -7,8 +6,8 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/text_file.h"
+#include "viewer/check/rules.h"
 #include "viewer/check/scan.h"
-#include "viewer/check/shell/syntax.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::check {
@@ -59,12 +58,11 @@ Words paths_of_blend(const Words& values, const std::string& flag, Findings& fin
 }
 
 std::vector<DataPath> sources_of(const Flags& flags, Findings& findings) {
-  constexpr const char* names[] = {"data-path",      "train-data-path", "valid-data-path",
-                                   "test-data-path", "data-args-path",  "dataset"};
-  const bool any_typed = std::ranges::any_of(names, [&](auto name) { return flags.typed(name); });
+  const bool any_typed =
+      std::ranges::any_of(data_flags, [&](auto name) { return flags.typed(name); });
   std::vector<DataPath> sources;
   Names seen;
-  for (const std::string_view name : names) {
+  for (const std::string_view name : data_flags) {
     if (!flags.has(name) || flags.typed(name) != any_typed) continue;
     Words values = flags.find(name)->values;
     if (any_typed && shell::join(values).empty())

@@ -160,8 +160,7 @@ void resolve_vocabulary(PlannedJob& job, const std::optional<ModelFile>& model,
                         Findings& findings) {
   const Flags& flags = job.flags;
   const auto read = [](const fs::path& path) {
-    const int64_t size = read_vocabulary_size(path);
-    return Size{size, path.string()};
+    return Size{read_vocabulary_size(path), path.string()};
   };
   const auto tokenizer = read_first(
       flags, {"tokenizer", "tokenizer-model", "tokenizer-name-or-path", "model", "vocab-file"},
@@ -238,9 +237,8 @@ PlannedJob resolve_job(const Launch& launch, const Words& typed, Findings& findi
   flags.add(launch.arguments, false);
   flags.add(typed, true);
   job.framework = framework_of(launch, flags);
-  job.data_only =
-      !job.from_script && flags.has_any({"data-path", "train-data-path", "valid-data-path",
-                                         "test-data-path", "data-args-path", "dataset"});
+  job.data_only = !job.from_script &&
+                  std::ranges::any_of(data_flags, [&](auto name) { return flags.has(name); });
   job.global_batch = findings.size(flags, "global-batch-size");
   set_defaults(job);
 

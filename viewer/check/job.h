@@ -9,6 +9,10 @@ enum class Framework : uint8_t { megatron, swift, mindspeed, deepspeed, rankscop
 
 std::string_view name_of(Framework framework);
 
+inline constexpr std::string_view data_flags[] = {"data-path",       "train-data-path",
+                                                  "valid-data-path", "test-data-path",
+                                                  "data-args-path",  "dataset"};
+
 struct Vocabulary {
   Size size;           // ids below this are tokens
   int64_t padded = 0;  // rows of the embedding; 0 if unknown

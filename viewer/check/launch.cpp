@@ -1,9 +1,9 @@
 #include "viewer/check/launch.h"
 
+#include <absl/strings/match.h>
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "formats/base/terminal.h"
 #include "viewer/check/shell/syntax.h"
@@ -31,9 +31,8 @@ bool is_training_flag(const std::string& word) {
 bool does_not_train(const std::string& program) {
   constexpr std::string_view parts[] = {"infer",      "eval", "generat", "convert", "export",
                                         "preprocess", "hf2",  "2hf",     "server"};
-  return program.find("train") == std::string::npos && std::ranges::any_of(parts, [&](auto part) {
-           return program.find(part) != std::string::npos;
-         });
+  return !absl::StrContains(program, "train") &&
+         std::ranges::any_of(parts, [&](auto part) { return absl::StrContains(program, part); });
 }
 
 // Sets the program and its arguments, and returns the launchers' words.

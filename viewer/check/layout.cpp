@@ -1,10 +1,9 @@
-#include "viewer/check/layout.h"
-
+// Megatron's two grids of ranks, and the sizes that they must divide.
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "viewer/check/pipeline.h"
+#include "viewer/check/rules.h"
 
 namespace rankscope::check {
 namespace {
@@ -129,7 +128,7 @@ void check_model(const PlannedJob& job, Findings& findings) {
     check_groups(job, findings);
     check_context_heads(job, findings);
   }
-  if (job.experts.absent() || !job.experts.value)
+  if (!job.experts.value)
     findings.divides(job.tp, job.ffn, "Each TP rank holds an equal part of the MLP.");
   if (job.experts.absent()) {
     if (job.ep.above(1) && !job.data_only)

@@ -1,10 +1,8 @@
-#include "viewer/check/pipeline.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "viewer/check/shell/syntax.h"
+#include "viewer/check/rules.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::check {

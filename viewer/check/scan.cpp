@@ -78,7 +78,7 @@ Scan scan(const dataset::Dataset& data, const ScanSettings& settings,
     if (held < tokens_between_releases) return;
     held = 0;
     data.release_pages();
-    if (progress) progress(position / static_cast<double>(sequences));
+    progress(position / static_cast<double>(sequences));
   };
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const int64_t length = data.length(sequence);

@@ -1,6 +1,6 @@
-#include "viewer/check/shards.h"
-
 #include <algorithm>
+
+#include "viewer/check/scan.h"
 
 namespace rankscope::check {
 namespace {

@@ -1,11 +1,10 @@
-#include "viewer/check/small_run.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "formats/base/terminal.h"
+#include "viewer/check/rules.h"
 
 namespace rankscope::check {
 

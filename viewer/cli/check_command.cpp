@@ -1,5 +1,3 @@
-#include "viewer/cli/check_command.h"
-
 #include <absl/strings/str_split.h>
 #include <fmt/core.h>
 #include <unistd.h>
@@ -10,7 +8,8 @@
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
 #include "viewer/cli/check_report.h"
-#include "viewer/cli/terminal_style.h"
+#include "viewer/cli/commands.h"
+#include "viewer/cli/output.h"
 
 namespace rankscope::cli {
 namespace {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "viewer/export/exports.h"
 #include "viewer/report/dump.h"
 
 namespace rankscope::cli {
@@ -38,10 +40,7 @@ struct ExportArguments {
   std::string output;
   bool overwrite = false;
   std::optional<int64_t> attempt;
-  std::optional<int64_t> rank;
-  std::optional<int64_t> step;
-  std::string site;
-  std::string tensor;
+  exports::Selection selection;
   std::string table;
 };
 
@@ -53,5 +52,9 @@ int run_diff(const DiffArguments& arguments, const Output& output);
 int run_profile(const std::string& folder, const std::string& other, const Output& output);
 int run_import(const ImportArguments& arguments);
 int run_export(const ExportArguments& arguments);
+
+// Takes the words after `check` and parses them itself, `--json` and `--help` included, because any
+// training framework's flags may be among them.
+int run_check(std::span<char*> arguments);
 
 }  // namespace rankscope::cli

@@ -1,10 +1,11 @@
 // `rankscope import` and `rankscope export`.
+#include <fmt/format.h>
+
 #include "formats/base/input_error.h"
 #include "formats/base/scratch_folder.h"
 #include "viewer/cli/commands.h"
 #include "viewer/cli/inputs.h"
-#include "viewer/cli/output_file.h"
-#include "viewer/export/exports.h"
+#include "viewer/cli/output.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/summary.h"
 
@@ -20,6 +21,7 @@ void say(std::string_view sentence) { fmt::print("{}.\n", text::printable(senten
 // Returns whether the output is a folder.
 bool check_request(const ExportArguments& arguments) {
   const std::string& format = arguments.format;
+  const exports::Selection& selection = arguments.selection;
   const bool tensors = format == "npy" || format == "safetensors";
   if (!tensors && format != "perfetto" && format != "chrome" && format != "csv" &&
       format != "bundle") {
@@ -29,10 +31,10 @@ bool check_request(const ExportArguments& arguments) {
   }
   if (!arguments.table.empty() && format != "csv")
     throw InputError("--table goes only with --format csv");
-  if (!arguments.tensor.empty() && !tensors && format != "csv")
+  if (!selection.tensor.empty() && !tensors && format != "csv")
     throw InputError("--tensor goes only with --format npy, safetensors or csv");
   if (format == "bundle" &&
-      (arguments.attempt || arguments.rank || arguments.step || !arguments.site.empty()))
+      (arguments.attempt || selection.rank || selection.step || !selection.site.empty()))
     throw InputError("a bundle holds the whole trace, since explain needs all of it");
   if (arguments.output.empty()) throw InputError("the output's name is empty");
   return format == "npy"
@@ -41,20 +43,20 @@ bool check_request(const ExportArguments& arguments) {
 }
 
 void check_target(const fs::path& target, bool folder, const ExportArguments& arguments) {
-  const auto refuse = [&](std::string_view reason) {
-    throw InputError(fmt::format("cannot write {}: {}", target.string(), reason));
-  };
   std::error_code ignored;
   const bool exists = fs::exists(fs::symlink_status(target, ignored));
   if (folder && exists) {
-    if (!fs::is_directory(target, ignored)) refuse("this export is a folder, and that is a file");
+    if (!fs::is_directory(target, ignored))
+      refuse_output(target, "this export is a folder, and that is a file");
     if (!arguments.overwrite && !fs::is_empty(target))
-      refuse("it is not empty; choose another folder, or pass --overwrite");
+      refuse_output(target, "it is not empty; choose another folder, or pass --overwrite");
     return;
   }
   check_output(target, {arguments.trace});
-  if (exists && !fs::is_regular_file(target, ignored)) refuse("it is not a regular file");
-  if (exists && !arguments.overwrite) refuse("it exists; choose another name, or pass --overwrite");
+  if (exists && !fs::is_regular_file(target, ignored))
+    refuse_output(target, "it is not a regular file");
+  if (exists && !arguments.overwrite)
+    refuse_output(target, "it exists; choose another name, or pass --overwrite");
 }
 
 analysis::Run chosen_run(const trace::Reader& reader, std::optional<int64_t> attempt) {
@@ -89,8 +91,7 @@ exports::Notes write_one_npy(const analysis::Run& run, const exports::Selection&
 
 exports::Notes write(const analysis::Run& run, const ExportArguments& arguments, bool folder,
                      const fs::path& path) {
-  const exports::Selection selection{arguments.rank, arguments.step, arguments.site,
-                                     arguments.tensor};
+  const exports::Selection& selection = arguments.selection;
   if (arguments.format == "bundle") return exports::write_bundle(run.reader(), path);
   if (arguments.format == "npy")
     return (folder ? exports::write_npy : write_one_npy)(run, selection, path);

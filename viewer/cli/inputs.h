@@ -1,16 +1,10 @@
 // Opens the runs that a command names.
 #pragma once
 
-#include <fmt/format.h>
-
-#include "formats/base/terminal.h"
+#include "viewer/cli/output.h"
 #include "viewer/import/open.h"
 
 namespace rankscope::cli {
-
-inline void warn(std::string_view message) {
-  fmt::print(stderr, "rankscope: {}\n", text::printable(message));
-}
 
 // From a path or a recognised source. Says on standard error what had to be left out.
 template <typename Source>

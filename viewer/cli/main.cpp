@@ -12,7 +12,6 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
-#include "viewer/cli/check_command.h"
 #include "viewer/cli/commands.h"
 #include "viewer/cli/completion.h"
 
@@ -126,10 +125,11 @@ void add_export_options(CLI::App& command, ExportArguments& arguments) {
       ->type_name("PATH")
       ->required();
   command.add_flag("--overwrite", arguments.overwrite, "Replace files that are already there");
-  command.add_option("--rank", arguments.rank, "Only this rank; of tensors, its own pieces");
-  command.add_option("--step", arguments.step, "Only this step");
-  command.add_option("--site", arguments.site, "Only sites that match this shell pattern");
-  command.add_option("--tensor", arguments.tensor, "Only tensors that match this shell pattern");
+  exports::Selection& selection = arguments.selection;
+  command.add_option("--rank", selection.rank, "Only this rank; of tensors, its own pieces");
+  command.add_option("--step", selection.step, "Only this step");
+  command.add_option("--site", selection.site, "Only sites that match this shell pattern");
+  command.add_option("--tensor", selection.tensor, "Only tensors that match this shell pattern");
   command.add_option("--table", arguments.table, "Only this CSV table")
       ->type_name("tensors|metrics|operations|collectives|kernels");
   command.add_option("--attempt", arguments.attempt, "This attempt, and not the last");

@@ -3,13 +3,32 @@
 
 #include <absl/strings/str_replace.h>
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "formats/base/terminal.h"
-#include "viewer/export/selection.h"
+#include "viewer/model/step.h"
 
 namespace rankscope::exports {
+
+// Which part of a run an export covers.
+struct Selection {
+  std::optional<int64_t> rank;
+  std::optional<int64_t> step;
+  // Shell patterns; empty for all.
+  std::string site;
+  std::string tensor;
+
+  [[nodiscard]] bool has_rank(int64_t other) const { return !rank || *rank == other; }
+  [[nodiscard]] bool has(const trace::Record& record) const;
+};
+
+// The selected steps in order, one in memory at a time; then, as step -1, all that lies outside
+// them. Throws InputError for a rank or step that the run does not have.
+void for_each_step(const analysis::Run& run, const Selection& selection,
+                   const std::function<void(const analysis::Step&)>& visit);
 
 // All of these throw InputError, and return sentences on what they wrote and what they left out.
 using Notes = std::vector<std::string>;

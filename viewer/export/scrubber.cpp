@@ -1,10 +1,12 @@
 #include "viewer/export/scrubber.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "formats/trace/conventions.h"
 #include "formats/trace/origin.h"
@@ -24,15 +26,10 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
 
 // Whether the key, cut at its punctuation and in any case, has one of the words.
 bool mentions(std::string_view key, std::initializer_list<std::string_view> words) {
-  std::string word;
-  for (size_t i = 0; i <= key.size(); ++i) {
-    if (i < key.size() && absl::ascii_isalnum(key[i])) {
-      word += absl::ascii_tolower(key[i]);
-    } else if (is_one_of(std::exchange(word, {}), words)) {
-      return true;
-    }
-  }
-  return false;
+  std::string lower = absl::AsciiStrToLower(key);
+  std::ranges::replace_if(lower, std::not_fn(absl::ascii_isalnum), ' ');
+  const std::vector<std::string_view> parts = absl::StrSplit(lower, ' ');
+  return std::ranges::find_first_of(parts, words) != parts.end();
 }
 
 bool is_plain_number(const Attribute& attribute) {

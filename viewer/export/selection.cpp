@@ -1,11 +1,10 @@
-#include "viewer/export/selection.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "formats/base/input_error.h"
 #include "formats/base/selection.h"
+#include "viewer/export/exports.h"
 #include "viewer/findings/phrases.h"
 
 namespace rankscope::exports {

@@ -256,7 +256,7 @@ class FileReader {
 
 }  // namespace
 
-uint32_t Names::number_of(std::string_view text) {
+uint32_t StringTable::number_of(std::string_view text) {
   text = text.substr(0, most_name_bytes);
   // Protobuf refuses a string that ends inside a character.
   if (text.size() == most_name_bytes) {

@@ -16,9 +16,9 @@
 namespace rankscope::imports {
 
 // Numbers each distinct string, so that an event has a fixed size. 0 is the empty one.
-class Names {
+class StringTable {
  public:
-  Names() { number_of(""); }
+  StringTable() { number_of(""); }
   uint32_t number_of(std::string_view text);
   [[nodiscard]] const std::string& operator[](uint32_t number) const { return texts_[number]; }
 
@@ -84,7 +84,7 @@ struct ProfilerFile {
   std::string only_group;
   int64_t base_ns = 0;
 
-  Names names;
+  StringTable names;
   std::vector<ProfilerStep> steps;
   int64_t first_ns = INT64_MAX;
   int64_t last_ns = 0;

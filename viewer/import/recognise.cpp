@@ -1,5 +1,4 @@
-#include "viewer/import/recognise.h"
-
+// Tells by their content what a user's files are.
 #include <absl/strings/match.h>
 #include <algorithm>
 #include <map>
@@ -9,6 +8,7 @@
 #include "formats/base/input_stream.h"
 #include "formats/trace/archive.h"
 #include "formats/trace/folder.h"
+#include "viewer/import/open.h"
 #include "viewer/import/plain.h"
 #include "viewer/import/torch_names.h"
 

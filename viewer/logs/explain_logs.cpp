@@ -9,7 +9,6 @@
 
 #include "formats/base/terminal.h"
 #include "viewer/findings/phrases.h"
-#include "viewer/logs/scan.h"
 #include "viewer/logs/suspects.h"
 
 namespace rankscope::logs {

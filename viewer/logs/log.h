@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +13,6 @@
 #include "viewer/findings/report.h"
 #include "viewer/logs/lines.h"
 #include "viewer/logs/rules.h"
-#include "viewer/logs/stack.h"
 
 namespace rankscope::logs {
 
@@ -20,6 +21,25 @@ struct Quote {
   int64_t line = 0;
   std::string text;
 };
+
+using QuoteAt = std::function<Quote(const char* at, std::string_view text)>;
+
+// The Python traceback that ends in a message.
+struct Stack {
+  std::string innermost;  // "rope.py:120 in forward"; empty if there is no traceback
+  std::string own;        // the innermost frame outside PyTorch and Python, if that is another
+  analysis::Phase phase = analysis::Phase::none;
+  bool ignored = false;     // Python printed it and went on
+  int32_t raised_on = -1;   // the rank whose exception this is, if another prints it
+  bool background = false;  // it ended only a thread
+  bool chained = false;     // another exception was raised while it was handled
+};
+
+// Looks back from `at` for the frames that `speaker` printed, among those of others.
+Stack stack_before(std::string_view text, const char* at, const Speaker& speaker);
+
+// Where the exception's line starts, of the traceback whose header is at `at`; or null.
+const char* line_after_frames(std::string_view text, const char* at, const Speaker& speaker);
 
 // One message of one process, however often it was repeated.
 struct Sighting {
@@ -79,5 +99,8 @@ struct Log {
   Steps steps;
   int64_t unexamined = 0;  // error lines passed over in a flood of different ones
 };
+
+// Reads each file once, a block at a time. Takes and throws what explain_logs does.
+Log scan_logs(const std::vector<std::filesystem::path>& paths);
 
 }  // namespace rankscope::logs

@@ -1,7 +1,6 @@
 #include "viewer/logs/matcher.h"
 
 #include <absl/strings/str_split.h>
-#include <re2/re2.h>
 
 #include <algorithm>
 #include <array>
@@ -75,7 +74,7 @@ std::string_view rest_of_message(const Hit& hit, std::string_view start) {
   const std::string_view message = message_around(hit.text, hit.at);
   const std::string_view rest = message.substr(start.data() + start.size() - message.data(), 600);
   re2::StringPiece found;
-  return next.Match({rest.data(), rest.size()}, 0, rest.size(), RE2::UNANCHORED, &found, 1)
+  return next.Match(rest, 0, rest.size(), RE2::UNANCHORED, &found, 1)
              ? rest.substr(0, found.data() - rest.data())
              : rest;
 }
@@ -85,13 +84,13 @@ bool is_source_code(std::string_view before) {
   static const RE2 statement(
       R"((?:\b(?:raise|except|import) $)|(?:^|\s\s)(?:(?:except|import|from \S+ import) (?:[\w (),.]*[(,.] ?)?|(?:raise|assert|print|if|elif)\b[^"]*(?:"[^"]*"[^"]*)*"[^"]*)$)",
       RE2::Latin1);
-  return RE2::PartialMatch({before.data(), before.size()}, statement);
+  return RE2::PartialMatch(before, statement);
 }
 
 // PyTorch logs the exceptions that it works around at this level.
 bool is_logged_as_warning(std::string_view before) {
   static const RE2 level(R"((?:^|[\[ :])W\d{3,4} \d\d:[^\]]*\] (?:\[[\d/_]+\] )?$)", RE2::Latin1);
-  return RE2::PartialMatch({before.data(), before.size()}, level);
+  return RE2::PartialMatch(before, level);
 }
 
 std::string_view lead_of(const Hit& hit, std::string_view span) {
@@ -125,8 +124,6 @@ Matcher::Matcher(Log& log, QuoteAt quote)
   }
 }
 
-Matcher::~Matcher() = default;
-
 void Matcher::begin_file(const Speaker& owner) {
   owner_ = owner;
   prefix_position_ = -1;
@@ -148,8 +145,7 @@ std::optional<std::string_view> Matcher::match(State& state, const Hit& hit, Sig
   // Earlier messages on the same line may match too.
   for (size_t from = 0;;
        from = groups[0].data() + std::max<size_t>(groups[0].size(), 1) - window.data()) {
-    if (!state.pattern->Match({window.data(), window.size()}, from, window.size(), RE2::UNANCHORED,
-                              groups.data(), count) ||
+    if (!state.pattern->Match(window, from, window.size(), RE2::UNANCHORED, groups.data(), count) ||
         groups[0].data() > hit.at + 8)
       return std::nullopt;
     if (groups[0].data() + groups[0].size() > hit.at) break;
@@ -247,8 +243,8 @@ int32_t Matcher::keep(State& state, Sighting sighting, const Hit& hit, std::stri
     static const RE2 raised(R"((?:Error|Exception|Interrupt|Iteration)\b)", RE2::Latin1);
     static const RE2 hooked(R"(^\[rank\d+\]: +[\w.]+(?:Error|Exception|Interrupt|Iteration)\b)",
                             RE2::Latin1);
-    sighting.uncaught = RE2::PartialMatch({message.data(), message.size()}, hooked);
-    if (rule.has(fallback) || RE2::PartialMatch({message.data(), message.size()}, raised))
+    sighting.uncaught = RE2::PartialMatch(message, hooked);
+    if (rule.has(fallback) || RE2::PartialMatch(message, raised))
       sighting.stack = stack_before(hit.text, hit.at, prefix);
     if (rule.has(fallback) && is_logged_as_warning(lead_of(hit, span)))
       sighting.stack.ignored = true;

@@ -1,8 +1,9 @@
 // Runs a rule where one of its anchors was found, and keeps what it says.
 #pragma once
 
+#include <re2/re2.h>
+
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -10,10 +11,6 @@
 #include <vector>
 
 #include "viewer/logs/log.h"
-
-namespace re2 {
-class RE2;
-}
 
 namespace rankscope::logs {
 
@@ -30,9 +27,7 @@ struct Hit {
 // counted.
 class Matcher {
  public:
-  using QuoteAt = std::function<Quote(const char* at, std::string_view text)>;
   Matcher(Log& log, QuoteAt quote);
-  ~Matcher();
 
   [[nodiscard]] const std::vector<std::string_view>& anchors() const { return anchors_; }
 

@@ -1,5 +1,3 @@
-#include "viewer/logs/scan.h"
-
 #include <re2/re2.h>
 
 #include <algorithm>
@@ -78,17 +76,15 @@ bool sounds_alarming(std::string_view line) {
   static const RE2 routine(
       R"(NCCL INFO|\wWarning: |(?:^|[\[ :])W\d{3,4} \d\d:|(?i:\bretry|(?:failed|failures?|timeouts?|killed)[ :=]+0\b))",
       RE2::Latin1);
-  return RE2::PartialMatch({line.data(), line.size()}, alarm) &&
-         !RE2::PartialMatch({line.data(), line.size()}, routine);
+  return RE2::PartialMatch(line, alarm) && !RE2::PartialMatch(line, routine);
 }
 
 class Scanner {
  public:
   explicit Scanner(Log& log)
       : log_(log),
-        steps_(log.steps,
-               [this](const char* at, std::string_view text) { return quote(at, text); }),
-        matcher_(log, [this](const char* at, std::string_view text) { return quote(at, text); }),
+        steps_(log.steps, std::bind_front(&Scanner::quote, this)),
+        matcher_(log, std::bind_front(&Scanner::quote, this)),
         anchors_(all_anchors()),
         buffer_(2 * margin + history + 2 * lookahead + block) {}
 

@@ -1,10 +1,10 @@
-#include "viewer/logs/stack.h"
-
 #include <re2/re2.h>
 
 #include <algorithm>
 #include <cstring>
 #include <optional>
+
+#include "viewer/logs/log.h"
 
 namespace rankscope::logs {
 namespace {
@@ -103,7 +103,7 @@ Stack stack_before(std::string_view text, const char* at, const Speaker& speaker
       stack.background = StrContains(above, "Exception in thread");
       static const RE2 relayed(R"(^[^:]*: \(RANK (\d{1,8})\))", RE2::Latin1);
       const std::string_view title = lead.substr(start, 64);
-      RE2::PartialMatch({title.data(), title.size()}, relayed, &stack.raised_on);
+      RE2::PartialMatch(title, relayed, &stack.raised_on);
     }
   }
   std::string_view after = text.substr(at - text.data(), 1500);

@@ -85,8 +85,7 @@ std::optional<StepLine> StepReader::parse(std::string_view text, const char* at,
     }
     if (line.step) break;
   }
-  if (need_marker && !line.step && !RE2::PartialMatch({message.data(), message.size()}, marker))
-    return std::nullopt;
+  if (need_marker && !line.step && !RE2::PartialMatch(message, marker)) return std::nullopt;
   line.quote = quote_(at, message);
   line.speaker = speaker_of(text_before(text, at, 1024));
   return line;
@@ -97,7 +96,7 @@ void StepReader::count(BadValues& values, std::string_view text, const char* at)
   values.first = *parse(text, at, false);
   static const RE2 scale(R"(loss.scale['":= ]+(?:\d\d|[2-9]))", RE2::Latin1);
   const std::string_view message = message_around(text, at);
-  steps_.scaled = steps_.scaled || RE2::PartialMatch({message.data(), message.size()}, scale);
+  steps_.scaled = steps_.scaled || RE2::PartialMatch(message, scale);
 }
 
 void StepReader::see_loss(std::string_view text, const char* at) {
@@ -161,7 +160,7 @@ void StepReader::see_bad_norm(std::string_view text, const char* at) {
     static const RE2 zero(R"(loss['"]?[:=] ?['"]?-?0(?:\.0*)?(?:[Ee]\+00)?['", |][^{]*$)",
                           RE2::Latin1);
     const std::string_view before = text_before(text, at, 120);
-    zero_loss_ = RE2::PartialMatch({before.data(), before.size()}, zero);
+    zero_loss_ = RE2::PartialMatch(before, zero);
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <functional>
 #include <string_view>
 
 #include "viewer/logs/log.h"
@@ -23,7 +22,6 @@ class StepReader {
       "grad-norm",     "skipped iterations",
       "nan iterations"};
 
-  using QuoteAt = std::function<Quote(const char* at, std::string_view text)>;
   StepReader(Steps& steps, QuoteAt quote) : steps_(steps), quote_(std::move(quote)) {}
 
   void see(size_t anchor, std::string_view text, const char* at);

@@ -26,10 +26,6 @@ Json object_of(const Evidence& evidence) {
   return object;
 }
 
-Json number_or_null(const std::optional<int64_t>& number) {
-  return number ? Json(*number) : Json();
-}
-
 Json findings_json(const std::vector<Finding>& findings) {
   Json list = Json::array();
   for (const Finding& finding : findings) {
@@ -38,8 +34,8 @@ Json findings_json(const std::vector<Finding>& findings) {
                     {"confidence", name_of(finding.confidence)},
                     {"ranks", finding.ranks},
                     {"victims", finding.victims},
-                    {"step", number_or_null(finding.place.step)},
-                    {"microbatch", number_or_null(finding.place.microbatch)},
+                    {"step", or_null(finding.place.step)},
+                    {"microbatch", or_null(finding.place.microbatch)},
                     {"phase", or_null(name_of(finding.place.phase))},
                     {"site", or_null(finding.place.site)},
                     {"tensor", or_null(finding.place.tensor)},
@@ -75,7 +71,7 @@ Json run_json(const profile::Profile& run) {
   Json json = with_times({{"trace", run.trace.string()},
                           {"layout", run.layout},
                           {"steps", run.steps},
-                          {"warm_up_step", number_or_null(run.warm_up_step)}},
+                          {"warm_up_step", or_null(run.warm_up_step)}},
                          run.times);
   json["step_seconds"] = series_json(run.step_seconds);
   json["phases"] = entries_json(run.phases);
@@ -117,6 +113,8 @@ Json run_json(const profile::Profile& run) {
 
 Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
+Json or_null(std::optional<int64_t> number) { return number ? Json(*number) : Json(); }
+
 Json json_of(double number) {
   if (std::isfinite(number)) return number;
   return std::isnan(number) ? "nan" : number > 0 ? "inf" : "-inf";
@@ -132,7 +130,7 @@ Json json_of(const Report& report) {
   json["compared"] = agreement.compared;
   json["unmatched"] = agreement.unmatched;
   json["exact"] = agreement.exact;
-  json["blind_from_step"] = number_or_null(agreement.blind_from_step);
+  json["blind_from_step"] = or_null(agreement.blind_from_step);
   json["steps"] = Json::array();
   for (const StepAgreement& step : agreement.steps) {
     json["steps"].push_back({{"step", step.step},

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "formats/checkpoint/stored_dtype.h"
+#include "formats/checkpoint/safetensors.h"
 #include "formats/checkpoint/weights.h"
 #include "tests/formats/base/file_helpers.h"
 #include "tests/support/temp_folder.h"

@@ -1,11 +1,9 @@
-#include "viewer/check/shell/arithmetic.h"
-
 #include <algorithm>
 #include <charconv>
 
 #include "formats/base/terminal.h"
+#include "viewer/check/shell/expansion.h"
 #include "viewer/check/shell/syntax.h"
-#include "viewer/check/shell/variables.h"
 
 namespace rankscope::check::shell {
 namespace {

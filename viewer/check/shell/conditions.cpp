@@ -6,7 +6,6 @@
 #include <filesystem>
 
 #include "formats/base/terminal.h"
-#include "viewer/check/shell/patterns.h"
 #include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check::shell {
@@ -104,10 +103,9 @@ class Test {
     if (!extended_ && (!to_integer(a) || !to_integer(b))) return {false};
     const auto* test =
         std::ranges::find_if(numeric_tests, [&](auto& one) { return one.first == op; });
-    const std::string result =
-        expander_.arithmetic("(" + (a.empty() ? "0" : a) + ")" + std::string(test->second) + "(" +
-                             (b.empty() ? "0" : b) + ")");
-    return is_known(result) ? Truth{result != "0"} : Truth::depending_on(result);
+    return is_nonzero("(" + (a.empty() ? "0" : a) + ")" + std::string(test->second) + "(" +
+                          (b.empty() ? "0" : b) + ")",
+                      expander_);
   }
 
   const Words& words_;
@@ -124,6 +122,11 @@ Truth both(const Truth& a, const Truth& b) {
   Truth truth = a;
   truth.cause.names.insert(b.cause.names.begin(), b.cause.names.end());
   return truth;
+}
+
+Truth is_nonzero(std::string_view expression, Expander& expander) {
+  const std::string value = expander.arithmetic(expression);
+  return is_known(value) ? Truth{value != "0"} : Truth::depending_on(value);
 }
 
 Truth evaluate_test(const Words& words, bool extended, Expander& expander) {

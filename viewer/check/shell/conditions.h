@@ -16,6 +16,8 @@ struct Truth {
 Truth both(const Truth& a, const Truth& b);
 inline Truth either(const Truth& a, const Truth& b) { return !both(!a, !b); }
 
+// As (( EXPRESSION )).
+Truth is_nonzero(std::string_view expression, Expander& expander);
 // The words between [[ and ]] as written if `extended`; otherwise the expanded ones of [ or test.
 Truth evaluate_test(const Words& words, bool extended, Expander& expander);
 

@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "formats/base/input_error.h"
-#include "viewer/check/shell/arithmetic.h"
-#include "viewer/check/shell/patterns.h"
 #include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check::shell {
@@ -57,7 +55,7 @@ std::string unescaped(std::string_view text) {
 // Collects the words that one word becomes.
 class Expander::Builder {
  public:
-  explicit Builder(Expander& expander, std::string separators = "", bool escapes = false)
+  Builder(Expander& expander, std::string separators, bool escapes = false)
       : expander_(expander), separators_(std::move(separators)), escapes_(escapes) {}
 
   void add(std::string_view text, Quoting quoting) {
@@ -117,21 +115,9 @@ Words Expander::fields(std::string_view word) {
   return std::move(out.words);
 }
 
-std::string Expander::text(std::string_view word) {
-  Builder out(*this);
-  expand(word, Quoting::none, out);
-  return join(out.words);
-}
-
-std::string Expander::pattern(std::string_view word) {
-  Builder out(*this, "", true);
-  expand(word, Quoting::none, out);
-  return join(out.words);
-}
-
-std::string Expander::document(std::string_view body) {
-  Builder out(*this);
-  expand(body, Quoting::document, out);
+std::string Expander::joined(std::string_view word, Quoting quoting, bool escapes) {
+  Builder out(*this, "", escapes);
+  expand(word, quoting, out);
   return join(out.words);
 }
 

@@ -17,10 +17,10 @@ class Expander {
   // As a command's argument, which may become any number of words.
   Words fields(std::string_view word);
   // As an assignment's value.
-  std::string text(std::string_view word);
+  std::string text(std::string_view word) { return joined(word, Quoting::none, false); }
   // With the quoted wildcards escaped, for fnmatch.
-  std::string pattern(std::string_view word);
-  std::string document(std::string_view body);
+  std::string pattern(std::string_view word) { return joined(word, Quoting::none, true); }
+  std::string document(std::string_view body) { return joined(body, Quoting::document, false); }
   std::string arithmetic(std::string_view expression);
 
   // Carries out NAME=VALUE, NAME+=VALUE, NAME[INDEX]=VALUE or NAME=(ITEMS).
@@ -43,6 +43,7 @@ class Expander {
   class Builder;
   enum class Quoting : uint8_t { none, split, double_quotes, document };
 
+  std::string joined(std::string_view word, Quoting quoting, bool escapes);
   void expand(std::string_view word, Quoting quoting, Builder& out);
   size_t dollar(std::string_view word, size_t at, Quoting quoting, Builder& out);
   void parameter(std::string_view inside, Quoting quoting, Builder& out);
@@ -60,5 +61,28 @@ class Expander {
   size_t work_ = 0;
   int depth_ = 0;
 };
+
+// A name may have a subscript, as in SIZES[2].
+struct ArithmeticScope {
+  std::function<std::string(const std::string& name)> read;
+  std::function<void(const std::string& name, const std::string& value)> write;
+};
+
+// The value of what stands in $(( )), in decimal. It is a mark if it depends on an unknown value,
+// divides by zero or is not an expression.
+std::string calculate(std::string_view expression, const ArithmeticScope& scope);
+
+// Whether a shell pattern matches all of `text`.
+bool matches(const std::string& pattern, const std::string& text);
+
+// As #, ##, % and %% do in ${NAME...}.
+std::string trim(const std::string& value, const std::string& pattern, bool from_end, bool longest);
+
+// As / does. `mode` is '/' for every match, '#' or '%' for one at an end, and 0 for the first.
+std::string replace(const std::string& value, const std::string& pattern, const std::string& with,
+                    char mode);
+
+// The words of {1..4} or {a,b}, with what stands around them; otherwise just `word`.
+Words expand_braces(std::string_view word);
 
 }  // namespace rankscope::check::shell

@@ -4,7 +4,6 @@
 
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
-#include "viewer/check/shell/patterns.h"
 
 namespace rankscope::check::shell {
 namespace {
@@ -58,10 +57,10 @@ Truth Interpreter::run_kind(const Node& node) {
       return run_for_each(node);
     case Kind::for_count:
       expander_.arithmetic(node.words[0]);
-      return run_loop([&] { return calculate_truth(node.words[1]); },
+      return run_loop([&] { return is_nonzero(node.words[1], expander_); },
                       [&] {
                         first();
-                        return calculate_truth(node.words[2]);
+                        return is_nonzero(node.words[2], expander_);
                       });
     case Kind::choice:
       return run_choice(expander_.text(node.words[0]), node.children);
@@ -69,16 +68,11 @@ Truth Interpreter::run_kind(const Node& node) {
       functions_[node.words[0]] = node.body;
       return {};
     case Kind::arithmetic:
-      return calculate_truth(node.words[0]);
+      return is_nonzero(node.words[0], expander_);
     case Kind::test:
       return evaluate_test(node.words, true, expander_);
   }
   return {};
-}
-
-Truth Interpreter::calculate_truth(const std::string& expression) {
-  const std::string value = expander_.arithmetic(expression);
-  return is_known(value) ? Truth{value != "0"} : Truth::depending_on(value);
 }
 
 Truth Interpreter::run_list(const Node& node) {

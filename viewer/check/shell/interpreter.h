@@ -27,7 +27,6 @@ class Interpreter {
   Truth run_choice(const std::string& subject, std::span<const Node> cases);
   Truth run_loop(const Action& goes_on, const Action& body);
   Truth run_for_each(const Node& node);
-  Truth calculate_truth(const std::string& expression);
 
   // Takes one branch, or both if `test` is unknown, and then keeps what they agree on.
   Truth branch(const Action& test, const Action& yes, const Action& no);

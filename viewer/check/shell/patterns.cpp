@@ -1,10 +1,9 @@
-#include "viewer/check/shell/patterns.h"
-
 #include <fmt/core.h>
 #include <fnmatch.h>
 
 #include <algorithm>
 
+#include "viewer/check/shell/expansion.h"
 #include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check::shell {

@@ -66,7 +66,4 @@ size_t name_length(std::string_view text);
 // The offset of the = in NAME=, NAME+= or NAME[INDEX]=; or 0 if `word` is no assignment.
 size_t assignment_sign(std::string_view word);
 
-// At runs of the `separators`, without empty parts.
-std::vector<std::string> split(std::string_view text, std::string_view separators = " \t\n");
-
 }  // namespace rankscope::check::shell

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "viewer/check/shell/arithmetic.h"
-#include "viewer/check/shell/syntax.h"
-
 namespace rankscope::check::shell {
 namespace {
 

@@ -1,9 +1,9 @@
 #include "viewer/check/shell/variables.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <charconv>
-
-#include "viewer/check/shell/syntax.h"
 
 namespace rankscope::check::shell {
 namespace {
@@ -74,6 +74,12 @@ std::optional<int64_t> to_integer(std::string_view text) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc{} || end != text.data() + text.size()) return {};
   return value;
+}
+
+Words split(std::string_view text, std::string_view separators) {
+  // Given no separators, Abseil would split after every character.
+  if (separators.empty()) return std::vector(text.empty() ? 0 : 1, std::string(text));
+  return absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipEmpty());
 }
 
 }  // namespace rankscope::check::shell

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +31,9 @@ Variables merge(const Variables& a, const Variables& b, const Unknown& cause);
 
 // Of a whole decimal number, with blanks around it or not.
 std::optional<int64_t> to_integer(std::string_view text);
+
+// At runs of the `separators`, without empty parts.
+Words split(std::string_view text, std::string_view separators = " \t\n");
 
 inline std::string join(const Words& words, std::string_view separator = " ") {
   return absl::StrJoin(words, separator);

@@ -1,6 +1,5 @@
 // Where words and their quoted parts end.
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_split.h>
 #include <algorithm>
 
 #include "viewer/check/shell/syntax.h"
@@ -102,12 +101,6 @@ size_t assignment_sign(std::string_view word) {
   if (word.substr(at).starts_with('[')) at = std::min(word.find(']', at), word.size() - 1) + 1;
   if (word.substr(at).starts_with('+')) ++at;
   return word.substr(at).starts_with('=') ? at : 0;
-}
-
-std::vector<std::string> split(std::string_view text, std::string_view separators) {
-  // Given no separators, Abseil would split after every character.
-  if (separators.empty()) return std::vector(text.empty() ? 0 : 1, std::string(text));
-  return absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipEmpty());
 }
 
 }  // namespace rankscope::check::shell

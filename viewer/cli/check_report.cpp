@@ -2,11 +2,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <tuple>
 
 #include "formats/base/terminal.h"
 #include "viewer/cli/check_report.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/report/json.h"
 
 namespace rankscope::cli {
 namespace {
@@ -15,6 +17,8 @@ using analysis::counted;
 using check::Axis;
 using check::Layout;
 using report::field;
+using report::Json;
+using report::or_null;
 
 constexpr int64_t most_rows = 16;
 
@@ -89,6 +93,30 @@ std::string attention_text(const check::Attention& attention, const report::Text
   return out;
 }
 
+Json json_of(const check::Layout& layout, bool sequence_parallel) {
+  Json json = {{"world_size", layout.world}};
+  Json groups = Json::object();
+  for (const check::Axis& axis : layout.axes) {
+    json[axis.name] = axis.size;
+    if (axis.size > 1) groups[axis.name] = axis.groups(layout.world);
+  }
+  json["sequence_parallel"] = sequence_parallel;
+  json["virtual_stages"] = layout.virtual_stages;
+  json["microbatches"] = or_null(layout.microbatches);
+  json["groups"] = std::move(groups);
+  return json;
+}
+
+Json json_of(const check::Attention& attention) {
+  Json candidates = Json::array();
+  for (const backends::Candidate& candidate : attention.selection.candidates) {
+    candidates.push_back({{"name", candidate.name},
+                          {"reasons", candidate.reason_texts()},
+                          {"conditions", candidate.conditions}});
+  }
+  return {{"problem", attention.problem}, {"candidates", candidates}};
+}
+
 }  // namespace
 
 std::string to_text(const check::Result& result, const report::TextStyle& style) {
@@ -128,6 +156,28 @@ std::string to_text(const check::Result& result, const report::TextStyle& style)
                          text::printable(result.small_run->command));
   }
   return report::to_text(result.report, style) + (facts.empty() ? "" : "\n") + facts;
+}
+
+std::string to_json(const check::Result& result) {
+  Json json = report::json_of(result.report);
+  json["framework"] = or_null(result.framework);
+  json["program"] = or_null(result.program);
+  json["place"] = or_null(result.place);
+  json["unknown"] = result.unknown;
+  json["taken_as_unset"] = result.taken_as_unset;
+  json["from_environment"] = result.from_environment;
+  json["layout"] = result.layout ? json_of(*result.layout, result.sequence_parallel) : Json();
+  json["attention"] = result.attention ? json_of(*result.attention) : Json();
+  Json& all = json["data"] = Json::array();
+  for (const check::DataSummary& data : result.data) {
+    all.push_back({{"path", data.path},
+                   {"format", data.format},
+                   {"sequences", data.sequences},
+                   {"tokens", data.tokens},
+                   {"largest_id", data.largest_id}});
+  }
+  json["train_command"] = result.small_run ? Json(result.small_run->command) : Json();
+  return report::to_string(json);
 }
 
 }  // namespace rankscope::cli
