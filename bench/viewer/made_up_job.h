@@ -1,4 +1,4 @@
-// A made-up GPU job in TP x DP x PP, with a 1F1B schedule. docs/viewer.md describes its shape.
+// A made-up GPU job in TP x DP x PP, with a 1F1B schedule. docs/performance.md uses it.
 #pragma once
 
 #include <algorithm>

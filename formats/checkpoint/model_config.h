@@ -1,4 +1,4 @@
-// Hugging Face config.json, for the model families of docs/models.md.
+// Hugging Face config.json, for the model families of docs/trainer.md.
 #pragma once
 
 #include <cstdint>

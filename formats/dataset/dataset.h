@@ -1,4 +1,4 @@
-// One interface over the training data formats of docs/data.md.
+// One interface over the training data formats of docs/trainer.md.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,5 @@
 #include "formats/trace/values.h"
 
-#include <bit>
 #include <cstring>
 #include <iterator>
 #include <stdexcept>

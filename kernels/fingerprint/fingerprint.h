@@ -1,4 +1,4 @@
-// The one-pass tensor fingerprint, as docs/fingerprints.md specifies it.
+// The one-pass tensor fingerprint, as docs/trace-format.md specifies it.
 #pragma once
 
 #include <array>

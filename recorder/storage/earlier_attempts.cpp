@@ -7,7 +7,6 @@
 #include <cinttypes>
 #include <cstdio>
 #include <map>
-#include <stdexcept>
 #include <system_error>
 #include <thread>
 #include <tuple>

@@ -3,7 +3,6 @@
 #include <deque>
 #include <functional>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 

@@ -1,7 +1,6 @@
 // Which rank is where, and whom it talks to. The order of ranks is Megatron's: tp-cp-dp-pp.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>

@@ -1,8 +1,6 @@
 // Everything that can be checked before a file is touched or a rank is started.
 #pragma once
 
-#include <filesystem>
-#include <memory>
 #include <optional>
 #include <vector>
 

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <array>
-
 #include "formats/base/input_error.h"
 #include "formats/base/terminal.h"
 #include "formats/trace/conventions.h"

@@ -1,4 +1,4 @@
-"""Past each limit of docs/limits.md comes a refusal that names it, within 1 GB of memory."""
+"""Past each limit on an input comes a refusal that names it, within 1 GB of memory."""
 
 import gzip
 import json

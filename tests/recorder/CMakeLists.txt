@@ -1,4 +1,4 @@
-# The example of docs/recorder.md. It also proves that the header is C, and holds its layout fixed.
+# docs/recording.md links this. It also proves that the header is C, and holds its layout fixed.
 add_executable(recorder_example example.c abi_layout.c)
 target_link_libraries(recorder_example PRIVATE rankscope rankscope_settings)
 target_compile_options(recorder_example PRIVATE -Wpedantic)

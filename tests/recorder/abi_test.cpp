@@ -84,7 +84,7 @@ TEST_F(Abi, LibraryNeedsOnlyTheCLibrary) {
 }
 
 TEST_F(Abi, TheGuidesExampleInCRecordsItsTensor) {
-  EXPECT_THAT(source("docs/recorder.md"), testing::HasSubstr(source("tests/recorder/example.c")));
+  EXPECT_THAT(source("docs/recording.md"), testing::HasSubstr("tests/recorder/example.c"));
   const Child child([&] { execl(EXAMPLE_FILE, EXAMPLE_FILE, folder.path().c_str(), nullptr); });
   ASSERT_EQ(child.wait().exit_code, 0);
   const Contents contents = read();

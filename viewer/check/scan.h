@@ -10,7 +10,7 @@ namespace rankscope::check {
 struct Sharding {
   int64_t length = 0;  // of a pack
   dataset::CpSplit split;
-  // Documents are packed in order and split one by one, as docs/data.md describes. Otherwise each
+  // Documents are packed in order and split one by one, as in docs/trainer.md. Otherwise each
   // stored sequence is one sample, cut off at `length`, and split as a whole.
   bool packs = true;
   bool pads_to_length = true;

@@ -1,4 +1,4 @@
-// Writes a run in other tools' formats. docs/exchange.md specifies them.
+// Writes a run in other tools' formats. docs/commands.md describes them.
 #pragma once
 
 #include <absl/strings/str_replace.h>

@@ -1,4 +1,4 @@
-// Draws results as JSON, in the schema that docs/reports.md specifies.
+// Draws results as JSON, in the schema that docs/commands.md specifies.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>

@@ -1,4 +1,4 @@
-/* The C ABI of librankscope. docs/recorder.md is the guide; this file is the reference.
+/* The C ABI of librankscope. docs/recording.md is the guide; this file is the reference.
  *
  * - Zero a struct, then set `struct_size` to its sizeof. Structs grow only at the end, and fields
  *   that a caller's version lacks read as zero. An array's stride is its first element's size.
@@ -474,7 +474,7 @@ typedef struct RankscopeTensor {
   void* pool; /* Passed to `run_tasks`. */
 } RankscopeTensor;
 
-/* A fingerprint that a device computed, as docs/fingerprints.md specifies it. */
+/* A fingerprint that a device computed, as docs/trace-format.md specifies it. */
 typedef struct RankscopeFingerprint {
   uint32_t struct_size;
   uint32_t sketch_version;

@@ -1,4 +1,4 @@
-"""Records a PyTorch job, and loads traces as NumPy arrays. docs/pytorch.md is the guide.
+"""Records a PyTorch job, and loads traces as NumPy arrays. docs/recording.md is the guide.
 
 `rankscope record` needs none of this in the job. Where nothing records, `tensor`, `scope` and
 `step` do nothing, so they can stay in the code.

@@ -118,7 +118,7 @@ def scope(name: str) -> Iterator[None]:
 def tensor(name: str, value: Any, placement: Placement | None = None) -> None:
     """Records a tensor at the current site, and its gradient when that comes.
 
-    Without a placement it is placed like a module's output. The names in docs/explain.md, such as
+    Without a placement it is placed like a module's output. Names in docs/trace-format.md, such as
     `loss_mask` and `cu_seqlens`, get their checks.
     """
     if (session := _session()) is not None:

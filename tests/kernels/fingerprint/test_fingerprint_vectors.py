@@ -1,4 +1,4 @@
-"""Derives vectors.txt from docs/fingerprints.md, sharing no code with any back end.
+"""Derives vectors.txt from docs/trace-format.md, sharing no code with any back end.
 
 Every back end is tested against that file, so it pins sketch version 1.
 """
