@@ -1,5 +1,6 @@
 // The operations that depend on earlier ones: sums over microbatches, and Adam's moments.
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/ops/optimizer.h"
 #include "runtime/replay/call.h"
