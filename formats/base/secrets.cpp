@@ -22,10 +22,10 @@ constexpr size_t long_secret = 8;
 
 // Each must end a word: `tokenizer` and `max_tokens` name no secret. Names are compared in lower
 // case, with `_` for `-`.
-constexpr auto secret_names =
-    std::to_array<Text>({"token", "secret", "secrets", "pass", "passwd", "password", "passwords",
-                         "passphrase", "_pwd", "credential", "credentials", "creds", "cookie",
-                         "cookies", "auth", "authorization", "bearer", "signature", "cert"});
+constexpr auto secret_names = std::to_array<Text>(
+    {"token",      "secret", "secrets",       "pass",        "passwd",    "password", "passwords",
+     "passphrase", "_pwd",   "credential",    "credentials", "creds",     "_cred",    "cookie",
+     "cookies",    "auth",   "authorization", "bearer",      "signature", "cert"});
 constexpr auto key_owners = std::to_array<Text>({"api", "access", "account", "private", "secret"});
 constexpr auto token_prefixes =
     std::to_array<Text>({"hf_", "sk-", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_",
@@ -37,7 +37,7 @@ constexpr ptrdiff_t opaque_word = 20;
 bool is_lower(char c) { return c >= 'a' && c <= 'z'; }
 bool is_upper(char c) { return c >= 'A' && c <= 'Z'; }
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
-bool is_alphanumeric(char c) { return is_lower(c) || is_upper(c) || is_digit(c) || (c & 0x80); }
+bool is_alphanumeric(char c) { return is_lower(c) || is_upper(c) || is_digit(c); }
 bool is_in_name(char c) { return is_alphanumeric(c) || c == '_' || c == '.' || c == '-'; }
 
 std::string folded(Text text) {
@@ -159,7 +159,13 @@ std::string escaped(Text value) {
   std::string shown;
   for (const char c : value) {
     const size_t kind = Text("\\\n\r\t'").substr(0, both_quotes ? 5 : 4).find(c);
-    shown += kind == npos ? std::string{c} : std::string{'\\', "\\nrt'"[kind]};
+    if (kind != npos) {
+      shown += {'\\', "\\nrt'"[kind]};
+    } else if ((c >= 0 && c < ' ') || c == 0x7f) {
+      shown += {'\\', 'x', "01234567"[c / 16], "0123456789abcdef"[c % 16]};
+    } else {
+      shown += c;
+    }
   }
   return shown;
 }

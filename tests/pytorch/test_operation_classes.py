@@ -163,3 +163,35 @@ def test_the_classes_of_pytorchs_modules(expected):
     assert {str(m): class_of_module(m).name for m in KNOWN[expected]} == dict.fromkeys(
         map(str, KNOWN[expected]), expected
     )
+
+
+class FlatBlock(nn.Module):
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, x):
+        return x + self.mlp(functional.scaled_dot_product_attention(x, x, x))
+
+
+class BlockWithGelu(nn.Module):
+    def forward(self, x):
+        return functional.gelu(functional.scaled_dot_product_attention(x, x, x))
+
+
+class ModelWithLoss(nn.Sequential):
+    def forward(self, x, labels):
+        return functional.cross_entropy(super().forward(x), labels)
+
+
+def test_a_module_that_also_holds_an_mlp_gets_no_tolerance_for_its_softmax():
+    mlp = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8))
+    assert class_of_module(FlatBlock(nn.Linear(8, 8))).name == "ATTENTION"
+    for module in (FlatBlock(mlp), BlockWithGelu(), ModelWithLoss(BlockWithGelu())):
+        assert class_of_module(module).name == "OTHER"
+
+
+def test_modules_may_refer_to_each_other():
+    first, second = nn.ReLU(), nn.Identity()
+    first.other, second.other = second, first
+    assert class_of_module(first).name == "RELU"

@@ -64,6 +64,7 @@ class Waits {
           (!rank && !sighting->field("local_group").empty() && !is_default_group(*sighting)))
         one_group_ = false;
     }
+    const Ranks missed_barrier = named_absent();
     for (const Sighting* sighting : all_) {
       const auto rank = rank_of(*sighting);
       if (sighting->rule->name == "nccl-dump" && sighting->field("own").empty()) {
@@ -71,6 +72,9 @@ class Waits {
           graph_.add_wait(*sighting->number("sender"));
         if (rank) told_.emplace(*rank, sighting);
       } else if (rank) {
+        // A rank that came to the barrier too late then waits in it for peers that have given up.
+        if (sighting->rule->name == "monitored-barrier" && has_rank(missed_barrier, *rank))
+          continue;
         graph_.add_wait(*rank);
         if (sighting->rule->name == "nccl-progress") progress_.emplace(*rank, sighting);
       }
@@ -229,10 +233,7 @@ class Waits {
         if (const auto rank = whole_number(tidy(part, 20))) add_rank(absent, *rank);
       }
     }
-    // The barrier proves that these were late, even those that lost a peer when they came at last.
-    auto [late, cut_off] = graph_.sinks_among(absent);
-    add_ranks(late, cut_off);
-    return late;
+    return absent;
   }
 
   void find_absent(const Sighting& lead, Suspect& suspect) const {
@@ -252,7 +253,8 @@ class Waits {
       finding.advice +=
           ". If the job left Flight Recorder dumps, run rankscope explain on their folder.";
 
-    finding.ranks = named_absent();
+    // One that missed the barrier because it waited elsewhere is a victim.
+    finding.ranks = without(named_absent(), graph_.waiting());
     if (finding.ranks.empty()) finding.ranks = find_behind(suspect);
     const Ranks silent = find_silent();
     const bool hidden = job_.saw("ray-folding") || job_.log.unexamined > 0;

@@ -35,6 +35,13 @@ TEST(Secrets, ArgumentsLeaveAMessageAndTheirNeighboursStay) {
             "***, *** and gpt2-large");
 }
 
+TEST(Secrets, AnyPunctuationEndsAWord) {
+  const std::vector<std::string> arguments = {"--password=hunter2", "--token=a\x01-bcdefg"};
+  EXPECT_EQ(without_secrets("‘hf_" + std::string(30, 'a') + "’ 密钥：“hunter2”", arguments),
+            "‘***’ 密钥：“***”");
+  EXPECT_EQ(without_secrets(R"('a\x01-bcdefg')", arguments), "'***'");
+}
+
 TEST(Secrets, WhateverAMessageWouldLoseKeepsAVariableOut) {
   const std::string tail(16, 'a');
   for (const std::string& value :
@@ -43,6 +50,7 @@ TEST(Secrets, WhateverAMessageWouldLoseKeepsAVariableOut) {
     EXPECT_NE(without_secrets(value, std::vector{value}), value);
     EXPECT_TRUE(may_hold_secret("NCCL_X", value)) << value;
   }
+  EXPECT_TRUE(may_hold_secret("NCCL_CRED", "x"));
   EXPECT_FALSE(may_hold_secret("CUDA_CACHE_PATH", "/scratch/cache"));
 }
 

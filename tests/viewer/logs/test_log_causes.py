@@ -244,6 +244,8 @@ def test_a_rank_that_misses_a_barrier_is_at_fault_unless_it_timed_out_itself(cau
     barrier = traceback(0, "RuntimeError: Ranks 1, 2 failed to pass monitoredBarrier in 9 ms")
     assert cause(barrier)["ranks"] == [1, 2]
     assert cause(barrier + timeout(1, 0, "3(tp)"))["ranks"] == [2]
+    late = traceback(1, "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received")
+    assert cause(barrier + late)["ranks"] == [1, 2]
 
 
 def mismatch(member, peer, sizes):

@@ -114,13 +114,28 @@ def _uses_of(module: nn.Module) -> _Uses:
 
 
 def class_of_module(module: nn.Module) -> OperationClass:
+    kind = _class_within(module, ())
+    # A block or a model that also holds an MLP does far more than its softmax, and the softmax's
+    # tolerance on all of its tensors would hide bugs.
+    widened = kind in (OperationClass.ATTENTION, OperationClass.SOFTMAX)
+    return OperationClass.OTHER if widened and any(map(_rectifies, module.modules())) else kind
+
+
+def _rectifies(module: nn.Module) -> bool:
+    kinds = {class_of_functions([use]) for use in _uses_of(module) if isinstance(use, str)}
+    kinds.add(_class_within(module, ()))
+    return bool(kinds & {OperationClass.RELU, OperationClass.SMOOTH_RELU})
+
+
+def _class_within(module: nn.Module, outer: tuple[nn.Module, ...]) -> OperationClass:
     uses = _uses_of(module)
     if stated := [use for use in uses if isinstance(use, OperationClass)]:
         return min(stated)
     names = {use for use in uses if isinstance(use, str)}
     kind = class_of_functions(names)
     # A child without weights, such as nn.Softmax or the core of attention, does a part of its work.
-    parts = {class_of_module(c) for c in children_of(module).values() if _has_no_weights(c)}
+    inner = (c for c in children_of(module).values() if c not in outer and _has_no_weights(c))
+    parts = {_class_within(child, (*outer, module)) for child in inner}
     softmax = "softmax" in names or OperationClass.SOFTMAX in parts
     if OperationClass.ATTENTION in parts or (softmax and names & _PRODUCTS and "topk" not in names):
         return OperationClass.ATTENTION
