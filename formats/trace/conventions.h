@@ -21,6 +21,11 @@ inline constexpr char grad_norm[] = "grad_norm";
 // After a weight's name: its gradient, and the optimizer's update.
 inline constexpr char gradient_suffix[] = ".grad";
 inline constexpr char update_suffix[] = ".update";
+// After a weight's name and a dot: the optimizer's state for it, and its more precise copy.
+inline constexpr char first_moment[] = "exp_avg";
+inline constexpr char second_moment[] = "exp_avg_sq";
+inline constexpr char momentum_buffer[] = "momentum_buffer";
+inline constexpr char master[] = "master";
 // After the name of a mask of terms to add: the same mask as booleans.
 inline constexpr char booleans_suffix[] = ".booleans";
 // A tensor that only moved is NAME:SUFFIX, after its source.
@@ -32,6 +37,8 @@ inline constexpr char positions[] = "positions";
 inline constexpr char loss_mask[] = "loss_mask";
 inline constexpr char attention_mask[] = "attention_mask";
 inline constexpr char token_losses[] = "token_losses";
+// Each sample's mean of those, with row projections.
+inline constexpr char sample_losses[] = "sample_losses";
 // Offsets of the packed sequences, without and with their padding.
 inline constexpr char cu_seqlens[] = "cu_seqlens";
 inline constexpr char cu_seqlens_padded[] = "cu_seqlens_padded";
@@ -57,7 +64,13 @@ inline constexpr char seconds[] = "seconds";
 inline constexpr char counted_tokens[] = "counted_tokens";
 inline constexpr char live_bytes[] = "live_bytes";
 inline constexpr char peak_bytes[] = "peak_bytes";
+// The process's own resident memory.
+inline constexpr char host_bytes[] = "host_bytes";
 inline constexpr char loss_scale[] = "loss_scale";
+// The norm to which gradients are clipped.
+inline constexpr char max_grad_norm[] = "max_grad_norm";
+// A 32-bit hash of the random generators as the step begins.
+inline constexpr char random_state[] = "random_state";
 // 1 if a loss scaler left out the step's update.
 inline constexpr char skipped[] = "skipped";
 // Within a PyTorch operator: 1 if an input that has no record held NaN, or negative infinity.
@@ -71,6 +84,21 @@ inline constexpr char counted_tokens[] = "counted_tokens";
 // Of a PyTorch operator: the line that called it, and 1 if a scalar argument was NaN.
 inline constexpr char source[] = "source";
 inline constexpr char given_nan[] = "given_nan";
+// Of the operation that updates a weight. Other settings keep the optimizer's own names.
+inline constexpr char lr[] = "lr";
+inline constexpr char beta1[] = "beta1";
+inline constexpr char beta2[] = "beta2";
+inline constexpr char epsilon[] = "epsilon";
+inline constexpr char weight_decay[] = "weight_decay";
+// How many updates the state has seen, with this one.
+inline constexpr char update_number[] = "update_number";
+// The optimizer multiplies the recorded gradient by this.
+inline constexpr char grad_factor[] = "grad_factor";
+// The optimizer's class, or `no_optimizer` for a weight that none holds.
+inline constexpr char optimizer[] = "optimizer";
+inline constexpr char no_optimizer[] = "none";
+// The weight's other names, as SITE.NAME with commas.
+inline constexpr char tied[] = "tied";
 }  // namespace scope_keys
 
 // Keys of `Header.config`.

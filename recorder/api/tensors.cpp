@@ -384,6 +384,7 @@ RecordedTensor record_tensor(Recording& recording, const RankscopeWhere& where,
       out.enumerator(f::reduction, tensor.reduction);
       out.nested(f::placement, [&] { put_placement(out, tensor, placed.axes); });
       if (tensor.scale != 0) out.real(f::scale, tensor.scale);
+      if ((flags & RANKSCOPE_TENSOR_LOSS_SCALED) != 0) out.real(f::loss_scale, 1);
       out.number(f::infinity_allowed, (flags & RANKSCOPE_TENSOR_INFINITY_ALLOWED) != 0);
       put_device(out, f::device, tensor.device_kind, tensor.device_index, tensor.stream);
       if (print) out.nested(f::fingerprint, [&] { put_fingerprint(out, *print, projections); });

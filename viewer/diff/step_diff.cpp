@@ -9,6 +9,7 @@
 #include "viewer/diff/describe/divergence.h"
 #include "viewer/diff/describe/missing_records.h"
 #include "viewer/model/events.h"
+#include "viewer/model/updates.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -27,10 +28,15 @@ bool reads_any(const WholeTensor& tensor, const std::set<TensorKey>& keys) {
                              [&](const TensorKey& key) { return keys.contains(key); });
 }
 
+bool is_passed_over(const WholeTensor& tensor) {
+  return is_auxiliary(tensor) || is_received_gradient(tensor);
+}
+
 class StepDiff {
  public:
   StepDiff(const StepPair& pair, const Overrides& overrides, Judge& judge, Uncompared& uncompared)
       : pair_(pair), overrides_(overrides), judge_(judge), uncompared_(uncompared) {
+    std::erase_if(order_, [](const WholeTensor* tensor) { return is_passed_over(*tensor); });
     std::ranges::stable_partition(
         order_, [&](const WholeTensor* tensor) { return !step_judge_.is_after_update(*tensor); });
   }
@@ -48,7 +54,8 @@ class StepDiff {
     for (const WholeTensor* tensor : order_) in_b.insert(layout_free(tensor->key));
     for (const WholeTensor* tensor : pair_.a.assembly.in_execution_order()) {
       const bool dropped = step_judge_.skipped() && tensor->key.phase == Phase::optimizer;
-      if (!in_b.contains(layout_free(tensor->key)) && !dropped) note_absent(*tensor);
+      if (!in_b.contains(layout_free(tensor->key)) && !dropped && !is_passed_over(*tensor))
+        note_absent(*tensor);
     }
     if (unplaced_ > 0 && (!compared_gradients_ || unplaced_ >= compared_activations_))
       uncompared_.unplaced_are_covered = false;

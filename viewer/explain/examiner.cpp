@@ -109,6 +109,7 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   if (view.step.number >= 0 && first_part) {
     add_rank(steps_, view.step.number);
     add_metrics(view.step, "", series_);
+    for (const auto& observer : observers_) observer(view);
   }
 
   const bool repeats = healthy_pattern_ == view.pattern();

@@ -28,6 +28,11 @@ class Examiner {
   std::vector<Finding> examine_steps(const std::vector<int64_t>& steps,
                                      const std::function<bool()>& go_on = {});
 
+  // It is shown each step that is examined, so that another analysis need not load it again.
+  void observe(std::function<void(const StepView&)> observer) {
+    observers_.push_back(std::move(observer));
+  }
+
   // After `examine_steps` found no error: why the run still cannot be called healthy.
   [[nodiscard]] const std::vector<Finding>& gaps() const { return gaps_; }
 
@@ -43,6 +48,7 @@ class Examiner {
   const Run& run_;
   Scope scope_;
   std::vector<Detector> detectors_;
+  std::vector<std::function<void(const StepView&)>> observers_;
   LossScaler loss_scaler_;
   Transfers transfers_;
   DroppedPasses dropped_passes_;

@@ -14,8 +14,10 @@
 namespace rankscope::analysis {
 namespace {
 
+// A buffer may be unwritten memory until its first use, so only a change in it is judged.
 bool is_non_finite(const Record& record) {
-  return record.has_tensor() && count_non_finite(record.tensor()) > 0 && !is_capture(record);
+  return record.has_tensor() && count_non_finite(record.tensor()) > 0 && !is_capture(record) &&
+         record.tensor().role() != trace::TENSOR_ROLE_BUFFER;
 }
 
 bool has_bad_padding(const Record& record) {

@@ -65,7 +65,7 @@ std::vector<Reduced> reduced_by(const Exchange& exchange) {
 // The hash is keyed by global coordinates, as the sketch is.
 bool have_same_bits(const trace::Tensor& a, const trace::Tensor& b) {
   return a.fingerprint().hash() != 0 && a.fingerprint().hash() == b.fingerprint().hash() &&
-         a.scale() == b.scale();
+         scale_of(a) == scale_of(b);
 }
 
 std::optional<BadReduction> check_reduction(const StepView& view, const Exchange& exchange,

@@ -26,10 +26,10 @@ std::string_view name_of(Confidence confidence) {
 
 std::string_view name_of(Kind kind) {
   constexpr std::string_view names[] = {
-      "non-finite",       "index-out-of-range",  "contract",   "launch-config", "no-backend",
-      "backend-fallback", "collective-mismatch", "hang",       "crash",         "exception",
-      "out-of-memory",    "replica-mismatch",    "divergence", "config",        "straggler",
-      "damaged-trace"};
+      "non-finite",       "index-out-of-range",  "contract",     "launch-config", "no-backend",
+      "backend-fallback", "collective-mismatch", "hang",         "crash",         "exception",
+      "out-of-memory",    "replica-mismatch",    "spike",        "update",        "divergence",
+      "config",           "straggler",           "damaged-trace"};
   static_assert(std::size(names) == static_cast<size_t>(Kind::damaged_trace) + 1);
   return names[static_cast<size_t>(kind)];
 }

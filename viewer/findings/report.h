@@ -28,6 +28,8 @@ enum class Kind {
   exception,
   out_of_memory,
   replica_mismatch,
+  spike,
+  update,
   divergence,
   config,
   straggler,

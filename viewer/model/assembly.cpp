@@ -61,7 +61,8 @@ Shard shard_of(const Event& piece, FootprintCache& footprints) {
 // These come from outside the model, so that having no inputs is their nature.
 bool is_source(const trace::Tensor& tensor) {
   return tensor.role() == trace::TENSOR_ROLE_DATA || tensor.role() == trace::TENSOR_ROLE_LOCAL ||
-         tensor.role() == trace::TENSOR_ROLE_PARAMETER;
+         tensor.role() == trace::TENSOR_ROLE_PARAMETER ||
+         tensor.role() == trace::TENSOR_ROLE_BUFFER;
 }
 
 // Collects the pieces of a step. Each record's key is looked up once, and from then on a number
@@ -76,7 +77,7 @@ class Collector {
     for (const Record& record : rank_step.tensors()) {
       if (is_capture(record)) continue;
       add_piece({&rank_step, &record}, last);
-      last = &record;
+      if (record.tensor().role() != trace::TENSOR_ROLE_BUFFER) last = &record;
     }
   }
 

@@ -96,6 +96,9 @@ double squared_distance(const Sketch& a, const Sketch& b) {
   return sum_squared_gaps(a.lanes.data(), b.lanes.data(), a.lanes.size());
 }
 
-double scale_of(const trace::Tensor& tensor) { return tensor.scale() == 0 ? 1 : tensor.scale(); }
+double scale_of(const trace::Tensor& tensor) {
+  return (tensor.scale() == 0 ? 1 : tensor.scale()) *
+         (tensor.loss_scale() == 0 ? 1 : tensor.loss_scale());
+}
 
 }  // namespace rankscope::analysis

@@ -84,7 +84,10 @@ RankStep::RankStep(const trace::Process& process, int64_t step, std::vector<Reco
       tensor.set_inherits_mask(true);
     }
   }
+  const double loss_scale = metric(trace::metric_names::loss_scale).value_or(1);
   for (const uint32_t at : tensors_) {
+    if (records_[at].tensor().loss_scale() != 0)
+      records_[at].mutable_tensor()->set_loss_scale(loss_scale > 0 ? loss_scale : 1);
     if (records_[at].tensor().inherits_mask())
       records_[at].mutable_tensor()->set_infinity_allowed(passes_mask_on(records_[at]));
   }

@@ -155,7 +155,8 @@ enum {
   RANKSCOPE_ROLE_OPTIMIZER_STATE = 5,
   RANKSCOPE_ROLE_DATA = 6,
   RANKSCOPE_ROLE_CHOICE = 7,
-  RANKSCOPE_ROLE_LOCAL = 8
+  RANKSCOPE_ROLE_LOCAL = 8,
+  RANKSCOPE_ROLE_BUFFER = 9
 };
 
 enum {
@@ -191,7 +192,9 @@ enum {
   /* A collective is still writing it. It is pending until rankscope_tensor_written. */
   RANKSCOPE_TENSOR_UNWRITTEN = 128,
   /* Saves the values at the `fingerprint` level too. */
-  RANKSCOPE_TENSOR_KEEP_VALUES = 256
+  RANKSCOPE_TENSOR_KEEP_VALUES = 256,
+  /* The values are also multiplied by the step's metric `loss_scale`, which may come later. */
+  RANKSCOPE_TENSOR_LOSS_SCALED = 512
 };
 
 /* What rankscope_tensor saw, so that the caller can capture the operation's inputs. */

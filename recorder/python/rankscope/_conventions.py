@@ -12,6 +12,11 @@ class TensorNames:
     LOSS_MASK = "loss_mask"
     ATTENTION_MASK = "attention_mask"
     TOKEN_LOSSES = "token_losses"
+    SAMPLE_LOSSES = "sample_losses"
+    FIRST_MOMENT = "exp_avg"
+    SECOND_MOMENT = "exp_avg_sq"
+    MOMENTUM_BUFFER = "momentum_buffer"
+    MASTER = "master"
     CU_SEQLENS = "cu_seqlens"
     CU_SEQLENS_PADDED = "cu_seqlens_padded"
     CHOICES = "choices"
@@ -27,6 +32,11 @@ class MetricNames:
     COUNTED_TOKENS = "counted_tokens"
     LIVE_BYTES = "live_bytes"
     PEAK_BYTES = "peak_bytes"
+    HOST_BYTES = "host_bytes"
+    LR = "lr"
+    LOSS_SCALE = "loss_scale"
+    MAX_GRAD_NORM = "max_grad_norm"
+    RANDOM_STATE = "random_state"
     SKIPPED = "skipped"
     GIVEN_NAN = "given_nan"
     GIVEN_MASK = "given_mask"
@@ -34,6 +44,12 @@ class MetricNames:
 
 class ScopeKeys:
     SOURCE = "source"
+    BETA1 = "beta1"
+    BETA2 = "beta2"
+    EPSILON = "epsilon"
+    UPDATE_NUMBER = "update_number"
+    OPTIMIZER, NO_OPTIMIZER = "optimizer", "none"
+    TIED = "tied"
 
 
 class ConfigKeys:

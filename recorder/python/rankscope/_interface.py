@@ -163,6 +163,9 @@ class Layout(Protocol):
         """The more precise copy that an optimizer updates, and the same elements of the weight."""
         return None
 
+    def beside(self, parameter: Tensor, tensor: Tensor) -> Placed:
+        """Places what an optimizer holds for a parameter: a master, a gradient or a moment."""
+
     def gradient(self, parameter: Tensor, gradient: Tensor | None) -> list[Placed]:
         """Places one backward pass's term, or, given None, finds the reduced gradient."""
 
@@ -171,6 +174,9 @@ class Layout(Protocol):
 
     def tokens_of(self, shape: Sequence[int]) -> tuple[Batch, TokenShape] | None:
         """The microbatch in progress, and where a router's scores of this shape have its tokens."""
+
+    def batch(self) -> Batch | None:
+        """The microbatch in progress, if its samples are known."""
 
     def vocabulary(self, module: nn.Module) -> int | None:
         """The real, whole vocabulary of an embedding; None for other modules."""

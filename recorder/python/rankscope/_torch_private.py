@@ -114,6 +114,7 @@ storage_id = _getter(torch.UntypedStorage, "_cdata")
 if torch.backends.cuda.is_built():
     raw_stream = _find("_C._cuda_getCurrentRawStream")
 children_of, own_parameters = _members("_modules"), _members("_parameters")
+own_buffers = _members("_buffers")
 
 # Names to patch, or to look for on the stack.
 RUN_BACKWARD = "_engine_run_backward"

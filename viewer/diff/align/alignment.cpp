@@ -153,7 +153,7 @@ void scale_early_gradients(StepView& view, double factor) {
     if (tensor.role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT ||
         (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
          tensor.reduction() == trace::REDUCTION_BEFORE)) {
-      tensor.set_scale(scale_of(tensor) * factor);
+      tensor.set_scale((tensor.scale() == 0 ? 1 : tensor.scale()) * factor);
     }
   });
 }

@@ -294,6 +294,11 @@ class TorchLayout(Layout):
     def parameter(self, parameter: Tensor) -> list[Placed]:
         return [self._place_weight(parameter, parameter)]
 
+    def beside(self, parameter: Tensor, tensor: Tensor) -> Placed:
+        if tensor.shape != parameter.shape or is_dtensor(tensor) != is_dtensor(parameter):
+            return unknown_piece(local_of(tensor))
+        return self._place_weight(parameter, tensor)
+
     def gradient(self, parameter: Tensor, gradient: Tensor | None) -> list[Placed]:
         if gradient is None:
             grad = parameter.grad
@@ -339,6 +344,9 @@ class TorchLayout(Layout):
 
     def tokens_of(self, shape: Sequence[int]) -> tuple[Batch, TokenShape] | None:
         return self._placer.tokens_of(shape, sequence_first=False)
+
+    def batch(self) -> Batch | None:
+        return self._placer.batch
 
     def vocabulary(self, module: nn.Module) -> int | None:
         split = self._placer.splits.get(id(module))

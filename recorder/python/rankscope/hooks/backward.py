@@ -213,14 +213,16 @@ class Backward:
     def _record(self, frame: Frame, name: str, piece: Placed, same_as_last: bool) -> int:
         context, at = self._context, self._place(frame)
         context.number_repeat(at, name)
-        name, role, scale = piece.name or name, Role.ACTIVATION_GRADIENT, context.loss_scale
+        name, role = piece.name or name, Role.ACTIVATION_GRADIENT
         side = Reduction.NONE
         if self.frame is not None and (term := context.partials.take(piece)) is not None:
-            made = context.record(at, name, term, role, reduction=Reduction.BEFORE, scale=scale)
+            made = context.record(
+                at, name, term, role, reduction=Reduction.BEFORE, loss_scaled=True
+            )
             self._enter(self.frame, [made])
             at.scope, same_as_last, side = self._place(frame).scope, False, Reduction.AFTER
         flags = TENSOR_SAME_AS_LAST * same_as_last
-        return context.record(at, name, piece, role, reduction=side, flags=flags, scale=scale)
+        return context.record(at, name, piece, role, reduction=side, flags=flags, loss_scaled=True)
 
     def _piece_of(self, boundary: Boundary, gradient: Any) -> Placed | None:
         frame, asked, _, placement = boundary
@@ -290,9 +292,11 @@ class Backward:
         at.scope = context.writer.begin_operation(
             at, b"weight gradient", weight.operation_class, list(dict.fromkeys(inputs))
         )
-        role, scale = Role.PARAMETER_GRADIENT, context.loss_scale
+        role = Role.PARAMETER_GRADIENT
         for piece in context.layouts.of_parameter(parameter).gradient(parameter, gradient):
-            made = context.record(at, name, piece, role, reduction=Reduction.BEFORE, scale=scale)
+            made = context.record(
+                at, name, piece, role, reduction=Reduction.BEFORE, loss_scaled=True
+            )
             weight.terms.append(made)
         context.writer.end(at, at.scope)
         if type(gradient) is torch.Tensor and parameter.grad is None:

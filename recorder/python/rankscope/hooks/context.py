@@ -1,10 +1,11 @@
 """What all hooks share: the current place, the recording of one tensor, and the guard."""
 
+import contextlib
 import functools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -47,8 +48,7 @@ class Context:
         self.step = 0
         self.step_scope = 0
         self.microbatch = 0
-        self.loss_scale = 1.0
-        self.device_loss_scale: Any = None  # In its place, if only the device knows it.
+        self.loss_scale: Any = None  # The step's, as a tensor, if it has one.
         self.grad_enabled = True  # As the job had it when it reached the hook.
         self.stack: list[Frame] = []
         # The operation in progress outside any module: loss, backward pass or optimizer.
@@ -69,6 +69,7 @@ class Context:
         self._groups: dict[str, tuple[int, ...]] = {}
         self.partials = Partials(self.rank, self._groups.get)
         self._omissions: set[str] = set()
+        self._batched: list[torch.Tensor] | None = None
         self._unwritten: list[tuple[torch.Tensor, Callable[[], None]]] = []
 
     def run(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
@@ -163,7 +164,7 @@ class Context:
     def forget_step(self) -> None:
         self._repeats.clear()
         self.partials.clear()
-        self.loss_scale, self.device_loss_scale = 1.0, None
+        self.loss_scale = None
 
     def record(
         self,
@@ -174,7 +175,7 @@ class Context:
         *,
         reduction: Reduction = Reduction.NONE,
         flags: int = 0,
-        scale: float = 1.0,
+        loss_scaled: bool = False,
     ) -> int:
         """The piece's own role wins. Returns 0 if nothing was recorded."""
         tensor, placement = piece.tensor, piece.placement
@@ -192,19 +193,33 @@ class Context:
         described.data = tensor.data_ptr()
         described.role = role if piece.role is None else piece.role
         described.reduction = reduction
-        described.scale = placement.scale * scale
+        described.scale = placement.scale
         described.device_kind, described.device_index, described.stream = devices.stream_of(tensor)
         described.flags = (
             flags
             | abi.TENSOR_PLACEMENT_UNKNOWN * placement.unknown
             | abi.TENSOR_ROW_PROJECTIONS * placement.row_projections
             | abi.TENSOR_INFINITY_ALLOWED * placement.infinity_allowed
+            | abi.TENSOR_LOSS_SCALED * (loss_scaled and self.loss_scale is not None)
         )
+        if self._batched is not None and not devices.on_host(tensor):
+            self._batched.append(tensor)
         if self.in_flight.is_unwritten(tensor):
             return self._record_unwritten(Where.from_buffer_copy(at), described, piece)
         made = self.writer.tensor(at, described)
         self._last = (made, threading.get_ident())
         return made
+
+    @contextlib.contextmanager
+    def in_one_batch(self) -> Iterator[None]:
+        """A GPU reads the tensors only at the end, and a piece may be a copy that nobody holds."""
+        self.writer.begin_batch()
+        self._batched = []
+        try:
+            yield
+        finally:
+            self.writer.end_batch()
+            self._batched = None
 
     def is_last(self, made: int) -> bool:
         """The library remembers each thread's last fingerprint."""

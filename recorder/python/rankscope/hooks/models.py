@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._abi import encode
-from .._torch_private import children_of, own_parameters
+from .._torch_private import children_of, own_buffers, own_parameters
 from ..layout import OperationClass
 from . import devices
 from .classes import Classifier, is_biased_linear, is_scripted
@@ -33,13 +33,20 @@ class Weight:
         self.recorded_in = -2
         self.recorded: Callable[[], Any] = lambda: None  # The parameter that was recorded last.
         self.version = 0  # Which that had then.
+        self.other_names: set[str] = set()  # Those that are tied to it.
+        self.is_left_out: bool | None = None  # No optimizer holds it.
         self.begin_step()
 
     def begin_step(self) -> None:
         self.terms: list[int] = []
         self.only_term: tuple[int, int] | None = None  # Its address and version.
         self.gradient: int | None = None
+        self.received = 0
         self.updated = False
+
+    def add_use(self, module: Any, attribute: str, site: str) -> None:
+        if (module, attribute) != (self.module(), self._attribute):
+            self.other_names.add(f"{site or 'model'}.{attribute}")
 
     def current(self) -> Any:
         module = self.module()
@@ -120,6 +127,7 @@ class Models:
         self._on_model = on_model
         self.known: dict[int, ModuleInfo] = {}
         self.weights: list[Weight] = []
+        self.with_buffers: list[tuple[weakref.ref[Any], bytes]] = []  # Modules, and their sites.
         self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
         self._prefixes: list[str] = []
         self._later_stages = 0
@@ -153,6 +161,8 @@ class Models:
                 self.known[id(member)] = ModuleInfo(member, whole, stage, classifier)
                 finalizer: Any = weakref.finalize(member, self.known.pop, id(member), None)
                 finalizer.atexit = False
+                if own_buffers(member):
+                    self.with_buffers.append((weakref.ref(member), self.known[id(member)].label))
         self._find_key_projections(sites)
         names = {id(parameter): (site, name) for parameter, site, name in named}
         added = []
@@ -166,6 +176,7 @@ class Models:
                     owned[id(parameter)] = added[-1]
                 if id(parameter) in owned:
                     known.weights[attribute] = owned[id(parameter)]
+                    known.weights[attribute].add_use(member, attribute, known.site)
         self._see_through_wrappers(sites)
         self.weights += added
         return added

@@ -93,6 +93,12 @@ class Passes:
                 at, script.name, script.operation_class, script.reads()
             )
 
+    def expect_backward(self) -> None:
+        if self.latest is None or self._steps.updated:
+            # The forward pass was compiled, or was taken for an evaluation.
+            self._trains_in_training_mode = False
+            self._steps.before_training()
+
     def begin_backward(self, losses: Any) -> bool:
         """False for a pass inside a module or inside another pass."""
         context = self._context
@@ -101,10 +107,7 @@ class Passes:
             self._backward.follow(given)
             return False
         self._backward.end()
-        if self.latest is None or self._steps.updated:
-            # The forward pass was compiled, or was taken for an evaluation.
-            self._trains_in_training_mode = False
-            self._steps.before_training()
+        self.expect_backward()
         scalars = [loss for loss in given if loss.numel() == 1 and is_readable(plain(loss))]
         for loss in scalars:
             self._record_loss(loss)
@@ -121,9 +124,8 @@ class Passes:
         at.phase, at.site, at.microbatch = Phase.FORWARD, b"loss", context.microbatch
         if "id" not in context.memory.notes_on(loss, context.microbatch):
             context.number_repeat(at, name := TensorNames.OUTPUT)
-            context.record(at, name, unplaced(loss), Role.LOCAL, scale=context.loss_scale)
-        on_device = context.device_loss_scale
-        scale = context.loss_scale if on_device is None else on_device
+            context.record(at, name, unplaced(loss), Role.LOCAL, loss_scaled=True)
+        scale = 1.0 if context.loss_scale is None else context.loss_scale
 
         def add_loss() -> None:
             self._loss = self._loss + plain(loss).double().reshape(()) / scale

@@ -25,8 +25,10 @@ from .instruments.panel import Instruments
 from .models import Models
 from .monitor import Monitor
 from .operators import Operators
+from .sample_losses import SampleLosses
 from .steps import Steps
 from .values import message_of, stack_of
+from .vitals import Vitals
 from .weights import Weights
 
 # How gloo, NCCL and the store report that another rank has gone.
@@ -56,8 +58,9 @@ class Session(Context):
         self.collectives = Collectives(self, self._before_transfer)
         self.weights = Weights(self, self.models)
         self.backward = Backward(self, self.in_flight.poll)
-        self.steps = Steps(self, self.weights, self.backward)
+        self.steps = Steps(self, self.weights, self.backward, Vitals(self, self.models))
         self.forward = Forward(self, self.models, self.steps, self.backward)
+        self.sample_losses = SampleLosses(self)
         self.dropout = Dropout(self)
         self.attention = Attention(self, self.dropout.note)
         wanted = settings.operator_steps or settings.operator_sites

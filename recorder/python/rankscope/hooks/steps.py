@@ -14,14 +14,12 @@ from ..layout import OperationClass, Phase, Section
 from .backward import Backward
 from .context import Context
 from .models import has_optimizer
+from .optimizers import parameters_of
+from .vitals import Vitals
 from .weights import Weights
 
 # A job that never trains has no steps of its own, and the reader holds one step at a time.
 _PASSES_IN_AN_INFERENCE_STEP = 64
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Steps:
@@ -30,10 +28,11 @@ class Steps:
     So several optimizers share a step, and so do the logging and evaluation that follow them.
     """
 
-    def __init__(self, context: Context, weights: Weights, backward: Backward):
+    def __init__(self, context: Context, weights: Weights, backward: Backward, vitals: Vitals):
         self._context = context
         self._weights = weights
         self._backward = backward
+        self._vitals = vitals
         self._open = False
         self._explicit = False
         self._first: int | None = None  # The lowest number that a step has had.
@@ -100,6 +99,7 @@ class Steps:
         context.step = number
         context.step_scope = context.writer.begin(context.at(Phase.NONE), b"step", ScopeKind.STEP)
         self._open = True
+        self._vitals.begin_step()
         self.adopt_weights()
 
     def adopt_weights(self) -> None:
@@ -107,6 +107,7 @@ class Steps:
             for action in self.on_weights:
                 action()
             self._weights.record_initial(numbered=self._explicit)
+            self._vitals.record_new_buffers()
             if not self._has_optimizer and self.trains:
                 self._weights.watch_for_updates()
 
@@ -117,19 +118,15 @@ class Steps:
         if not self._open:
             return
         if self.updated or (self._backward.passes and not self._has_optimizer):
-            self._weights.record_updated()
-            self._weights.record_changed()
+            self._weights.record_rest()
         context.end_top_level()
         self._backward.end_step()
         self._weights.end_step()
         self._context.layouts.end_step()
         for action in self.on_end:
             action()
-        at = context.at(Phase.NONE)
-        if torch.cuda.is_initialized():
-            context.writer.metric(at, MetricNames.LIVE_BYTES, torch.cuda.memory_allocated())
-            context.writer.metric(at, MetricNames.PEAK_BYTES, torch.cuda.max_memory_allocated())
-        context.writer.end(at, context.step_scope)
+        self._vitals.end_step()
+        context.writer.end(context.at(Phase.NONE), context.step_scope)
         context.forget_step()
         context.step_scope = 0
         self._open = self.updated = False
@@ -159,7 +156,8 @@ class Steps:
         context.end_top_level()
         # A fused optimizer is given the gradients while they are still scaled.
         scaled = getattr(optimizer, "grad_scale", None) is not None
-        self._weights.record_reduced(parameters_of(optimizer), context.loss_scale if scaled else 1)
+        self._weights.record_reduced(parameters_of(optimizer), scaled)
+        self._weights.record_received(optimizer, scaled)
         overflow = getattr(optimizer, "found_inf", None)
         if isinstance(overflow, torch.Tensor):
             context.readbacks.read(overflow.any(), functools.partial(self._note_skip, context.step))

@@ -1,8 +1,7 @@
 """Parameters before the first step and after each, and their gradients after reduction."""
 
-import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ..placements.dtensor import is_dtensor
 from .context import Context
 from .devices import on_host
 from .models import Models, Weight
+from .optimizers import Optimizers
 from .references import reference_to
 from .values import is_readable, plain, unplaced
 
@@ -42,23 +42,7 @@ class Weights:
         self._probes: list[tuple[Any, int, bytes]] = []
         self._held: list[Any] = []
         self._norms: list[int] = []
-        self._batched: list[torch.Tensor] = []
-
-    @contextlib.contextmanager
-    def _in_one_batch(self) -> Iterator[None]:
-        """A GPU reads the tensors only at the end, and a piece may be a copy that nobody holds."""
-        writer = self._context.writer
-        writer.begin_batch()
-        try:
-            yield
-        finally:
-            writer.end_batch()
-            self._batched.clear()
-
-    def _record(self, at: Where, name: str, piece: Placed, role: Role, **how: Any) -> int:
-        if not on_host(piece.tensor):
-            self._batched.append(piece.tensor)
-        return self._context.record(at, name, piece, role, **how)
+        self._optimizers = Optimizers(context)
 
     def _existing(self, among: Iterable[Any] | None = None) -> list[tuple[Weight, Any]]:
         """Those among the given parameters; all, if an optimizer holds copies of its own."""
@@ -73,7 +57,7 @@ class Weights:
         context = self._context
         pieces = context.layouts.of_parameter(parameter).parameter(parameter)
         ids = [
-            self._record(at, weight.name, piece, Role.PARAMETER, flags=flags) for piece in pieces
+            context.record(at, weight.name, piece, Role.PARAMETER, flags=flags) for piece in pieces
         ]
         weight.id, weight.recorded_in = max(ids, default=0), context.step
         weight.recorded, weight.version = reference_to(parameter), _version(parameter)
@@ -87,7 +71,7 @@ class Weights:
         context, settings = self._context, self._context.settings
         gives = bool(settings.keep_weights) or settings.level == "full"
         flags = TENSOR_KEEP_VALUES * gives
-        with self._in_one_batch():
+        with context.in_one_batch():
             for weight, parameter in self._existing():
                 frozen = weight.id != 0 and not parameter.requires_grad
                 at = context.at(Phase.NONE, weight.site)
@@ -109,9 +93,9 @@ class Weights:
         self._record_weight(at, weight, parameter, flags)
         writer.end(at, at.scope)
 
-    def record_reduced(self, among: Iterable[Any] | None = None, scale: float = 1.0) -> None:
+    def record_reduced(self, among: Iterable[Any] | None = None, scaled: bool = False) -> None:
         context = self._context
-        with self._in_one_batch():
+        with context.in_one_batch():
             for weight, parameter in self._existing(among):
                 at = context.at(Phase.BACKWARD, weight.site)
                 if weight.gradient is not None or not parameter.requires_grad:
@@ -126,7 +110,9 @@ class Weights:
                     )
                     name, role = f"{weight.name}.grad", Role.PARAMETER_GRADIENT
                     ids = [
-                        self._record(at, name, piece, role, reduction=Reduction.AFTER, scale=scale)
+                        context.record(
+                            at, name, piece, role, reduction=Reduction.AFTER, loss_scaled=scaled
+                        )
                         for piece in pieces
                     ]
                     weight.gradient = ids[0]
@@ -142,9 +128,33 @@ class Weights:
             and weight.only_term == (gradient.data_ptr(), version_of(gradient))
         )
 
+    def record_received(self, optimizer: torch.optim.Optimizer, scaled: bool) -> None:
+        """The gradients after whatever unscaled and clipped them."""
+        context = self._context
+        held = self._optimizers.hold(optimizer, self._existing())
+        with context.in_one_batch():
+            for weight, parameter, gradient in held:
+                at = context.at(Phase.OPTIMIZER, weight.site)
+                if weight.received or gradient is None or not is_readable(plain(gradient)):
+                    continue
+                if not context.writer.wants_tensors(at):
+                    continue
+                inputs = [*self._gradients_of(weight), *self._norms]
+                at.scope = context.writer.begin_operation(
+                    at, b"clipping", weight.operation_class, inputs
+                )
+                piece = context.layouts.of_parameter(parameter).beside(parameter, gradient)
+                name, role = f"{weight.name}.grad", Role.PARAMETER_GRADIENT
+                weight.received = context.record(at, name, piece, role, loss_scaled=scaled)
+                context.writer.end(at, at.scope)
+
+    @staticmethod
+    def _gradients_of(weight: Weight) -> list[int]:
+        return [weight.gradient] if weight.gradient else weight.terms[-64:]
+
     def record_updated(self, among: Iterable[Any] | None = None) -> None:
         context = self._context
-        with self._in_one_batch():
+        with context.in_one_batch():
             for weight, parameter in self._existing(among):
                 at = context.at(Phase.OPTIMIZER, weight.site)
                 if weight.updated or not parameter.requires_grad:
@@ -152,21 +162,27 @@ class Weights:
                 weight.updated = True
                 if not context.writer.wants_tensors(at):
                     continue
-                inputs = [
-                    weight.id,
-                    *([weight.gradient] if weight.gradient else weight.terms[-64:]),
-                ]
-                inputs += self._norms
+                inputs = [weight.id, *self._gradients_of(weight), *self._norms]
+                inputs += [weight.received] * bool(weight.received)
+                settings = self._optimizers.attributes(weight)
                 at.scope = context.writer.begin_operation(
-                    at, b"update", weight.operation_class, inputs
+                    at, b"update", weight.operation_class, inputs, attributes=settings
                 )
                 self._record_weight(at, weight, parameter)
+                for kind, piece in self._optimizers.take_state(weight, parameter):
+                    context.record(at, f"{weight.name}.{kind}", piece, Role.OPTIMIZER_STATE)
                 context.writer.end(at, at.scope)
 
-    def record_changed(self) -> None:
+    def record_rest(self) -> None:
+        """As the step ends: the weights that no optimizer has updated, or that changed after."""
+        self._optimizers.find_left_out(self._existing())
+        self.record_updated()
+        self._record_changed()
+
+    def _record_changed(self) -> None:
         """Once more, as call 1, those that the job has changed since their update."""
         context = self._context
-        with self._in_one_batch():
+        with context.in_one_batch():
             for weight in self._models.weights:
                 last = weight.recorded()
                 if not weight.updated or last is None or _version(last) == weight.version:
@@ -231,5 +247,6 @@ class Weights:
 
     def end_step(self) -> None:
         self._probes, self._held, self._norms = [], [], []
+        self._optimizers.end_step()
         for weight in self._models.weights:
             weight.begin_step()

@@ -7,6 +7,7 @@
 
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/measures.h"
+#include "viewer/model/sketch.h"
 
 namespace rankscope::inspect {
 namespace {
@@ -19,9 +20,16 @@ using analysis::WholeTensor;
 constexpr size_t most_blocks = 16384;
 
 std::string_view role_text(trace::TensorRole role) {
-  static constexpr std::string_view names[] = {
-      "activation", "activation gradient", "parameter", "parameter gradient",
-      "update",     "optimizer state",     "data",      "choice"};
+  static constexpr std::string_view names[] = {"activation",
+                                               "activation gradient",
+                                               "parameter",
+                                               "parameter gradient",
+                                               "update",
+                                               "optimizer state",
+                                               "data",
+                                               "choice",
+                                               "layout-dependent",
+                                               "buffer"};
   return role >= 0 && role < std::ssize(names) ? names[role] : "layout-dependent";
 }
 
@@ -222,8 +230,8 @@ TensorDetail describe_tensor(const Source& source, const Query& query, const Eff
   const bool captured = analysis::is_capture(*tensor.shards.front().first().record);
   detail.kind = fmt::format("{}, {}, {}", captured ? "captured input" : role_text(sample.role()),
                             analysis::name_of(sample.dtype()), shape);
-  if (sample.scale() != 0 && sample.scale() != 1) {
-    detail.kind += ", divided by its scale of " + number_text(sample.scale());
+  if (const double scale = analysis::scale_of(sample); scale != 1) {
+    detail.kind += ", divided by its scale of " + number_text(scale);
   }
   detail.rows = row_profile(tensor, query, true);
   detail.columns = column_profile(tensor, query);

@@ -211,6 +211,9 @@ class MegatronLayout(Layout):
     def master(self, parameter: Tensor) -> tuple[Tensor, Tensor] | None:
         return self._weights.master(parameter)
 
+    def beside(self, parameter: Tensor, tensor: Tensor) -> Placed:
+        return self._weights.beside(parameter, tensor)
+
     def gradient(self, parameter: Tensor, gradient: Tensor | None) -> list[Placed]:
         return self._weights.gradient(parameter, gradient)
 
@@ -219,6 +222,9 @@ class MegatronLayout(Layout):
 
     def tokens_of(self, shape: Sequence[int]) -> tuple[Batch, TokenShape] | None:
         return self._placer.tokens_of(shape, sequence_first=True)
+
+    def batch(self) -> Batch | None:
+        return self._placer.batch
 
     def vocabulary(self, module: nn.Module) -> int | None:
         if class_names(module).isdisjoint(("VocabParallelEmbedding", "Embedding")):

@@ -113,6 +113,11 @@ class MegatronWeights:
         owned = self._owned.get(id(parameter))
         return main, parameter if owned is None else parameter.view(-1)[owned[0] : owned[1]]
 
+    def beside(self, parameter: Tensor, tensor: Tensor) -> Placed:
+        if id(parameter) in self._owned or tensor.shape != parameter.shape:
+            return unknown_piece(local_of(tensor))
+        return self._place(parameter, tensor, None)[0]
+
     def gradient(self, parameter: Tensor, gradient: Tensor | None) -> list[Placed]:
         if gradient is not None:
             term = self._weights[id(parameter)].term

@@ -11,7 +11,7 @@ from ...load import Tensor
 from ...placements.names import class_names
 from ..context import Context
 from ..models import Models, Weight, all_optimizers
-from ..steps import parameters_of
+from ..optimizers import parameters_of
 from ..values import is_readable, plain, storage_id
 from .reference import Reference, indices_of
 

@@ -23,6 +23,7 @@ _BELOW = private.dispatch_keys_after(torch.DispatchKey.BackendSelect)
 _OBSERVERS = {
     "scaled_dot_product_attention": "attention.on_sdpa",
     "cross_entropy_loss": "forward.checks.check_labels",
+    "nll_loss_nd": "sample_losses.on_nll_loss",
 }
 # A library takes its kernels back when it is freed.
 _libraries: list[torch.library.Library] = []

@@ -13,10 +13,12 @@ from torch.optim.optimizer import (
 
 from ... import _process
 from ... import _torch_private as private
-from .. import devices, lifetime
+from ..._conventions import MetricNames
+from ...layout import Phase
+from .. import lifetime
 from ..models import owner_of
+from ..optimizers import parameters_of
 from ..session import Session
-from ..steps import parameters_of
 from .patcher import Patcher
 
 
@@ -37,6 +39,10 @@ def _begin(session: Session, optimizer: Optimizer, has_closure: bool) -> bool:
     session.instruments.before_update(optimizer)
     if outermost and not has_closure:
         session.steps.before_update(optimizer)
+    elif not outermost:
+        session.weights.record_received(
+            optimizer, getattr(optimizer, "grad_scale", None) is not None
+        )
     return outermost
 
 
@@ -78,18 +84,21 @@ def _clip(
     norm = clip(parameters, *args, **kwargs)
     norm_type = args[1] if len(args) > 1 else kwargs.get("norm_type", 2)
     session.run(session.weights.record_norm, norm, parameters, float(norm_type))
+    session.run(_note_limit, session, args[0] if args else kwargs["max_norm"])
     return norm
+
+
+def _note_limit(session: Session, limit: Any) -> None:
+    session.writer.metric(session.at(Phase.NONE), MetricNames.MAX_GRAD_NORM, float(limit))
 
 
 def _note_scale(session: Session, scaler: torch.amp.GradScaler) -> None:
     if not scaler.is_enabled() or not session.supports(private.LOSS_SCALE):
         return
-    factor = private.scale_of(scaler)
-    if factor is not None and devices.on_host(factor):
-        session.loss_scale = float(factor)
-    elif factor is not None:
-        session.device_loss_scale = factor
-        session.omit(private.LOSS_SCALE, "it is on the device, so gradients are still scaled")
+    session.forward.passes.expect_backward()
+    first, session.loss_scale = session.loss_scale is None, private.scale_of(scaler)
+    if first and session.loss_scale is not None:
+        session.read_metric(MetricNames.LOSS_SCALE, session.loss_scale)
 
 
 def _scale(session: Session, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
