@@ -9,6 +9,7 @@ add_library(rankscope_runtime STATIC
   inject/corrupt.cpp
   inject/faults.cpp
   inject/injection.cpp
+  inject/kinds.cpp
   inject/wrong_data.cpp
   launch/launcher.cpp
   launch/private_network.cpp
@@ -36,6 +37,7 @@ add_library(rankscope_runtime STATIC
   train/checkpoints.cpp
   train/job.cpp
   train/optimizer.cpp
+  train/optimizer_faults.cpp
   train/pipeline.cpp
   train/outputs.cpp
   train/plan.cpp

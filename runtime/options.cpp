@@ -237,7 +237,7 @@ void declare_outputs(Flags& flags, Options& options, std::string& max_bytes) {
   flags.text("--weights-like", "TRACE", options.weights_like,
              "Start each step from the weights in that full-level trace");
   flags.repeated("--inject", "FAULT", options.injections,
-                 "Plant a fault: KIND@SITE[,rank=R][,step=S][,phase=P][,pass=N][,value=V]");
+                 "Plant a fault: KIND@SITE[,rank=R][,step=S|from=S][,phase=P][,pass=N][,value=V]");
 
   CheckpointOptions& checkpoint = options.checkpoint;
   flags.group("Output");

@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <csignal>
+#include <functional>
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -24,6 +27,14 @@ bool acts_on_outputs(const Injection& injection) {
   const bool in_the_mask = injection.fault == Fault::garbage && injection.site == "loss" &&
                            injection.phase == Phase::forward;
   return injection.fault <= Fault::unwritten && !in_the_mask;
+}
+
+// Growth is a scale that depends on the step.
+Injection at_step(Injection injection, int64_t step) {
+  if (injection.fault != Fault::grow) return injection;
+  injection.fault = Fault::scale;
+  injection.value = std::pow(injection.value, static_cast<double>(step - injection.first_step()));
+  return injection;
 }
 
 // Starts a sequence at each position 0, which only the shard with the first tokens has.
@@ -62,6 +73,28 @@ bool Faults::planted(Fault fault, const RankscopeWhere& where) const {
 
 bool Faults::planted(Fault fault, int64_t step, Phase phase, const char* site) const {
   return planted(fault, {.phase = static_cast<int32_t>(phase), .step = step, .site = site});
+}
+
+std::vector<double> Faults::values(Fault fault, int64_t step, Phase phase, const char* site) const {
+  std::vector<double> result;
+  for (const Injection& each : injections_) {
+    if (each.fault == fault && each.fires(rank_, step, phase, site)) result.push_back(each.value);
+  }
+  return result;
+}
+
+double Faults::factor(Fault fault, int64_t step, Phase phase, const char* site) const {
+  const std::vector<double> factors = values(fault, step, phase, site);
+  return std::accumulate(factors.begin(), factors.end(), 1.0, std::multiplies());
+}
+
+int64_t Faults::counted_step(Fault fault, int64_t step, Phase phase, const char* site) const {
+  int64_t origin = 0;
+  for (const Injection& each : injections_) {
+    if (each.fault == fault && each.fires(rank_, step, phase, site))
+      origin = std::max(origin, each.first_step());
+  }
+  return step - origin;
 }
 
 void Faults::on_operation(const RankscopeWhere& where, kernels::Device& device) {
@@ -112,7 +145,7 @@ void Faults::on_output(const RankscopeWhere& where, std::string_view name,
     if (swaps_tokens ? name != trace::tensor_names::tokens : kernels::is_integer(tensor.dtype()))
       continue;
     const auto before = kernels::download<std::byte>(tensor);
-    corrupt(injection, tensor, placement, fresh_);
+    corrupt(at_step(injection, where.step), tensor, placement, fresh_);
     if (kernels::download<std::byte>(tensor) != before) ineffective_[i] = false;
   }
 }

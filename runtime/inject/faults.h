@@ -28,6 +28,14 @@ class Faults {
   [[nodiscard]] bool planted(Fault fault, const RankscopeWhere& where) const;
   // For a fault that acts on a site's work from somewhere else.
   [[nodiscard]] bool planted(Fault fault, int64_t step, Phase phase, const char* site) const;
+  // The value=V of each such fault.
+  [[nodiscard]] std::vector<double> values(Fault fault, int64_t step, Phase phase,
+                                           const char* site) const;
+  // Their product; 1 if there is none.
+  [[nodiscard]] double factor(Fault fault, int64_t step, Phase phase, const char* site) const;
+  // For a fault that sets a counter back to 0: the step as that counter has it.
+  [[nodiscard]] int64_t counted_step(Fault fault, int64_t step, Phase phase,
+                                     const char* site) const;
 
   // May throw, sleep, or never return. Each fault fires once in a microbatch's pass.
   void on_operation(const RankscopeWhere& where, kernels::Device& device);
@@ -59,7 +67,11 @@ struct DataSources {
   // What this rank would read at DP rank 0. Needed by the fault same-data only.
   DataLoader* first_replica = nullptr;
   int64_t samples_after_first_replica = 0;
+  int64_t vocab_size = 0;
 };
+
+// The step whose samples are read in `step`.
+int64_t data_step(const Faults& faults, int64_t step);
 
 // The microbatch as a loader with the planted faults would deliver it; without any, as it is.
 Microbatch load_microbatch(const Faults& faults, const DataSources& sources, int64_t step,

@@ -22,6 +22,7 @@ enum class Fault : uint8_t {
   nan,
   inf,
   scale,
+  grow,
   bitflip,
   swap_rows,
   garbage,
@@ -44,12 +45,29 @@ enum class Fault : uint8_t {
   same_data,
   other_data,
   shift_labels,
+  bad_sample,
+  replay_data,
   // In what an operation is told to compute.
   merge_sequences,
   local_positions,
+  wrong_buffer,
+  collapse_router,
   local_mean,
   wipe_accumulation,
+  no_gradient,
+  // In the optimizer.
   omit_from_norm,
+  no_update,
+  inf_state,
+  round_update,
+  keep_gradients,
+  scale_lr,
+  reset_schedule,
+  no_clip,
+  lose_state,
+  // In the weights that a run starts from.
+  equal_shards,
+  untie,
 };
 
 struct Injection {
@@ -58,18 +76,23 @@ struct Injection {
   Phase phase = Phase::forward;
   std::optional<int64_t> rank;
   std::optional<int64_t> step;
+  int64_t from = 0;             // no step before it
   std::optional<int64_t> pass;  // 0 for the first forward pass, 1 for the recomputation
   double value = 0;
 
+  [[nodiscard]] int64_t first_step() const { return step.value_or(from); }
   [[nodiscard]] bool fires(int at_rank, int64_t at_step, Phase at_phase, std::string_view at_site,
                            int64_t at_pass = 0) const;
 };
 
 struct Site {
   static constexpr int every_stage = -1;
+  // What each rank of a TP group holds of them.
+  enum class Weights : uint8_t { none, whole, split };
+
   std::string name;
   int stage = every_stage;
-  bool has_parameters = false;
+  Weights weights = Weights::none;
   // Pipeline sends do not count. The first of these stands for the optimizer's phase too.
   bool forward_collective = false;
   bool backward_collective = false;
@@ -84,10 +107,15 @@ struct InjectionTargets {
   int64_t microbatches = 1;  // on each rank, in each step
   int element_bits = 32;
   bool recompute = false;
+  int64_t micro_batch_size = 1;
+  bool clipped = false;
+  bool scheduled = false;     // the learning rate changes
+  bool free_routing = false;  // routers have a choice to make
+  bool weights_like = false;
 };
 
-// Parses KIND@SITE[,rank=R][,step=S][,phase=P][,pass=N][,value=V]. Throws InputError, also for a
-// fault that could never fire.
+// Parses KIND@SITE[,rank=R][,step=S|from=S][,phase=P][,pass=N][,value=V]. Throws InputError, also
+// for a fault that could never fire.
 Injection parse_injection(std::string_view text, const InjectionTargets& targets);
 
 }  // namespace rankscope::runtime

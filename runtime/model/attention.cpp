@@ -29,8 +29,21 @@ kernels::RopeLayout rope_layout(const Boundaries& boundaries, const TokenSplit& 
 
 }  // namespace
 
-RopeTable::RopeTable(kernels::Device& device, const ModelConfig& config)
-    : device_(device), frequencies_(checkpoint::rope_inverse_frequencies(config)) {}
+RopeTable::RopeTable(kernels::Device& device, std::vector<float> frequencies)
+    : device_(device),
+      frequencies_(std::move(frequencies)),
+      buffer_(upload(device, DType::f32, frequencies_, std::ssize(frequencies_))) {}
+
+RopeTable& RopeTable::scaled(double factor) {
+  if (factor == 1) return *this;
+  std::unique_ptr<RopeTable>& other = scaled_[factor];
+  if (!other) {
+    std::vector<float> frequencies = frequencies_;
+    for (float& each : frequencies) each = static_cast<float>(each * factor);
+    other = std::make_unique<RopeTable>(device_, std::move(frequencies));
+  }
+  return *other;
+}
 
 Tensor RopeTable::first_rows(int64_t positions) {
   if (table_.rows() < positions) table_ = kernels::rope_table(device_, frequencies_, positions);
@@ -53,6 +66,21 @@ Attention::Attention(Context& context, const std::string& site, const ModelConfi
     query_norm_.emplace(context, parameters.at(site + ".q_norm"), config.norm_epsilon);
     key_norm_.emplace(context, parameters.at(site + ".k_norm"), config.norm_epsilon);
   }
+}
+
+RopeTable& Attention::rope() const {
+  return rope_.scaled(context_.faults().factor(Fault::wrong_buffer, context_.where().step,
+                                               Phase::forward, rope_site_.c_str()));
+}
+
+void Attention::publish_buffer() const {
+  const Tensor& frequencies = rope().frequencies();
+  context_.record_buffer(
+      {frequencies,
+       {nullptr, whole_axis(RANKSCOPE_AXIS_COLUMN, frequencies.columns()), Group::tp_dp_cp},
+       rope_site_.c_str(),
+       "inv_freq",
+       RANKSCOPE_ROLE_BUFFER});
 }
 
 kernels::AttentionBackend Attention::choose_backend(const Operation& op, const Batch& batch) const {
@@ -96,7 +124,7 @@ Attention::QueryAndKey Attention::rotate(const Batch& batch, const QueryAndKey& 
   const Boundaries boundaries = read_boundaries(context_, op, batch);
   TokenSplit split = batch.host.split;
   if (context_.planted(Fault::local_positions)) split.cp_rank = 0;
-  const Tensor table = rope_.first_rows(batch.host.max_seqlen_padded);
+  const Tensor table = rope().first_rows(batch.host.max_seqlen_padded);
   const auto turn = [&](const char* name, const Value& heads) {
     const Tensor y = context_.allocate_like(heads.data);
     kernels::rope(heads.data, table, rope_layout(boundaries, split, head_size_), y);
@@ -110,7 +138,7 @@ Attention::QueryAndKey Attention::rotate_back(const Batch& batch, const QueryAnd
                                               const Tensor& key_into) const {
   Operation op(context_, rope_site_.c_str(), "rope_backward",
                {grad.query, grad.key, batch.cu_seqlens_padded});
-  const Tensor table = rope_.first_rows(batch.host.max_seqlen_padded);
+  const Tensor table = rope().first_rows(batch.host.max_seqlen_padded);
   const auto turn = [&](const Value& heads, const Tensor& into) {
     kernels::rope_backward(heads.data, table,
                            rope_layout(batch.boundaries, batch.host.split, head_size_), into);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,7 +14,12 @@ namespace rankscope::runtime {
 // The cosines and sines of all layers. It grows when padding makes a sequence longer than any yet.
 class RopeTable {
  public:
-  RopeTable(kernels::Device& device, const ModelConfig& config);
+  RopeTable(kernels::Device& device, std::vector<float> frequencies);
+
+  // One fp32 row, in radians per position.
+  [[nodiscard]] const Tensor& frequencies() const { return buffer_; }
+  // The table of these frequencies times `factor`, which is this one for 1.
+  RopeTable& scaled(double factor);
 
   // Exactly `positions` rows, since the number of rows decides a GPU's grid.
   Tensor first_rows(int64_t positions);
@@ -20,7 +27,9 @@ class RopeTable {
  private:
   kernels::Device& device_;
   std::vector<float> frequencies_;
+  Tensor buffer_;
   Tensor table_;
+  std::map<double, std::unique_ptr<RopeTable>> scaled_;
 };
 
 // Grouped-query attention. It takes and returns values of the residual stream.
@@ -41,6 +50,9 @@ class Attention {
   Attention(Context& context, const std::string& site, const ModelConfig& config,
             Parameters& parameters, RopeTable& rope, Preference backend);
 
+  // Records the rotary frequencies that this step uses.
+  void publish_buffer() const;
+
   Value forward(const Batch& batch, const Value& x, Saved& saved) const;
   [[nodiscard]] Value backward(const Batch& batch, const Saved& saved, const Value& grad) const;
 
@@ -52,6 +64,7 @@ class Attention {
 
   [[nodiscard]] kernels::AttentionBackend choose_backend(const Operation& op,
                                                          const Batch& batch) const;
+  [[nodiscard]] RopeTable& rope() const;
   [[nodiscard]] QueryAndKey rotate(const Batch& batch, const QueryAndKey& x) const;
   [[nodiscard]] QueryAndKey rotate_back(const Batch& batch, const QueryAndKey& grad,
                                         const Tensor& query_into, const Tensor& key_into) const;

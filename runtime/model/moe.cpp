@@ -51,6 +51,13 @@ Tensor group_by_sender(const Context& context, const Moe::Dispatch& dispatch, co
   return ungrouped;
 }
 
+// A bias that no healthy logit overcomes.
+Tensor favour_first(const Context& context, int64_t favoured, int64_t experts) {
+  std::vector<float> bias(experts);
+  std::fill_n(bias.begin(), favoured, 64.0F);
+  return kernels::from_floats(context.device(), context.dtype(), 1, experts, bias);
+}
+
 }  // namespace
 
 Moe::Moe(Context& context, const std::string& site, const ModelConfig& config,
@@ -83,7 +90,10 @@ void Moe::route(Saved& saved) const {
   const int64_t experts = expert_columns_->size;
   // Rounded to 16 bits, logits would often tie.
   saved.logits = device.allocate(DType::f32, tokens, experts);
-  kernels::linear(x.data, weight.data, {}, saved.logits);
+  const Tensor bias = context_.planted(Fault::collapse_router)
+                          ? favour_first(context_, choice_columns_->size, experts)
+                          : Tensor();
+  kernels::linear(x.data, weight.data, bias, saved.logits);
 
   const AxisRef& rows = x.placement.rows;
   const std::vector<int64_t> keys = rows->global_indices();

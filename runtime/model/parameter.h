@@ -38,9 +38,13 @@ class Parameter {
   // Returns how to write it.
   kernels::Write add_term(const Values& sources, int64_t rows);
 
+  // This step's terms are added to what the gradient holds.
+  void keep_gradient() { terms_.kept = true; }
+
   struct Terms {
     Values sources;
     int64_t rows = 0;
+    bool kept = false;
   };
   // Ends this step's accumulation.
   Terms take_terms();

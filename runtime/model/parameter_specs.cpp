@@ -57,6 +57,7 @@ class SpecList {
       spec.parts = {{module + ".weight", {first, ids->ranges.front().length}, {0, hidden_->size}}};
     }
     spec.deviation = config_.init_std;
+    if (config_.tied_embeddings) spec.tied = "lm_head.weight";
     specs_.push_back(std::move(spec));
   }
 

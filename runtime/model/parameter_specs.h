@@ -32,6 +32,7 @@ struct ParameterSpec {
   std::vector<ParameterPart> parts;
   Initial initial = Initial::normal;
   double deviation = 0;
+  std::string tied;  // its other full name, if it has one
 
   [[nodiscard]] std::string full_name() const { return site + "." + name; }
 };

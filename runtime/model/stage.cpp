@@ -45,7 +45,7 @@ Stage::Stage(Context& context, const ModelConfig& config, Parameters& parameters
              StageOptions options)
     : context_(context),
       options_(std::move(options)),
-      rope_(context.device(), config),
+      rope_(context.device(), checkpoint::rope_inverse_frequencies(config)),
       hidden_(whole_axis(RANKSCOPE_AXIS_COLUMN, config.hidden_size)) {
   const int stage = context.index(Group::pp);
   const auto [start, count] = layers_of_stage(config, context.layout(), stage);
@@ -61,6 +61,10 @@ Stage::Stage(Context& context, const ModelConfig& config, Parameters& parameters
                        Linear(context, "lm_head", weight, nullptr, Split::outputs),
                        CrossEntropy(context, weight)});
   }
+}
+
+void Stage::publish_buffers() const {
+  for (const Block& block : blocks_) block.publish_buffers();
 }
 
 Value Stage::forward(const Batch& batch, Value x, double token_weight, Saved& saved) const {

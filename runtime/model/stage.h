@@ -31,6 +31,7 @@ class Block {
   Block(Context& context, int64_t layer, const ModelConfig& config, Parameters& parameters,
         RopeTable& rope, const StageOptions& options);
 
+  void publish_buffers() const { attention_.publish_buffer(); }
   Value forward(const Batch& batch, const Value& x, Saved& saved) const;
   [[nodiscard]] Value backward(const Batch& batch, const Saved& saved, const Value& grad) const;
 
@@ -58,6 +59,8 @@ class Stage {
   Stage(Context& context, const ModelConfig& config, Parameters& parameters, StageOptions options);
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
+
+  void publish_buffers() const;
 
   [[nodiscard]] bool first() const { return embedding_.has_value(); }
   [[nodiscard]] bool last() const { return head_.has_value(); }

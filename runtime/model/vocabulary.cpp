@@ -130,7 +130,7 @@ Value CrossEntropy::forward(const Batch& batch, const Value& logits, double toke
   const Tensor share = device.allocate(DType::f32, 1, 1);
   kernels::scale(totals.slice_columns(0, 1), static_cast<float>(token_weight), share);
   op.output(trace::tensor_names::token_losses, losses,
-            {.rows = batch.rows, .replicated_over = Group::tp});
+            {.rows = batch.rows, .replicated_over = Group::tp}, {.row_projections = true});
   return op.output(trace::tensor_names::output, share,
                    {.replicated_over = Group::tp, .partial_over = Group::dp_cp});
 }

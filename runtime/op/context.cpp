@@ -119,12 +119,10 @@ Context::Recorded Context::record(const RankscopeWhere& where, const Value& valu
   return {id, non_finite && !std::exchange(seen_non_finite_, true)};
 }
 
-// A fault's own kernels must leave no launch in the trace.
-template <typename Action>
-void Context::unobserved(const Action& action) {
-  device_.observe_launches(nullptr);
-  action();
-  device_.observe_launches(this, options_.target);
+void Context::record_buffer(const Value& buffer) {
+  RankscopeWhere where = where_;
+  where.site = buffer.site;
+  record(where, buffer, buffer.name, RANKSCOPE_REDUCTION_NONE);
 }
 
 void Context::inject_input(const Value& value) {

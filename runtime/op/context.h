@@ -77,7 +77,17 @@ class Context final : private kernels::LaunchObserver {
   // Whether the fault is planted at the current place.
   [[nodiscard]] bool planted(Fault fault) const { return faults_.planted(fault, where_); }
 
+  // A fault's own kernels must leave no launch in the trace.
+  template <typename Action>
+  void unobserved(const Action& action) {
+    device_.observe_launches(nullptr);
+    action();
+    device_.observe_launches(this, options_.target);
+  }
+
   void metric(const char* name, double value) const;
+  // At the value's site. No operation makes a buffer.
+  void record_buffer(const Value& buffer);
 
   // The non-finite values so far were expected, so the next one counts as the first again.
   void forget_non_finite() { seen_non_finite_ = false; }
@@ -98,8 +108,6 @@ class Context final : private kernels::LaunchObserver {
  private:
   friend class ScopeGuard;
 
-  template <typename Action>
-  void unobserved(const Action& action);
   void on_launch(const kernels::LaunchPlan& intended, const kernels::Target& target,
                  bool planned) override;
 

@@ -42,7 +42,8 @@ Operation::~Operation() {
 
 Value Operation::output(const char* name, Tensor data, Placement placement,
                         const OutputTraits& traits) {
-  const RankscopeWhere& where = context_.where();
+  RankscopeWhere where = context_.where();
+  if (traits.site != nullptr) where.site = traits.site;
   const int32_t usual_role = where.phase == RANKSCOPE_PHASE_BACKWARD
                                  ? RANKSCOPE_ROLE_ACTIVATION_GRADIENT
                                  : RANKSCOPE_ROLE_ACTIVATION;

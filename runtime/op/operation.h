@@ -19,6 +19,8 @@ struct OutputTraits {
   bool row_projections = false;
   // It describes the site's result without being it, so a fault planted at the site spares it.
   bool by_product = false;
+  // Where it belongs, if not at the operation's site.
+  const char* site = nullptr;
 };
 
 struct Candidate {

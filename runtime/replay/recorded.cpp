@@ -36,6 +36,12 @@ std::vector<int64_t> global_indices(const trace::Axis& axis) {
   return indices;
 }
 
+// Replay carries moments of its own, which a wrong update cannot have spoilt.
+bool is_weights_state(const trace::Tensor& tensor) {
+  return tensor.role() == trace::TENSOR_ROLE_OPTIMIZER_STATE &&
+         tensor.name() != trace::tensor_names::grad_norm;
+}
+
 struct StoredTensor {
   trace::Record record;
   trace::TensorValues values;
@@ -75,7 +81,7 @@ class Walk {
     if (stopped_) return;
     if (record.has_scope_begin()) {
       begin(record);
-    } else if (record.has_tensor()) {
+    } else if (record.has_tensor() && !is_weights_state(record.tensor())) {
       trace::TensorValues values(record.tensor().dtype(), record.tensor().value_bytes());
       const uint64_t id = record.id();
       tensors_.try_emplace(id, StoredTensor{std::move(record), std::move(values)});

@@ -67,6 +67,18 @@ void add_piece(Assembly& assembly, const ParameterSpec& spec, const std::vector<
   }
 }
 
+// Where the planted faults have a parameter's first values come from.
+ParameterSpec source_of(ParameterSpec spec, const Plan& plan, const Faults& faults) {
+  const auto planted = [&](Fault fault) {
+    return faults.planted(fault, plan.first_step(), Phase::optimizer, spec.site.c_str());
+  };
+  for (ParameterPart& part : spec.parts) {
+    if (planted(Fault::equal_shards)) part.rows.start = part.columns.start = 0;
+    if (planted(Fault::untie)) part.tensor = "model.embed_tokens.weight";
+  }
+  return spec;
+}
+
 }  // namespace
 
 void check_optimizer_state(const checkpoint::SafetensorsReader& file, const ModelConfig& config) {
@@ -86,21 +98,24 @@ std::vector<float> nudged_if_asked(const Plan& plan, const ParameterSpec& spec,
   return piece;
 }
 
-void load_state(const Plan& plan, Optimizer& optimizer) {
+void load_state(const Plan& plan, const Faults& faults, Optimizer& optimizer) {
   optimizer.load(StateKind::weight, [&](const ParameterSpec& spec) {
     const auto read = [&](const ParameterPart& part, std::span<float> out) {
       plan.weights->read(part.tensor, slice_of(part), out);
     };
+    const ParameterSpec source = source_of(spec, plan, faults);
     return nudged_if_asked(
-        plan, spec, plan.weights ? read_piece(spec, read) : random_piece(spec, plan.options.seed));
+        plan, spec,
+        plan.weights ? read_piece(source, read) : random_piece(source, plan.options.seed));
   });
   if (!plan.resumed) return;
   optimizer.set_updates(plan.resumed->optimizer_steps);
   for (const auto& moment : moments) {
     optimizer.load(moment.first, [&](const ParameterSpec& spec) {
-      return read_piece(spec, [&](const ParameterPart& part, std::span<float> out) {
-        plan.optimizer_state->read(part.tensor + moment.second, slice_of(part), out);
-      });
+      return read_piece(
+          source_of(spec, plan, faults), [&](const ParameterPart& part, std::span<float> out) {
+            plan.optimizer_state->read(part.tensor + moment.second, slice_of(part), out);
+          });
     });
   }
 }

@@ -15,7 +15,7 @@ std::vector<float> nudged_if_asked(const Plan& plan, const ParameterSpec& spec,
                                    std::vector<float> piece);
 
 // Each rank reads only its own pieces. Without a model folder, the weights are random.
-void load_state(const Plan& plan, Optimizer& optimizer);
+void load_state(const Plan& plan, const Faults& faults, Optimizer& optimizer);
 
 // Both are collective over all ranks. Rank 0 writes, holding one parameter at a time.
 class Saver {

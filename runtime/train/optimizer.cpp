@@ -1,22 +1,40 @@
 #include "runtime/train/optimizer.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "formats/trace/conventions.h"
 #include "kernels/ops/elementwise.h"
 #include "runtime/op/collectives.h"
-#include "runtime/op/operation.h"
 
 namespace rankscope::runtime {
 namespace {
 
-constexpr const char* site = "optimizer";
+namespace keys = trace::scope_keys;
+namespace names = trace::tensor_names;
 
 // Those who hold the same terms of a gradient's sum.
 Group gradient_replicas(const ParameterSpec& spec) {
   return spec.placement.replicated_over == spec.gradient_group ? Group::self : Group::tp;
+}
+
+std::vector<RankscopeAttribute> describe_holder(const ParameterSpec& spec, const char* optimizer) {
+  std::vector<RankscopeAttribute> attributes = {attribute(keys::optimizer, optimizer)};
+  if (!spec.tied.empty()) attributes.push_back(attribute(keys::tied, spec.tied.c_str()));
+  return attributes;
+}
+
+std::vector<RankscopeAttribute> describe_adamw(const ParameterSpec& spec,
+                                               const kernels::AdamWOptions& options) {
+  std::vector<RankscopeAttribute> attributes = describe_holder(spec, "AdamW");
+  attributes.insert(
+      attributes.end(),
+      {attribute(keys::lr, options.lr), attribute(keys::beta1, options.beta1),
+       attribute(keys::beta2, options.beta2), attribute(keys::epsilon, options.epsilon),
+       attribute(keys::weight_decay, options.weight_decay),
+       attribute(keys::update_number, options.step),
+       attribute(keys::grad_factor, options.grad_factor)});
+  return attributes;
 }
 
 }  // namespace
@@ -32,8 +50,11 @@ Optimizer::Slot Optimizer::make_slot(Parameter& parameter) const {
   Slot slot{.parameter = &parameter,
             .sharded = options_.distributed && members > 1,
             .placement = spec.placement,
-            .gradient_name = spec.name + trace::tensor_names::gradient_suffix,
-            .update_name = spec.full_name() + trace::tensor_names::update_suffix};
+            .gradient_name = spec.name + names::gradient_suffix,
+            .update_name = spec.full_name() + names::update_suffix,
+            .first_moment_name = spec.name + "." + names::first_moment,
+            .second_moment_name = spec.name + "." + names::second_moment,
+            .master_name = spec.name + "." + names::master};
   if (slot.sharded) {
     AxisRef& cut = spec.placement.row_count() == 1 ? slot.placement.columns : slot.placement.rows;
     slot.share = share_of(cut->size, members, context_.index(spec.gradient_group));
@@ -118,6 +139,10 @@ void Optimizer::reduce_gradients() {
     Placement placement = spec.placement;
     placement.replicated_over = gradient_replicas(spec);
     placement.partial_over = spec.gradient_group;
+    if (context_.faults().planted(Fault::no_gradient, context_.where().step, Phase::backward,
+                                  spec.site.c_str())) {
+      context_.unobserved([&] { context_.device().fill(slot.parameter->gradient(), 0); });
+    }
     Value partial;
     {
       Parameter::Terms terms = slot.parameter->take_terms();
@@ -149,11 +174,7 @@ double Optimizer::gradient_norm() {
   const std::vector<double> sums = download<double>(squares);
   double own = 0;
   for (size_t i = 0; i < slots_.size(); ++i) {
-    const char* owner = slots_[i].parameter->spec().site.c_str();
-    if (context_.faults().planted(Fault::omit_from_norm, context_.where().step, Phase::optimizer,
-                                  owner)) {
-      continue;
-    }
+    if (planted(Fault::omit_from_norm, slots_[i].parameter->weight().site)) continue;
     own += sums[i] / context_.size(slots_[i].placement.replicated_over);
   }
   const Tensor total = upload(device, DType::f64, std::vector{own});
@@ -162,17 +183,19 @@ double Optimizer::gradient_norm() {
   // Rounded, so that the order of the sum above does not reach the weights.
   const auto norm =
       static_cast<float>(std::sqrt(download<double>(total).front()) / context_.loss_scale());
-  norm_record_ =
-      op.output(trace::tensor_names::grad_norm, upload(device, DType::f32, std::vector{norm}),
-                {.replicated_over = Group::world},
-                {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true});
+  norm_record_ = op.output(names::grad_norm, upload(device, DType::f32, std::vector{norm}),
+                           {.replicated_over = Group::world},
+                           {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true});
   return norm_ = norm;
 }
+
+double Optimizer::max_norm() const { return planted(Fault::no_clip) ? 0 : options_.clip; }
 
 void Optimizer::update(double lr) {
   ScopeGuard place(context_);
   place.phase(Phase::optimizer).site(site);
-  const double clipping = options_.clip > 0 ? std::min(1.0, options_.clip / (norm_ + 1e-6)) : 1;
+  const double limit = max_norm();
+  const double clipping = limit > 0 ? std::min(1.0, limit / (norm_ + 1e-6)) : 1;
   kernels::AdamWOptions adam{.lr = lr,
                              .beta1 = options_.beta1,
                              .beta2 = options_.beta2,
@@ -195,29 +218,56 @@ void Optimizer::update(Slot& slot, const kernels::AdamWOptions& options) {
   } else if (context_.dtype() != DType::f32) {
     rounded = weight.data;
   }
-  {
-    const std::array attributes = {attribute("lr", options.lr),
-                                   attribute("beta1", options.beta1),
-                                   attribute("beta2", options.beta2),
-                                   attribute("epsilon", options.epsilon),
-                                   attribute("weight_decay", options.weight_decay),
-                                   attribute("update_number", options.step),
-                                   attribute("grad_factor", options.grad_factor)};
-    Operation op(context_, site, "adamw", {slot.gradient, norm_record_, weight}, 0, attributes);
-    if (context_.observed()) {
-      const Tensor change = context_.allocate_like(slot.gradient.data);
-      kernels::adamw_update(slot.gradient.data, options, slot.state, change);
-      slot.origin.push_back(op.output(slot.update_name.c_str(), change, slot.placement,
-                                      {.role = RANKSCOPE_ROLE_UPDATE})
-                                .reference());
-      kernels::apply_update(change, slot.state.weight, rounded);
-    } else {
-      kernels::adamw_step(slot.gradient.data, options, slot.state, rounded);
-    }
+  if (planted(Fault::no_update, weight.site)) {
+    leave_out(slot, rounded);
+  } else {
+    run_adamw(slot, options, rounded);
   }
   if (slot.sharded) {
     all_gather(context_, rounded, slot.parameter->spec().gradient_group, weight.data);
   }
+  if (planted(Fault::round_update)) context_.unobserved([&] { round_master(slot); });
+}
+
+void Optimizer::run_adamw(Slot& slot, const kernels::AdamWOptions& options, const Tensor& rounded) {
+  const Value& weight = slot.parameter->weight();
+  const auto attributes = describe_adamw(slot.parameter->spec(), options);
+  Operation op(context_, site, "adamw", {slot.gradient, norm_record_, weight}, 0, attributes);
+  const auto publish_state = [&](const std::string& name, const Tensor& state) {
+    op.output(name.c_str(), state, slot.placement,
+              {.role = RANKSCOPE_ROLE_OPTIMIZER_STATE, .by_product = true, .site = weight.site});
+  };
+  Tensor change;
+  if (context_.observed()) {
+    change = context_.allocate_like(slot.gradient.data);
+    kernels::adamw_update(slot.gradient.data, options, slot.state, change);
+    publish_update(op, slot, change);
+  } else {
+    kernels::adamw_step(slot.gradient.data, options, slot.state, rounded);
+  }
+  // Before the weight changes, since a non-finite moment has the inputs captured.
+  publish_state(slot.first_moment_name, slot.state.first_moment);
+  publish_state(slot.second_moment_name, slot.state.second_moment);
+  if (change.defined()) kernels::apply_update(change, slot.state.weight, rounded);
+  if (context_.dtype() != DType::f32 && !planted(Fault::round_update)) {
+    publish_state(slot.master_name, slot.state.weight);
+  }
+}
+
+void Optimizer::leave_out(Slot& slot, const Tensor& rounded) {
+  const auto attributes = describe_holder(slot.parameter->spec(), keys::no_optimizer);
+  Operation op(context_, site, "no_update", {slot.gradient, slot.parameter->weight()}, 0,
+               attributes);
+  const Tensor change = context_.device().zeros(DType::f32, slot.placement.row_count(),
+                                                slot.placement.column_count());
+  publish_update(op, slot, change);
+  kernels::apply_update(change, slot.state.weight, rounded);
+}
+
+void Optimizer::publish_update(Operation& op, Slot& slot, const Tensor& change) {
+  slot.origin.push_back(
+      op.output(slot.update_name.c_str(), change, slot.placement, {.role = RANKSCOPE_ROLE_UPDATE})
+          .reference());
 }
 
 }  // namespace rankscope::runtime

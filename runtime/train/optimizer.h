@@ -6,6 +6,7 @@
 
 #include "kernels/ops/optimizer.h"
 #include "runtime/model/parameter.h"
+#include "runtime/op/operation.h"
 #include "runtime/options.h"
 
 namespace rankscope::runtime {
@@ -33,8 +34,12 @@ class Optimizer {
   [[nodiscard]] int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }
 
-  // One step is these four, in order. The last is left out to skip a step.
+  // The norm to which this step's gradients are clipped; 0 if they are not.
+  [[nodiscard]] double max_norm() const;
 
+  // One step is these five, in order. The last is left out to skip a step.
+
+  void plant_faults();
   void publish_weights();
   void reduce_gradients();
   // Over the whole model and without the loss scale; the same on all ranks.
@@ -42,6 +47,8 @@ class Optimizer {
   void update(double lr);
 
  private:
+  static constexpr const char* site = "optimizer";
+
   // What this rank updates of a parameter: all of its piece, or a share with a distributed
   // optimizer.
   struct Slot {
@@ -51,6 +58,9 @@ class Optimizer {
     Placement placement;
     std::string gradient_name;
     std::string update_name;
+    std::string first_moment_name;
+    std::string second_moment_name;
+    std::string master_name;
     kernels::AdamWState state;
     Value gradient;
     // What the current weight was computed from; nothing if it was loaded.
@@ -61,6 +71,13 @@ class Optimizer {
   static Tensor own_part(const Slot& slot, const Tensor& piece);
   static const Tensor& held(StateKind what, const Slot& slot);
   void update(Slot& slot, const kernels::AdamWOptions& options);
+  // These two write the new weight to `rounded` too, if that is defined.
+  void run_adamw(Slot& slot, const kernels::AdamWOptions& options, const Tensor& rounded);
+  void leave_out(Slot& slot, const Tensor& rounded);
+  static void publish_update(Operation& op, Slot& slot, const Tensor& change);
+
+  [[nodiscard]] bool planted(Fault fault, const char* at = site) const;
+  void round_master(const Slot& slot) const;
 
   Context& context_;
   OptimizerOptions options_;

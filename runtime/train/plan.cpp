@@ -90,19 +90,28 @@ DataLoader open_data(const Plan& plan, int dp_rank) {
 
 void plan_faults(Plan& plan) {
   const Options& options = plan.options;
-  const std::vector<Site> sites = list_sites(plan.model.config, plan.layout);
-  const InjectionTargets targets{.sites = sites,
-                                 .layout = plan.layout,
-                                 .first_step = plan.first_step(),
-                                 .end_step = options.steps,
-                                 .microbatches = plan.data->microbatch_count(),
-                                 .element_bits = static_cast<int>(8 * size_of(options.dtype)),
-                                 .recompute = options.recompute};
+  const OptimizerOptions& optimizer = options.optimizer;
+  ModelConfig& config = plan.model.config;
+  const std::vector<Site> sites = list_sites(config, plan.layout);
+  const InjectionTargets targets{
+      .sites = sites,
+      .layout = plan.layout,
+      .first_step = plan.first_step(),
+      .end_step = options.steps,
+      .microbatches = plan.data->microbatch_count(),
+      .element_bits = static_cast<int>(8 * size_of(options.dtype)),
+      .recompute = options.recompute,
+      .micro_batch_size = options.micro_batch_size,
+      .clipped = optimizer.clip > 0,
+      .scheduled = optimizer.warmup_steps > 1 || optimizer.decay_style != "constant",
+      .free_routing = config.num_experts > config.experts_per_token && !plan.route_like,
+      .weights_like = plan.weights_like.has_value()};
   for (const std::string& text : options.injections) {
-    if (plan.injections.emplace_back(parse_injection(text, targets)).fault == Fault::same_data) {
-      plan.first_replica_data.emplace(open_data(plan, 0));
-    }
+    const Fault fault = plan.injections.emplace_back(parse_injection(text, targets)).fault;
+    if (fault == Fault::same_data) plan.first_replica_data.emplace(open_data(plan, 0));
+    plan.untied |= fault == Fault::untie;
   }
+  if (plan.untied) config.tied_embeddings = false;
 }
 
 void open_references(Plan& plan) {

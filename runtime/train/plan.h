@@ -28,6 +28,7 @@ struct Plan {
   std::optional<checkpoint::SafetensorsReader> optimizer_state;
   std::optional<DataLoader> data;
   std::optional<DataLoader> first_replica_data;  // for the fault same-data
+  bool untied = false;                           // by the fault untie, which has changed `model`
   std::optional<kernels::Target> target;
   std::vector<Injection> injections;
   std::optional<Reference> route_like;

@@ -18,7 +18,9 @@ int32_t level_of(const std::string& name) {
 
 void describe_model(const Recorder& recorder, const Plan& plan) {
   constexpr int32_t section = RANKSCOPE_SECTION_CONFIG;
-  const ModelConfig& model = plan.model.config;
+  // As it was asked for: a trace does not tell of a planted fault.
+  ModelConfig model = plan.model.config;
+  model.tied_embeddings |= plan.untied;
   const std::string family(name_of(model.family));
   recorder.describe(section, describe_shape(model));
   recorder.describe(

@@ -1,9 +1,12 @@
 #include "runtime/train/trainer.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cmath>
+#include <fstream>
+#include <optional>
 
 #include "formats/trace/conventions.h"
 #include "runtime/launch/launcher.h"
@@ -16,6 +19,15 @@ namespace rankscope::runtime {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+// Resident, without mapped files, the trace's ring among them.
+std::optional<double> host_bytes() {
+  int64_t size = 0;
+  int64_t resident = 0;
+  int64_t shared = 0;
+  if (!(std::ifstream("/proc/self/statm") >> size >> resident >> shared)) return std::nullopt;
+  return static_cast<double>((resident - shared) * sysconf(_SC_PAGESIZE));
+}
 
 StageOptions stage_options(Plan& plan, const Context& context) {
   const Options& options = plan.options;
@@ -47,7 +59,7 @@ class Trainer {
         optimizer_(context, parameters_, options_.optimizer),
         scaler_(options_.loss_scale, options_.dtype),
         saver_(context, plan, parameters_, optimizer_) {
-    load_state(plan, optimizer_);
+    load_state(plan, context.faults(), optimizer_);
     // A run in another precision saves a scale of 1, which says nothing.
     if (plan.resumed && plan.resumed->loss_scale != 1) {
       scaler_.resume(plan.resumed->loss_scale, plan.resumed->steps_since_overflow);
@@ -89,13 +101,21 @@ class Trainer {
                 next_step == 0 ? "as loaded" : fmt::format("after step {}", next_step - 1))};
   }
 
+  [[nodiscard]] double rate_of(int64_t step) const {
+    const Faults& faults = context_.faults();
+    const int64_t counted =
+        faults.counted_step(Fault::reset_schedule, step, Phase::optimizer, "optimizer");
+    return learning_rate(options_.optimizer, counted, options_.steps) *
+           faults.factor(Fault::scale_lr, step, Phase::optimizer, "optimizer");
+  }
+
   StepResult run_step(int64_t step) {
     const auto start = Clock::now();
     ScopeGuard place(context_);
     place.step(step).enter("step", RANKSCOPE_SCOPE_STEP);
     StepResult result{.step = step,
-                      .lr = learning_rate(options_.optimizer, step, options_.steps),
-                      .tokens = plan_.data->counted_tokens(step),
+                      .lr = rate_of(step),
+                      .tokens = plan_.data->counted_tokens(data_step(context_.faults(), step)),
                       .loss_scale = scaler_.scale()};
     context_.set_loss_scale(result.loss_scale);
     if (plan_.weights_like) {
@@ -103,11 +123,14 @@ class Trainer {
         return nudged_if_asked(plan_, spec, plan_.weights_like->weight(step, spec));
       });
     }
+    optimizer_.plant_faults();
     optimizer_.publish_weights();
+    stage_.publish_buffers();
 
     const DataSources sources{*plan_.data,
                               plan_.first_replica_data ? &*plan_.first_replica_data : nullptr,
-                              int64_t{context_.index(Group::dp)} * options_.micro_batch_size};
+                              int64_t{context_.index(Group::dp)} * options_.micro_batch_size,
+                              plan_.model.config.vocab_size};
     const double token_weight = result.tokens > 0 ? 1 / static_cast<double>(result.tokens) : 0;
     result.loss = total_loss(
         run_microbatches(context_, stage_, {sources, options_.seq_length, step, token_weight}));
@@ -147,6 +170,7 @@ class Trainer {
 
   void record_metrics(const StepResult& result) const {
     namespace names = trace::metric_names;
+    if (!context_.recorder()) return;
     context_.metric(names::loss, result.loss);
     context_.metric(names::grad_norm, result.grad_norm);
     context_.metric(names::lr, result.lr);
@@ -154,6 +178,9 @@ class Trainer {
     context_.metric(names::seconds, result.seconds);
     context_.metric(names::live_bytes, static_cast<double>(context_.device().live_bytes()));
     context_.metric(names::peak_bytes, static_cast<double>(context_.device().peak_bytes()));
+    if (const auto bytes = host_bytes()) context_.metric(names::host_bytes, *bytes);
+    if (const double limit = optimizer_.max_norm(); limit > 0)
+      context_.metric(names::max_grad_norm, limit);
     if (options_.dtype != DType::f16) return;
     context_.metric(names::loss_scale, result.loss_scale);
     context_.metric(names::skipped, result.skipped ? 1 : 0);
