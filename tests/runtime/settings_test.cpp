@@ -182,6 +182,13 @@ TEST(Injection, DefaultsToEveryRankAndStepAndTheSitesOwnPhase) {
   EXPECT_EQ(inject("nan@optimizer,rank=0").phase, Phase::optimizer);
 }
 
+TEST(Injection, FiresFromAStepOn) {
+  const Injection fault = inject("nan@lm_head,from=3");
+  EXPECT_FALSE(fault.fires(2, 2, Phase::forward, "lm_head"));
+  EXPECT_TRUE(fault.fires(2, 3, Phase::forward, "lm_head"));
+  EXPECT_TRUE(fault.fires(2, 4, Phase::forward, "lm_head"));
+}
+
 TEST(Injection, RefusesWhatCouldNeverFire) {
   const std::vector<std::pair<const char*, const char*>> cases = {
       {"nan", "the form is KIND@SITE"},
@@ -203,6 +210,20 @@ TEST(Injection, RefusesWhatCouldNeverFire) {
       {"nan@loss,rank=1", "rank 1 never runs loss, which is on stage 1 (ranks 2 to 3)"},
       {"nan@loss,step=1", "the run has steps 2 to 4"},
       {"nan@loss,step=5", "there is no step 5"},
+      {"nan@loss,from=5", "there is no step 5"},
+      {"nan@loss,step=3,from=2", "give step=S for one step"},
+      {"grow@loss,from=4,value=2", "at least two steps"},
+      {"grow@loss,step=3,value=2", "at least two steps"},
+      {"scale-lr@optimizer,value=1", "neither negative nor 1"},
+      {"no-update@layers.0.mlp.act", "a site with parameters"},
+      {"round-update@optimizer", "--bf16 or --fp16"},
+      {"keep-gradients@optimizer,step=2", "a step after the run's first"},
+      {"equal-shards@final_norm", "a site whose weight it splits"},
+      {"equal-shards@embedding,rank=0", "not the first of its TP group"},
+      {"equal-shards@embedding,step=3", "the run's first step"},
+      {"untie@lm_head", "tied embeddings"},
+      {"wrong-buffer@layers.0.attn.rope,pass=0", "every pass"},
+      {"replay-data@batch,rank=1", "no rank=R"},
       {"nan@loss,step=x", "step needs a whole number"},
       {"nan@loss,step=2,step=3", "step is given twice"},
       {"nan@loss,layer=1", "'layer=1' is not one of"},
