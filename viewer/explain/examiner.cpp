@@ -120,6 +120,8 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   const bool finite = std::ranges::none_of(
       clues, [](const Clue& clue) { return clue.finding.kind == Kind::non_finite; });
   loss_scaler_.excuse_overflows(view, clues);
+  if (first_part && view.step.number >= 0)
+    std::ranges::move(loop_.audit(view, finite), std::back_inserter(clues));
   if (first_part) {
     transfers_.add_step(view, repeats);
     dropped_passes_.add_step(view, repeats);
@@ -134,6 +136,8 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   if (failed) {
     dropped_passes_.explain_failure(clues.front().finding);
     add_consequences(view, clues);
+  } else if (follows_history_ && first_part && view.step.number >= 0) {
+    loop_.remember(view);
   }
   healthy_pattern_ = finite && !failed ? std::optional(view.pattern()) : std::nullopt;
   for (Clue& clue : clues) {
@@ -193,6 +197,7 @@ void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) 
 std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
                                              const std::function<bool()>& go_on) {
   std::vector<Finding> findings;
+  follows_history_ = steps_.empty();
   {
     StepView view(run_);
     // What lies outside all steps comes before the first or after the last.
@@ -205,6 +210,7 @@ std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
     }
   }
   if (!has_error(findings)) conclude(findings);
+  if (follows_history_) loop_.conclude(run_, findings);
   sort_by_severity(findings);
   return findings;
 }

@@ -6,6 +6,7 @@
 
 #include "viewer/explain/detectors.h"
 #include "viewer/explain/dropped_passes.h"
+#include "viewer/explain/loop.h"
 #include "viewer/explain/loss_scaler.h"
 #include "viewer/explain/transfers.h"
 #include "viewer/model/scope.h"
@@ -49,6 +50,9 @@ class Examiner {
   Scope scope_;
   std::vector<Detector> detectors_;
   std::vector<std::function<void(const StepView&)>> observers_;
+  Loop loop_;
+  // Only if `examine_steps` gets all the steps. A diff judges a run by the other, not by its past.
+  bool follows_history_ = false;
   LossScaler loss_scaler_;
   Transfers transfers_;
   DroppedPasses dropped_passes_;

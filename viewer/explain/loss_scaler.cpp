@@ -20,13 +20,40 @@ bool could_be_overflow(const Clue& clue) {
 
 }  // namespace
 
+// Below 1, a scale no longer saves small gradients, and large ones overflow without it.
+bool LossScaler::has_collapsed(std::optional<double> scale) const {
+  // More than the halvings from the highest scale in use, 2^32, down to 1.
+  constexpr int64_t most_skips = 40;
+  return streak_ > most_skips || (scale && *scale <= 1 && highest_scale_ >= 16);
+}
+
+void LossScaler::describe_collapse(std::optional<double> scale, Finding& overflow) const {
+  const int64_t since = skipped_.back() - streak_ + 1;
+  overflow.message =
+      fmt::format("The loss scale has collapsed{}, and no step has been applied since step {}. {}",
+                  scale ? fmt::format(" from {:g} to {:g}", highest_scale_, *scale) : "", since,
+                  overflow.message);
+  overflow.details.emplace_back("No scale helps, so this is more than an overflow of fp16.");
+  overflow.evidence.emplace_back("skipped_since", since);
+  if (scale) overflow.evidence.emplace_back("loss_scale", *scale);
+}
+
 void LossScaler::excuse_overflows(const StepView& view, std::vector<Clue>& clues) {
   if (view.step.number < 0) return;
   last_overflow_.reset();
-  if (view.step.metric(trace::metric_names::skipped) != 1) return;
-  if (view.part() == 0) skipped_.push_back(view.step.number);
+  const auto scale = view.step.metric(trace::metric_names::loss_scale);
+  highest_scale_ = std::max(highest_scale_, scale.value_or(0));
+  if (view.step.metric(trace::metric_names::skipped) != 1) {
+    streak_ = 0;
+    return;
+  }
+  if (view.part() == 0) {
+    skipped_.push_back(view.step.number);
+    ++streak_;
+  }
   const auto first = std::ranges::find_if(clues, could_be_overflow);
   if (first == clues.end()) return;
+  if (has_collapsed(scale)) return describe_collapse(scale, first->finding);
   last_overflow_ = first->finding;
   if (first_overflow_.empty()) first_overflow_ = describe(first->finding.place);
   std::erase_if(clues, could_be_overflow);

@@ -8,7 +8,8 @@ namespace rankscope::analysis {
 
 class LossScaler {
  public:
-  // Takes out the errors that an overflow explains, if the step was skipped.
+  // Takes out the errors that an overflow explains, if the step was skipped and the scale has not
+  // collapsed.
   void excuse_overflows(const StepView& view, std::vector<Clue>& clues);
 
   // If the run failed for no visible reason right after a skipped step, that overflow is the cause.
@@ -17,6 +18,12 @@ class LossScaler {
   void report(const Run& run, std::vector<Finding>& findings, std::vector<Finding>& gaps) const;
 
  private:
+  [[nodiscard]] bool has_collapsed(std::optional<double> scale) const;
+  void describe_collapse(std::optional<double> scale, Finding& overflow) const;
+
+  // The latest steps that were skipped in a row, and the highest scale so far.
+  int64_t streak_ = 0;
+  double highest_scale_ = 0;
   std::vector<int64_t> skipped_;
   std::string first_overflow_;            // its place
   std::optional<Finding> last_overflow_;  // only if it is in the latest step

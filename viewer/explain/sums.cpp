@@ -239,7 +239,7 @@ std::vector<Clue> find_wrong_gradient_norm(const StepView& view) {
   double squares = 0;
   for (const auto& [key, tensor] : view.assembly.tensors()) {
     if (key.name == trace::tensor_names::grad_norm) norm = &tensor;
-    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT || key.phase != Phase::backward ||
         key.reduction == trace::REDUCTION_BEFORE || source_name(key.name) != key.name) {
       continue;
     }

@@ -1,0 +1,25 @@
+// What a step shows of each of its samples.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "viewer/model/step_view.h"
+
+namespace rankscope::analysis {
+
+struct SampleValue {
+  int64_t sample = 0;
+  double value = 0;
+  Ranks ranks;  // that hold it
+  Event piece;  // one of theirs
+};
+
+// The mean over each sample's counted tokens, highest first. Empty if the trace does not say.
+std::vector<SampleValue> sample_losses(const StepView& view);
+
+// The root mean square of each sample's row projections, highest first.
+std::vector<SampleValue> sample_sizes(const WholeTensor& tensor);
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,242 @@
+#include "viewer/explain/history/spikes.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/trace/conventions.h"
+#include "viewer/explain/audit/linear.h"
+#include "viewer/explain/history/origins.h"
+#include "viewer/findings/phrases.h"
+
+namespace rankscope::analysis {
+namespace {
+
+namespace metrics = trace::metric_names;
+
+// Harm to the weights shows in the loss within these steps, and less is too few to judge recovery.
+constexpr int64_t steps_to_tell = 10;
+constexpr size_t losses_to_tell = 5;
+constexpr size_t most_spikes = 5;
+// A loss near zero leaps by large factors. A rise matters by its share of where the loss began.
+constexpr double material = 0.05;
+
+// Before clipping, if the trace has that.
+std::optional<double> gradient_norm(const StepView& view, std::span<const Update> updates) {
+  if (const auto stated = view.step.metric(metrics::grad_norm)) return stated;
+  double squares = 0;
+  for (const Update& update : updates) {
+    const WholeTensor* gradient = update.reduced != nullptr ? update.reduced : update.gradient();
+    if (is_measured(gradient)) squares += Totals(*gradient).squares;
+  }
+  return squares > 0 ? std::optional(std::sqrt(squares)) : std::nullopt;
+}
+
+std::optional<double> if_finite(std::optional<double> value) {
+  return value && std::isfinite(*value) ? value : std::nullopt;
+}
+
+}  // namespace
+
+bool Spikes::Episode::is_back() const { return median_of({latest.begin(), latest.end()}) <= bar; }
+
+void Spikes::follow_optimizer(const StepView& view, std::span<const Update> updates,
+                              const std::optional<Movement>& movement) {
+  std::optional<double> rate;
+  for (const Update& update : updates) rate = std::max(rate, update.number(trace::scope_keys::lr));
+  if (!rate) rate = view.step.metric(metrics::lr);
+  if (rate) {
+    // By then a warm-up from zero no longer doubles in a step.
+    constexpr size_t recent = 4;
+    const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
+    if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
+      rate_surge_ = {step_, rates_.back(), *rate};
+    if (rates_.size() == recent) rates_.pop_front();
+    rates_.push_back(*rate);
+  }
+  if (!movement) return;
+  if (movements_.is_settled() && movement->distance > 4 * movements_.highest())
+    update_surge_ = {movement->step, movements_.median(), movement->distance, movement->furthest};
+  movements_.add(movement->distance);
+}
+
+// The window has followed the loss up, so no single step stood out.
+bool Spikes::is_climbing() const {
+  if (!best_loss_ || is_signed_) return false;
+  const double rise = losses_.median() - *best_loss_;
+  // Adversaries' losses rise by design, and then have not fallen first.
+  const bool has_fallen = *best_loss_ < 0.8 * first_loss_;
+  return rise > (has_fallen ? 0.25 : 2) * first_loss_ && rise > *best_loss_ / 2 &&
+         rise > 3 * losses_.noise();
+}
+
+std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
+  if (now.loss && losses_.size() >= 2) {
+    const double least =
+        is_signed_ ? 10 * largest_loss_ : std::max(material * first_loss_, 0.15 * losses_.median());
+    const bool explodes = !is_signed_ && *now.loss > 20 * largest_loss_;
+    if (explodes || losses_.is_far_below(*now.loss, least))
+      return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.median(), *now.loss);
+    if (is_climbing())
+      return fmt::format("the loss has climbed from {:.3g} to {:.3g}", *best_loss_,
+                         losses_.median());
+  }
+  if (now.gradient_norm && *now.gradient_norm > 3 * gradient_norms_.highest() &&
+      gradient_norms_.is_far_below(*now.gradient_norm,
+                                   std::max(4 * gradient_norms_.median(), highest_usual_norm_))) {
+    return fmt::format("the gradient norm goes from {:.3g} to {:.3g}", gradient_norms_.median(),
+                       *now.gradient_norm);
+  }
+  if (now.worst_sample && worst_samples_.is_far_below(*now.worst_sample, first_loss_))
+    return fmt::format("the loss is {:.3g}, after {:.3g}", now.loss.value_or(0), losses_.median());
+  if (has_wild_activation(sizes_)) return "activations leave their range";
+  return std::nullopt;
+}
+
+void Spikes::remember(const Vitals& now) {
+  if (now.loss) {
+    losses_.add(*now.loss);
+    if (losses_.size() <= losses_to_tell) first_loss_ = losses_.median();
+    largest_loss_ = std::max(largest_loss_, std::abs(*now.loss));
+    is_signed_ |= *now.loss < 0 || first_loss_ == 0;
+    if (losses_.is_settled())
+      best_loss_ = std::min(best_loss_.value_or(HUGE_VAL), losses_.median());
+  }
+  if (now.worst_sample) worst_samples_.add(*now.worst_sample);
+  if (now.gradient_norm) {
+    gradient_norms_.add(*now.gradient_norm);
+    if (gradient_norms_.is_settled())
+      highest_usual_norm_ = std::max(highest_usual_norm_, gradient_norms_.median());
+  }
+}
+
+void Spikes::follow_episode(int64_t step, const Vitals& now) {
+  Episode& episode = *episode_;
+  ++episode.steps;
+  if (now.loss) {
+    if (episode.latest.size() == losses_to_tell) episode.latest.pop_front();
+    episode.latest.push_back(*now.loss);
+    episode.peak = std::max(episode.peak, *now.loss);
+    if (*now.loss > episode.bar) episode.last_high = step;
+  }
+  if (episode.steps < steps_to_tell || !episode.is_back() || episode.last_high == step) return;
+  if (recovered_.size() < most_spikes) {
+    recovered_.push_back(describe(episode, true));
+  } else {
+    ++further_spikes_;
+  }
+  // After a climb, the window still holds it.
+  if (losses_.median() > episode.bar) best_loss_.reset();
+  if (now.gradient_norm) gradient_norms_.add(*now.gradient_norm);
+  if (now.worst_sample) worst_samples_.add(*now.worst_sample);
+  sizes_.accept_levels();
+  episode_.reset();
+}
+
+void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update> updates,
+                      const std::optional<Movement>& movement) {
+  step_ = view.step.number;
+  const bool skipped = view.step.metric(metrics::skipped) == 1;
+  const std::vector<SampleValue> samples = sample_losses(view);
+  const Vitals now{if_finite(view.step.metric(metrics::loss)),
+                   samples.empty() ? std::nullopt : if_finite(samples.front().value),
+                   skipped ? std::nullopt : if_finite(gradient_norm(view, updates))};
+  sizes_.measure(view, is_new);
+  routers_.add_step(view);
+  // The trainer's movement is that of the step before, and must count for this one's spike.
+  const bool is_late = movement && movement->step < step_;
+  if (is_late) follow_optimizer(view, {}, movement);
+
+  if (auto symptom = episode_ ? std::nullopt : symptom_of(now)) {
+    const Onset onset{view,    sizes_,      samples,       worst_samples_,
+                      losses_, rate_surge_, update_surge_, routers_.collapse()};
+    const double usual = is_climbing() ? *best_loss_ : losses_.median();
+    const double slack = std::max({is_climbing() ? 0 : losses_.highest() - usual,
+                                   material * first_loss_, 0.1 * std::abs(usual)});
+    episode_ = {.cause = find_cause(onset),
+                .symptom = std::move(*symptom),
+                .first = step_,
+                .losses_before = losses_.values(),
+                .bar = usual + slack};
+  }
+  if (!is_late) follow_optimizer(view, updates, movement);
+  sizes_.absorb();
+  if (episode_) {
+    follow_episode(step_, now);
+  } else {
+    remember(now);
+  }
+}
+
+Finding Spikes::describe(const Episode& episode, std::optional<bool> recovered) const {
+  Finding finding = episode.cause;
+  const bool is_later = finding.place.step != episode.first;
+  finding.message = fmt::format("{}: {}{}", finding.message, episode.symptom,
+                                is_later ? fmt::format(" in step {}", episode.first) : "");
+  finding.severity = recovered.value_or(true) ? Severity::warning : Severity::error;
+  const std::vector<double>& before = episode.losses_before;
+  if (!before.empty() && !episode.latest.empty()) {
+    const std::vector<double> last(before.end() - std::min<int64_t>(std::ssize(before), 6),
+                                   before.end());
+    finding.details.push_back(
+        fmt::format("The losses before it were {:.3g}.", fmt::join(last, ", ")));
+    finding.evidence.insert(finding.evidence.end(),
+                            {{"losses_before", last}, {"highest_loss", episode.peak}});
+  }
+  if (!recovered) {
+    finding.details.emplace_back("The trace ends too soon to tell whether the run recovers.");
+    std::vector<int64_t> steps;
+    for (int64_t step = episode.first; step <= step_; ++step) steps.push_back(step);
+    finding.unjudged = {Unjudged::steps, steps};
+    return finding;
+  }
+  finding.evidence.emplace_back("recovered", int64_t{*recovered});
+  if (episode.latest.empty()) return finding;
+  finding.details.push_back(
+      !*recovered
+          ? fmt::format(
+                "The run did not recover: the loss reached {:.3g}, and was {:.3g} in step {}.",
+                episode.peak, episode.latest.back(), step_)
+      : episode.last_high < 0
+          ? "The loss stayed in its range."
+          : fmt::format("The run recovered: the loss reached {:.3g}, and was back by step {}.",
+                        episode.peak, episode.last_high + 1));
+  return finding;
+}
+
+std::vector<Finding> Spikes::conclude(bool overflowed) const {
+  std::vector<Finding> findings = recovered_;
+  if (further_spikes_ > 0) {
+    findings.back().details.push_back(
+        fmt::format("{} followed, and passed too.", counted(further_spikes_, "more spike")));
+  }
+  if (episode_) {
+    const Episode& last = *episode_;
+    // No run comes back soon from far above where it began.
+    const bool is_lost = !last.latest.empty() && last.latest.back() > 10 * largest_loss_;
+    std::optional<bool> recovered;
+    if (overflowed || is_lost || (last.steps >= steps_to_tell && !last.is_back())) {
+      recovered = false;
+    } else if (last.steps >= 3 && last.is_back() && last.last_high < step_) {
+      recovered = true;
+    }
+    findings.push_back(describe(last, recovered));
+  }
+  const auto is_said = [&](const Finding& one) {
+    return std::ranges::any_of(findings, [&](const Finding& other) {
+      return other.place.site == one.place.site && other.place.step == one.place.step;
+    });
+  };
+  if (const auto collapse = routers_.collapse();
+      collapse && step_ - collapse->since >= static_cast<int64_t>(Window::length)) {
+    Finding lasting = describe_collapse(*collapse);
+    lasting.severity = Severity::warning;
+    if (!is_said(lasting)) findings.push_back(std::move(lasting));
+  }
+  if (auto dead = sizes_.find_dead_layer()) findings.push_back(std::move(*dead));
+  return findings;
+}
+
+}  // namespace rankscope::analysis

@@ -1,0 +1,72 @@
+// Compares each step with the run's own past: finds spikes, and whether the run got over them.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "viewer/explain/audit/progress.h"
+#include "viewer/explain/history/causes.h"
+#include "viewer/model/updates.h"
+
+namespace rankscope::analysis {
+
+class Spikes {
+ public:
+  // `is_new` says that the assembly is another than in the last call.
+  void add_step(const StepView& view, bool is_new, std::span<const Update> updates,
+                const std::optional<Movement>& movement);
+  // `overflowed` says that the run went on to a NaN or Inf, and so did not recover.
+  [[nodiscard]] std::vector<Finding> conclude(bool overflowed) const;
+
+ private:
+  struct Vitals {
+    std::optional<double> loss;
+    std::optional<double> worst_sample;
+    std::optional<double> gradient_norm;
+  };
+  // From a spike's first step until the loss is back.
+  struct Episode {
+    Finding cause;
+    std::string symptom;
+    int64_t first = 0;
+    std::vector<double> losses_before;
+    double bar = 0;  // a loss up to this is back to normal
+    int64_t steps = 0;
+    double peak = 0;
+    std::deque<double> latest;  // losses
+    int64_t last_high = -1;
+
+    [[nodiscard]] bool is_back() const;
+  };
+
+  void follow_optimizer(const StepView& view, std::span<const Update> updates,
+                        const std::optional<Movement>& movement);
+  [[nodiscard]] std::optional<std::string> symptom_of(const Vitals& now) const;
+  [[nodiscard]] bool is_climbing() const;
+  void remember(const Vitals& now);
+  void follow_episode(int64_t step, const Vitals& now);
+  [[nodiscard]] Finding describe(const Episode& episode, std::optional<bool> recovered) const;
+
+  Sizes sizes_;
+  Routers routers_;
+  Window losses_;
+  Window worst_samples_;
+  Window gradient_norms_;
+  Window movements_;
+  std::deque<double> rates_;
+  std::optional<Surge> rate_surge_;
+  std::optional<Surge> update_surge_;
+  double first_loss_ = 0;
+  double largest_loss_ = 0;  // in magnitude
+  bool is_signed_ = false;   // as a policy's loss is, which need not fall
+  std::optional<double> best_loss_;
+  double highest_usual_norm_ = 0;
+  int64_t step_ = 0;
+  std::optional<Episode> episode_;
+  std::vector<Finding> recovered_;
+  int64_t further_spikes_ = 0;
+};
+
+}  // namespace rankscope::analysis

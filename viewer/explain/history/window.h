@@ -1,0 +1,59 @@
+// The recent values of one number, and whether a new one lies far above them.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <vector>
+
+namespace rankscope::analysis {
+
+inline double median_of(std::vector<double> values) {
+  if (values.empty()) return 0;
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
+}
+
+class Window {
+ public:
+  static constexpr size_t length = 48;
+  // With fewer values, their spread says little about the next.
+  static constexpr size_t settled = 16;
+
+  void add(double value) {
+    if (values_.size() == length) values_.pop_front();
+    values_.push_back(value);
+    median_ = median_of(values());
+    highest_ = std::ranges::max(values_);
+  }
+
+  [[nodiscard]] size_t size() const { return values_.size(); }
+  [[nodiscard]] bool is_settled() const { return size() >= settled; }
+  [[nodiscard]] std::vector<double> values() const { return {values_.begin(), values_.end()}; }
+  [[nodiscard]] double median() const { return median_; }
+  [[nodiscard]] double highest() const { return highest_; }
+
+  // A standard deviation, from neighbours' differences, so that a trend does not count.
+  [[nodiscard]] double noise() const {
+    std::vector<double> gaps;
+    for (size_t i = 1; i < size(); ++i) gaps.push_back(std::abs(values_[i] - values_[i - 1]));
+    return 1.05 * median_of(std::move(gaps));
+  }
+
+  // Losses and norms have long tails, so the highest so far counts besides the noise.
+  [[nodiscard]] bool is_far_below(double value, double least_rise) const {
+    constexpr double reaches = 2;
+    constexpr double deviations = 7;
+    const double rise = value - median_;
+    return is_settled() && rise > least_rise && rise > reaches * (highest_ - median_) &&
+           rise > deviations * noise();
+  }
+
+ private:
+  std::deque<double> values_;
+  double median_ = 0;
+  double highest_ = 0;
+};
+
+}  // namespace rankscope::analysis
