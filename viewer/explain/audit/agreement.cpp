@@ -25,16 +25,23 @@ Ranks ranks_in(const Sides& sides) {
   return all;
 }
 
+// Settings are there before any weight differs by them.
+uint64_t time_of_first_update(const StepView& view) {
+  uint64_t time = UINT64_MAX;
+  for (const Update& update : updates_of(view.assembly)) {
+    if (update.result == nullptr) continue;
+    for (const Event& copy : update.result->copies())
+      time = std::min(time, view.causality.time_of(copy) - 1);
+  }
+  return time;
+}
+
 Clue describe_setting(const StepView& view, const Update& update, const std::string& key,
                       const Sides& sides) {
   const Event& first = sides.back().front();
   Clue clue{{.kind = Kind::update,
              .place = {.step = view.step.number, .phase = Phase::optimizer, .site = "optimizer"}},
-            UINT64_MAX};
-  for (const std::vector<Event>& side : sides) {
-    const Event operation{side.front().rank_step, side.front().operation()};
-    clue.time = std::min(clue.time, view.causality.time_of(operation));
-  }
+            time_of_first_update(view)};
   const auto said = [&](const Event& piece) {
     return text_of(*find_value(settings_of(piece), key));
   };
