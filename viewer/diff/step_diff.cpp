@@ -7,7 +7,9 @@
 #include "formats/base/parallel.h"
 #include "formats/trace/conventions.h"
 #include "viewer/diff/describe/divergence.h"
+#include "viewer/diff/describe/hidden_inputs.h"
 #include "viewer/diff/describe/missing_records.h"
+#include "viewer/diff/optimizer/optimizer_diff.h"
 #include "viewer/model/events.h"
 #include "viewer/model/updates.h"
 
@@ -28,6 +30,7 @@ bool reads_any(const WholeTensor& tensor, const std::set<TensorKey>& keys) {
                              [&](const TensorKey& key) { return keys.contains(key); });
 }
 
+// These are compared as inputs of the optimizer, or only to explain another difference.
 bool is_passed_over(const WholeTensor& tensor) {
   return is_auxiliary(tensor) || is_received_gradient(tensor);
 }
@@ -36,6 +39,9 @@ class StepDiff {
  public:
   StepDiff(const StepPair& pair, const Overrides& overrides, Judge& judge, Uncompared& uncompared)
       : pair_(pair), overrides_(overrides), judge_(judge), uncompared_(uncompared) {
+    for (const WholeTensor* tensor : order_) {
+      if (is_passed_over(*tensor)) pass_over(*tensor);
+    }
     std::erase_if(order_, [](const WholeTensor* tensor) { return is_passed_over(*tensor); });
     std::ranges::stable_partition(
         order_, [&](const WholeTensor* tensor) { return !step_judge_.is_after_update(*tensor); });
@@ -64,7 +70,12 @@ class StepDiff {
     for (const auto& [site, sharpest] : weight_gradients_)
       note_detectable(sharpest.second, sharpest.first);
     rank_divergences();
-    for (Divergence& divergence : found_) result_.divergences.push_back(std::move(divergence.clue));
+    std::vector<WrongTensor> wrong;
+    for (Divergence& one : found_) wrong.push_back({std::move(one.clue), one.tensor});
+    result_.divergences = charge_optimizer(pair_, overrides_, judge_, judgements_,
+                                           step_judge_.skipped(), std::move(wrong));
+    if (suspect_ && !result_.divergences.empty() && is_result_of_update(*order_[suspect_->first]))
+      result_.warning.reset();
     return std::move(result_);
   }
 
@@ -75,6 +86,13 @@ class StepDiff {
     const Judgement* judgement = nullptr;
     bool inputs_compared = false;
   };
+
+  // What reads it must not take it for an input of which nothing is known.
+  void pass_over(const WholeTensor& tensor) {
+    judge_.excuse(tensor.key, 0);
+    if (!judge_.circumstances().incomplete) return;
+    for (const Event& copy : tensor.copies()) compared_.insert(copy.record);
+  }
 
   void visit(size_t index, const std::optional<Comparison>& comparison) {
     const WholeTensor& tensor = *order_[index];
@@ -92,6 +110,7 @@ class StepDiff {
     std::optional<Misrouting> misrouting;
     const Judgement& judgement = step_judge_.judge(*comparison, misrouting);
     note_compared(*comparison, judgement);
+    judgements_[&tensor] = &judgement;
     if (judgement.is_wrong() || misrouting) {
       if (!inherited && suspected_.contains(tensor.key))
         confirm_suspicion(judgement, misrouting.has_value());
@@ -202,6 +221,7 @@ class StepDiff {
     const bool is_new = same == found_.end();
     if (is_new ? found_.size() == most_divergences : !same->clue.finding.ranks.empty()) return;
     Clue clue = misrouting ? describe_misrouting(pair_.b, *misrouting) : describe(index, judgement);
+    describe_hidden_inputs(pair_, tensor, clue.finding);
     if (unplaced_ > 0 && tensor.key.phase >= Phase::forward)
       describe_earlier_cause("Tensors before it could not be compared", clue.finding);
     if (has_unmatched_terms(pair_, tensor))
@@ -254,6 +274,7 @@ class StepDiff {
   std::vector<const WholeTensor*> order_ = pair_.b.assembly.in_execution_order();
   std::set<TensorKey> wrong_;  // with all that was made from them
   std::vector<Divergence> found_;
+  Judgements judgements_;
   ComparedRecords compared_;  // only if a trace is incomplete
   // The first suspicious tensor, by its place in `order_`, and all that was made from it.
   std::optional<std::pair<size_t, const Judgement*>> suspect_;

@@ -7,6 +7,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/diff/align/masks.h"
+#include "viewer/diff/measure/scaling.h"
 #include "viewer/model/keys.h"
 
 namespace rankscope::analysis {
@@ -82,33 +83,13 @@ std::set<std::tuple<int64_t, int32_t, int64_t>> samples_by_microbatch(const Step
 
 // ---- The factor on gradients before their reduction ----
 
-struct Ratio {
-  double factor = 1;
-  double rest = 0;  // the relative error that the factor leaves
-};
-
-std::optional<Ratio> ratio_of(const WholeTensor* a, const WholeTensor* b) {
-  if (a == nullptr || b == nullptr || a->is_local() || b->is_local()) return std::nullopt;
-  double aa = 0;
-  double ab = 0;
-  double bb = 0;
-  for (const Part& part : compare(*a, *b, {.whole = true, .with_profiles = false}).parts) {
-    if (part.a.non_finite + part.b.non_finite > 0) return std::nullopt;
-    aa += squared_norm(part.a.sketch);
-    ab += dot(part.a.sketch, part.b.sketch);
-    bb += squared_norm(part.b.sketch);
-  }
-  if (!(ab > 0)) return std::nullopt;
-  return Ratio{ab / aa, std::sqrt(std::max(1 - ab / aa * ab / bb, 0.0))};
-}
-
-// The median of b / a over the gradients that the optimizer got.
+// The median of b / a over the gradients that the backward pass left.
 std::optional<double> final_ratio(const Assembly& a, const Assembly& b) {
   std::vector<double> factors;
   for (const auto& [key, tensor] : b.tensors()) {
     TensorKey reduced = key;
     reduced.reduction = trace::REDUCTION_AFTER;
-    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT ||
+    if (role_of(tensor) != trace::TENSOR_ROLE_PARAMETER_GRADIENT || is_received_gradient(tensor) ||
         (key != reduced && b.find(reduced) != nullptr)) {
       continue;
     }
@@ -148,12 +129,16 @@ double cancelled_factor(const StepView& a, const StepView& b, bool open) {
   return is_group_size(divisor) ? divisor : 1;
 }
 
+void multiply_scale(trace::Tensor& tensor, double factor) {
+  tensor.set_scale((tensor.scale() == 0 ? 1 : tensor.scale()) * factor);
+}
+
 void scale_early_gradients(StepView& view, double factor) {
   edit_tensors(view.step, [&](const Event&, trace::Tensor& tensor) {
     if (tensor.role() == trace::TENSOR_ROLE_ACTIVATION_GRADIENT ||
         (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
          tensor.reduction() == trace::REDUCTION_BEFORE)) {
-      tensor.set_scale((tensor.scale() == 0 ? 1 : tensor.scale()) * factor);
+      multiply_scale(tensor, factor);
     }
   });
 }
@@ -163,6 +148,38 @@ bool has_reduced_gradients(const Assembly& assembly) {
     return entry.second.sample().role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
            entry.first.reduction == trace::REDUCTION_AFTER;
   });
+}
+
+// ---- Clipping by hand ----
+
+// The factor that `own` clips by before it records its reduced gradients, where `other` records its
+// own before it clips. The optimizers' inputs show whether it is the right one.
+std::optional<double> clipping_by_hand(const StepView& own, const StepView& other) {
+  if (own.step.metric(trace::metric_names::max_grad_norm)) return std::nullopt;
+  const auto clipping = median_scaling(other.assembly);
+  if (!clipping || is_unscaled(*clipping) || !has_reduced_gradients(own.assembly) ||
+      !is_unscaled(median_scaling(own.assembly).value_or(0)))
+    return std::nullopt;
+  const auto ratio = final_ratio(other.assembly, own.assembly);
+  if (!ratio) return std::nullopt;
+  const auto distance = [&](double factor) { return std::abs(std::log(*ratio / factor)); };
+  // A reduction that is off by a group's size is no clipping.
+  const double size = nearest_size(*ratio);
+  const bool is_size =
+      distance(size) < std::min(0.01, distance(*clipping)) &&
+      std::fmod(static_cast<double>(own.run.world_size()), std::round(1 / size)) == 0;
+  return distance(*clipping) < distance(1) && !is_size ? ratio : std::nullopt;
+}
+
+bool undo_clipping_by_hand(StepView& own, const StepView& other) {
+  const auto factor = clipping_by_hand(own, other);
+  if (!factor) return false;
+  edit_tensors(own.step, [&](const Event&, trace::Tensor& tensor) {
+    if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
+        tensor.reduction() == trace::REDUCTION_AFTER)
+      multiply_scale(tensor, *factor);
+  });
+  return true;
 }
 
 }  // namespace
@@ -241,6 +258,8 @@ Aligned Aligner::align(const StepView& a, const StepView& b, bool whole) {
   aligned.a = (aligned.copy_a = std::make_unique<StepView>(a.run, std::move(x))).get();
   aligned.b = (aligned.copy_b = std::make_unique<StepView>(b.run, std::move(y))).get();
 
+  if (!undo_clipping_by_hand(*aligned.copy_b, *aligned.a))
+    undo_clipping_by_hand(*aligned.copy_a, *aligned.b);
   const bool open = !same_layout_ && (has_open_scale(a.run) || has_open_scale(b.run));
   const double factor = cancelled_factor(*aligned.a, *aligned.b, open);
   if (factor == 1) return aligned;

@@ -62,6 +62,16 @@ bool may_be_numbered_locally(const TensorKey& weight, const Assembly& own, const
   });
 }
 
+bool is_shaped_like_its_weight(const trace::Tensor& tensor) {
+  using namespace trace::tensor_names;
+  const std::string& name = tensor.name();
+  if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
+    return name.ends_with(gradient_suffix);
+  const std::string kind = name.substr(name.rfind('.') + 1);
+  return tensor.role() == trace::TENSOR_ROLE_OPTIMIZER_STATE && kind != name &&
+         (kind == first_moment || kind == second_moment || kind == momentum_buffer);
+}
+
 }  // namespace
 
 Weights find_whole_weights(const StepView& view, const Assembly& other, bool data_parallel) {
@@ -91,8 +101,7 @@ Weights find_whole_weights(const StepView& view, const Assembly& other, bool dat
 void place_weights(Step& step, const Weights& weights, bool with_terms) {
   edit_tensors(step, [&](const Event& piece, trace::Tensor& tensor) {
     std::string name = tensor.name();
-    if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT &&
-        name.ends_with(trace::tensor_names::gradient_suffix)) {
+    if (is_shaped_like_its_weight(tensor)) {
       name.resize(name.rfind('.'));
     } else if (tensor.role() != trace::TENSOR_ROLE_PARAMETER) {
       return;

@@ -16,8 +16,8 @@ using Weights = std::set<std::pair<std::string, std::string>>;
 // all such weights start out equal on all of them.
 Weights find_whole_weights(const StepView& view, const Assembly& other, bool data_parallel);
 
-// Makes replicas of these weights and their reduced gradients. `with_terms`, the ranks' own
-// gradients add up to the whole.
+// Makes replicas of these weights, their reduced gradients and moments. `with_terms`, the ranks'
+// own gradients add up to the whole.
 void place_weights(Step& step, const Weights& weights, bool with_terms);
 
 void unplace_tokens(Step& step);

@@ -269,7 +269,7 @@ Row Judge::row_of(const Comparison& comparison, const Errors& inputs, const Hint
   }
   if (role_of(tensor) == trace::TENSOR_ROLE_UPDATE) describe_update(tensor, row);
   if (role_of(tensor) == trace::TENSOR_ROLE_PARAMETER) {
-    if (circumstances_.hooked && tensor.key.phase == Phase::optimizer) {
+    if (circumstances_.hooked && is_updated_weight(tensor)) {
       describe_updated_weight(comparison, hints, row);
     } else if (has_no_inputs(tensor) && !circumstances_.first_step) {
       // Without the step before, nothing says how far weights have drifted. But a checkpoint that
@@ -384,7 +384,7 @@ const Judgement& Judge::judge(const Comparison& comparison, const Hints& hints) 
     if (result.table_rows == 1) result.vector_size = root_mean_square(*comparison.a);
     if (circumstances_.hooked)
       weights_[{tensor.key.site, tensor.key.name}] = {reference_sketch(comparison), result.error};
-    if (tensor.key.phase == Phase::optimizer) {
+    if (is_updated_weight(tensor)) {
       take_worst(worst_updated_, result);
       take_worst(worst_updated_effect_,
                  weighted(result, std::min(result.vector_size.value_or(1), 1.0)));

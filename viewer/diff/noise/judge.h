@@ -8,6 +8,7 @@
 
 #include "viewer/diff/noise/model.h"
 #include "viewer/diff/noise/routing.h"
+#include "viewer/diff/noise/update_memory.h"
 
 namespace rankscope::analysis {
 
@@ -100,6 +101,7 @@ class Judge {
 
   void begin_step(const Circumstances& circumstances);
   [[nodiscard]] const Circumstances& circumstances() const { return circumstances_; }
+  UpdateMemory& update_memory() { return update_memory_; }
 
   // Tensors come in execution order.
   const Judgement& judge(const Comparison& comparison, const Hints& hints);
@@ -129,6 +131,7 @@ class Judge {
   std::map<TensorKey, double> moment_errors_;
   // Each weight of a as it was last seen, by site and name, and its error then.
   std::map<std::pair<std::string, std::string>, std::pair<Sketch, double>> weights_;
+  UpdateMemory update_memory_;
   Errors worst_so_far_;
   // Over the weights that hooks saw after this step's update.
   Errors worst_updated_;
