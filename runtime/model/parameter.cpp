@@ -59,8 +59,7 @@ Parameter::Parameter(ParameterSpec spec, Context& context)
 }
 
 kernels::Write Parameter::add_term(const Values& sources, int64_t rows) {
-  const bool first =
-      (terms_.sources.empty() && !terms_.kept) || context_.planted(Fault::wipe_accumulation);
+  const bool first = terms_.sources.empty() || context_.planted(Fault::wipe_accumulation);
   for (const Value& source : sources) terms_.sources.push_back(source.reference());
   terms_.rows += rows;
   return first ? kernels::Write::overwrite : kernels::Write::accumulate;

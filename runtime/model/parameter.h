@@ -38,13 +38,12 @@ class Parameter {
   // Returns how to write it.
   kernels::Write add_term(const Values& sources, int64_t rows);
 
-  // This step's terms are added to what the gradient holds.
-  void keep_gradient() { terms_.kept = true; }
+  // This step's terms are added to the last step's gradient, which the buffer still holds.
+  void keep_gradient(const Value& last) { terms_.sources.push_back(last.reference()); }
 
   struct Terms {
     Values sources;
     int64_t rows = 0;
-    bool kept = false;
   };
   // Ends this step's accumulation.
   Terms take_terms();

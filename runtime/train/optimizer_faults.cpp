@@ -34,7 +34,7 @@ void Optimizer::plant_faults() {
         // An all-reduce has left the whole sum on every rank, and it must count only once.
         const int copies = slot.sharded ? 1 : context_.size(parameter.spec().gradient_group);
         kernels::scale(parameter.gradient(), 1 / static_cast<float>(copies), parameter.gradient());
-        parameter.keep_gradient();
+        parameter.keep_gradient(slot.gradient);
       }
     }
   });

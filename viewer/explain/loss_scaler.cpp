@@ -29,6 +29,7 @@ bool LossScaler::has_collapsed(std::optional<double> scale) const {
 
 void LossScaler::describe_collapse(std::optional<double> scale, Finding& overflow) const {
   const int64_t since = skipped_.back() - streak_ + 1;
+  overflow.place.step = since;
   overflow.message =
       fmt::format("The loss scale has collapsed{}, and no step has been applied since step {}. {}",
                   scale ? fmt::format(" from {:g} to {:g}", highest_scale_, *scale) : "", since,
@@ -43,17 +44,17 @@ void LossScaler::excuse_overflows(const StepView& view, std::vector<Clue>& clues
   last_overflow_.reset();
   const auto scale = view.step.metric(trace::metric_names::loss_scale);
   highest_scale_ = std::max(highest_scale_, scale.value_or(0));
-  if (view.step.metric(trace::metric_names::skipped) != 1) {
-    streak_ = 0;
-    return;
-  }
-  if (view.part() == 0) {
+  const bool skipped = view.step.metric(trace::metric_names::skipped) == 1;
+  if (skipped && view.part() == 0) {
     skipped_.push_back(view.step.number);
     ++streak_;
   }
   const auto first = std::ranges::find_if(clues, could_be_overflow);
-  if (first == clues.end()) return;
-  if (has_collapsed(scale)) return describe_collapse(scale, first->finding);
+  // At its lowest scale, a scaler may give up instead of skipping.
+  if (first != clues.end() && streak_ > 0 && has_collapsed(scale))
+    return describe_collapse(scale, first->finding);
+  if (!skipped) streak_ = 0;
+  if (!skipped || first == clues.end()) return;
   last_overflow_ = first->finding;
   if (first_overflow_.empty()) first_overflow_ = describe(first->finding.place);
   std::erase_if(clues, could_be_overflow);

@@ -6,14 +6,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "viewer/explain/history/origins.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/events.h"
 
 namespace rankscope::analysis {
 namespace {
-
-using Cause = std::optional<Finding>;
 
 // A change to all weights shows within a few steps, though it may take many to do harm.
 constexpr int64_t at_once = 3;
@@ -34,7 +31,7 @@ bool precedes(const std::optional<Surge>& surge, const Onset& onset, int64_t mos
   return surge && surge->step < step && step - surge->step <= most_steps;
 }
 
-Cause schedule(const Onset& onset, int64_t most_steps) {
+std::optional<Finding> schedule(const Onset& onset, int64_t most_steps) {
   if (!precedes(onset.rate, onset, most_steps)) return std::nullopt;
   const Surge& rate = *onset.rate;
   Finding finding =
@@ -46,7 +43,7 @@ Cause schedule(const Onset& onset, int64_t most_steps) {
   return finding;
 }
 
-Cause update(const Onset& onset) {
+std::optional<Finding> update(const Onset& onset) {
   if (!precedes(onset.update, onset, at_once)) return std::nullopt;
   const Surge& surge = *onset.update;
   return spike(
@@ -55,12 +52,6 @@ Cause update(const Onset& onset) {
                   surge.to / surge.from, surge.step, surge.site),
       "Look for state that the optimizer lost, a second moment that has decayed below "
       "the gradients, or code that writes to these weights.");
-}
-
-Cause router(const Onset& onset, int64_t most_steps) {
-  if (!onset.collapse || onset.view.step.number - onset.collapse->since > most_steps)
-    return std::nullopt;
-  return describe_collapse(*onset.collapse);
 }
 
 Finding blame_samples(const Onset& onset, std::span<const SampleValue> bad, Place place,
@@ -94,33 +85,39 @@ std::span<const SampleValue> outliers(std::span<const SampleValue> values, doubl
   return middle <= usual && 2 * bad.size() <= values.size() ? bad : std::span<const SampleValue>();
 }
 
-std::span<const SampleValue> samples_with_high_loss(const Onset& onset) {
+std::vector<SampleValue> suspect_samples(const Onset& onset) {
   const Window& worst = onset.worst_samples;
-  if (!worst.is_settled()) return {};
-  return outliers(onset.samples, worst.highest() + (worst.highest() - worst.median()) / 2);
+  // The largest of many healthy samples' gradients is a few times the median.
+  constexpr double most_gradient = 6;
+  const std::vector<SampleValue> values =
+      worst.is_settled() ? onset.samples : sample_gradients(onset.view);
+  const auto bad = outliers(values, worst.is_settled() ? worst.highest() : most_gradient);
+  return {bad.begin(), bad.end()};
 }
 
 // They are all that their ranks hold, and more than one.
-bool fill_their_ranks(std::span<const SampleValue> bad, std::span<const SampleValue> all) {
+bool fill_their_ranks(std::span<const SampleValue> bad, const Onset& onset) {
   const auto is_beside = [&](const SampleValue& one) { return one.ranks == bad.front().ranks; };
+  const std::vector<SampleValue> all =
+      onset.samples.empty() ? sample_gradients(onset.view) : onset.samples;
   return bad.size() > 1 && std::ranges::all_of(bad, is_beside) &&
          4 * bad.size() >= 3 * static_cast<size_t>(std::ranges::count_if(all, is_beside));
 }
 
-Cause bad_losses(const Onset& onset) {
-  const auto bad = samples_with_high_loss(onset);
+std::optional<Finding> bad_samples(const Onset& onset, std::span<const SampleValue> bad) {
   if (bad.empty()) return std::nullopt;
   const Place place{.step = onset.view.step.number, .phase = Phase::data, .site = "batch"};
-  if (!fill_their_ranks(bad, onset.samples)) {
-    return blame_samples(onset, bad, place,
-                         fmt::format("{} {:.3g}, where a step's worst is usually {:.3g}",
-                                     bad.size() > 1 ? "have losses of up to" : "has a loss of",
-                                     bad.front().value, onset.worst_samples.median()));
-  }
+  const std::string measure =
+      onset.worst_samples.is_settled()
+          ? fmt::format("a loss of {:.3g}, where a step's worst is usually {:.3g}",
+                        bad.front().value, onset.worst_samples.median())
+          : fmt::format("{:.3g} times the median sample's gradient", bad.front().value);
+  if (!fill_their_ranks(bad, onset))
+    return blame_samples(onset, bad, place, (bad.size() > 1 ? "reach " : "has ") + measure);
   Finding finding = spike(
       "rank", {.step = place.step, .phase = Phase::forward},
-      fmt::format("Only on {}, the samples' losses reach {:.3g}",
-                  who(onset.view, bad.front().ranks), bad.front().value),
+      fmt::format("Only the samples on {} are hit, with up to {}",
+                  who(onset.view, bad.front().ranks), measure),
       "No tensor changed in size. Look at that rank's share of the data, and then at its device.");
   finding.ranks = bad.front().ranks;
   finding.confidence = Confidence::unknown;
@@ -131,15 +128,17 @@ std::string describe_size(const Jump& jump) {
   return fmt::format("{:.3g} times as large as usual", jump.factor);
 }
 
-Cause bad_input(const Onset& onset, const std::optional<Jump>& jump) {
+std::optional<Finding> bad_input(const Onset& onset, std::span<const SampleValue> suspects) {
+  const std::optional<Jump>& jump = onset.forward;
   if (!jump || role_of(*jump->track->tensor) != trace::TENSOR_ROLE_DATA) return std::nullopt;
   const Place place = place_of(*jump->pieces.front().record);
   const std::vector<SampleValue> sizes = sample_sizes(*jump->track->tensor);
   // One projection a sample may be several times the typical one by chance.
-  const auto bad = sizes.empty() ? sizes : outliers(sizes, 4 * sizes[sizes.size() / 2].value);
-  if (const auto high = samples_with_high_loss(onset); !bad.empty() || !high.empty()) {
-    return blame_samples(onset, (bad.empty() ? high : bad).first(1), place,
-                         fmt::format("makes {} {}", place.tensor, describe_size(*jump)));
+  const auto large = outliers(sizes, sizes.empty() ? 0 : 6 * sizes[sizes.size() / 2].value);
+  if (!large.empty() || !suspects.empty()) {
+    return blame_samples(
+        onset, (large.empty() ? suspects : large).first(1), place,
+        fmt::format("makes the batch's {} {}", place.tensor, describe_size(*jump)));
   }
   Finding finding =
       spike("batch", place,
@@ -150,7 +149,8 @@ Cause bad_input(const Onset& onset, const std::optional<Jump>& jump) {
   return finding;
 }
 
-Cause describe_jump(const Onset& onset, const std::optional<Jump>& jump, bool on_some_ranks) {
+std::optional<Finding> describe_jump(const Onset& onset, const std::optional<Jump>& jump,
+                                     bool on_some_ranks) {
   if (!jump || jump->on_some_ranks != on_some_ranks) return std::nullopt;
   const Place place = origin_of(jump->pieces.front());
   const Ranks ranks = ranks_of(jump->pieces);
@@ -165,47 +165,38 @@ Cause describe_jump(const Onset& onset, const std::optional<Jump>& jump, bool on
                     : fmt::format("Look in {} for what changed in this step.", place.site));
   finding.details = {"Its inputs do not account for that."};
   finding.evidence.emplace_back("factor", jump->factor);
-  if (!on_some_ranks) return finding;
+  if (!on_some_ranks && ranks.size() > 1) return finding;
   finding.ranks = ranks;
   finding.victims = without(onset.view.run.ranks(), ranks);
   return finding;
 }
 
-// A sample that the model has never seen the like of changes its activations, but not by much.
-bool may_follow_from_sample(const Onset& onset, const Jump& jump) {
-  const auto bad = samples_with_high_loss(onset);
-  if (bad.empty() || fill_their_ranks(bad, onset.samples)) return false;
-  const bool forward = jump.track->tensor->key.phase <= Phase::forward;
-  return std::abs(std::log(jump.factor)) < std::log(3.0) || !forward;
-}
+}  // namespace
 
-Cause growth(const Onset& onset) {
-  const auto found = find_growth(onset.sizes);
-  if (!found) return std::nullopt;
-  Place place = origin_of(found->track->tensor->first());
+Finding describe_growth(const Growth& growth, int64_t step) {
+  const int64_t since = step - growth.steps;
+  Place place = origin_of(growth.track->tensor->first());
   place.microbatch.reset();
-  const int64_t since = onset.view.step.number - found->steps;
+  place.step = since;
   Finding finding = spike(
-      found->ends_in_softmax ? "attention" : "activation", place,
-      fmt::format("{} of {}{} has grown {:.3g} times since step {}", place.tensor, place.site,
-                  found->ends_in_softmax ? ", which makes attention's logits," : "", found->factor,
-                  since),
-      found->ends_in_softmax
+      growth.ends_in_softmax ? "attention" : "activation", place,
+      fmt::format("{} of {}{} grows {:.3g} times from step {} to {}", place.tensor, place.site,
+                  growth.ends_in_softmax ? ", which makes attention's logits," : "", growth.factor,
+                  since, step),
+      growth.ends_in_softmax
           ? "Normalise queries and keys, or cap the logits, and go back to before the growth."
           : "Go back to before the growth, with more weight decay, a lower rate or a norm there.");
   finding.details = {
-      fmt::format("Its root mean square went {:.3g}.", fmt::join(found->sizes, ", "))};
+      fmt::format("Its root mean square went {:.3g}.", fmt::join(growth.sizes, ", "))};
   finding.evidence.insert(finding.evidence.end(),
-                          {{"growing_since", since}, {"trend", found->sizes}});
+                          {{"factor", growth.factor}, {"trend", growth.sizes}});
   return finding;
 }
-
-}  // namespace
 
 Finding describe_collapse(const Collapse& collapse) {
   Finding finding = spike(
       "router", {.step = collapse.since, .phase = Phase::forward, .site = collapse.site},
-      fmt::format("{} collapses in step {}: its load is that of {:.1f} experts, after {:.1f}",
+      fmt::format("{} collapses from step {}: its load is that of {:.1f} experts, after {:.1f}",
                   collapse.site, collapse.since, collapse.experts_now, collapse.experts_before),
       "Check the balancing loss or bias, and that the router computes in fp32.");
   finding.evidence.emplace_back("experts",
@@ -213,28 +204,36 @@ Finding describe_collapse(const Collapse& collapse) {
   return finding;
 }
 
-Finding find_cause(const Onset& onset) {
-  std::optional<Jump> forward = find_jump(onset.sizes, Phase::forward);
-  std::optional<Jump> backward = find_jump(onset.sizes, Phase::backward);
-  Cause input = bad_input(onset, forward);
-  for (std::optional<Jump>* jump : {&forward, &backward}) {
-    if (*jump && may_follow_from_sample(onset, **jump)) jump->reset();
-  }
+Cause find_cause(const Onset& onset) {
+  const std::vector<SampleValue> suspects = suspect_samples(onset);
+  // A sample that the model has never seen the like of changes its gradients, and its activations
+  // a little.
+  const bool has_odd_samples = !suspects.empty() && !fill_their_ranks(suspects, onset);
+  std::optional<Jump> forward = onset.forward;
+  if (has_odd_samples && forward && std::abs(std::log(forward->factor)) < std::log(3.0))
+    forward.reset();
+  // Without losses, the suspects are only those whose gradients a fault has hit.
+  const bool is_by_loss = onset.worst_samples.is_settled();
   // In the order of the dataflow, which begins with earlier steps. What lies further back than
   // `at_once` may be a coincidence, and so yields to what this step shows.
-  for (Cause& cause :
-       std::vector{schedule(onset, at_once), std::move(input), describe_jump(onset, forward, true),
-                   router(onset, at_once), growth(onset), update(onset),
-                   describe_jump(onset, forward, false), bad_losses(onset),
-                   describe_jump(onset, backward, true), schedule(onset, in_the_end),
-                   router(onset, in_the_end), describe_jump(onset, backward, false)}) {
-    if (cause) return std::move(*cause);
+  for (auto& [finding, is_original] : std::vector<std::pair<std::optional<Finding>, bool>>{
+           {schedule(onset, at_once), true},
+           {bad_input(onset, suspects), true},
+           {describe_jump(onset, forward, true), true},
+           {update(onset), false},
+           {describe_jump(onset, forward, false), false},
+           {is_by_loss ? bad_samples(onset, suspects) : std::nullopt, false},
+           {describe_jump(onset, onset.backward, true), true},
+           {bad_samples(onset, suspects), false},
+           {schedule(onset, in_the_end), true},
+           {describe_jump(onset, onset.backward, false), false}}) {
+    if (finding) return {std::move(*finding), is_original};
   }
   Finding finding = spike(
       "unknown", {.step = onset.view.step.number}, "No sample, rank, layer or setting stands out",
       "Look for a change in the data as a whole, or lower the learning rate or Adam's beta2.");
   finding.confidence = Confidence::unknown;
-  return finding;
+  return {std::move(finding)};
 }
 
 }  // namespace rankscope::analysis

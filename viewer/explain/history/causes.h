@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "viewer/explain/history/origins.h"
 #include "viewer/explain/history/routers.h"
 #include "viewer/explain/history/samples.h"
-#include "viewer/explain/history/sizes.h"
 #include "viewer/explain/history/window.h"
 
 namespace rankscope::analysis {
@@ -22,18 +22,24 @@ struct Surge {
 
 struct Onset {
   const StepView& view;
-  const Sizes& sizes;
+  const std::optional<Jump>& forward;
+  const std::optional<Jump>& backward;
   const std::vector<SampleValue>& samples;  // their losses
   const Window& worst_samples;              // before this step
-  const Window& losses;
   std::optional<Surge> rate;
   std::optional<Surge> update;
-  std::optional<Collapse> collapse;
 };
 
-// A finding of the kind `spike`, whose message is only the cause.
-Finding find_cause(const Onset& onset);
+struct Cause {
+  Finding finding;  // of the kind `spike`, with only the cause in its message
+  // Nothing that came before could explain it: a setting, the data, or one rank's own numbers.
+  bool is_original = false;
+};
 
+Cause find_cause(const Onset& onset);
+
+// What builds up over many steps, and is placed in the first of them.
 Finding describe_collapse(const Collapse& collapse);
+Finding describe_growth(const Growth& growth, int64_t step);
 
 }  // namespace rankscope::analysis

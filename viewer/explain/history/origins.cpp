@@ -5,6 +5,8 @@
 #include <functional>
 #include <set>
 
+#include "viewer/explain/history/window.h"
+
 namespace rankscope::analysis {
 namespace {
 
@@ -32,13 +34,14 @@ std::optional<double> own_change(const Sizes& sizes, const Track& track, const C
 }
 
 // A product of two changed tensors changes twice as much, so the largest need not be the origin.
-const Track* first_origin(const Sizes& sizes, const Change& change,
-                          const std::function<bool(const Track&, double own)>& counts) {
+const Track* first_origin(const Sizes& sizes, const Change& change, double least,
+                          const std::function<bool(const Track&)>& counts) {
   std::vector<std::pair<const Track*, double>> found;
   double largest = 0;
   for (const Track* track : sizes.current()) {
-    const auto own = track->is_settled() ? own_change(sizes, *track, change) : std::nullopt;
-    if (!own || !counts(*track, *own)) continue;
+    if (!track->is_settled() || !counts(*track) || std::abs(change(*track)) <= least) continue;
+    const auto own = own_change(sizes, *track, change);
+    if (!own || *own <= least) continue;
     found.emplace_back(track, *own);
     largest = std::max(largest, *own);
   }
@@ -47,21 +50,48 @@ const Track* first_origin(const Sizes& sizes, const Change& change,
   return first == found.end() ? nullptr : first->first;
 }
 
+// The slow average lags behind a growth, and the last level may be a spike's. A change must be
+// one from both.
 double sudden_change(const Track& track) {
   if (!track.is_settled()) return 0;
-  const double up = *track.level - track.usual;
+  const double up = track.earlier(0) - std::max(track.usual, track.earlier(1));
   // The smallest of many pieces always lies below the usual largest, and gradients vary widely.
-  const double down = is_forward(track) ? track.lowest - track.usual : 0;
-  return -down > std::max(up, std::log(3.0)) ? down : up;
+  const double down =
+      is_forward(track) ? std::min(track.usual, track.earlier(1)) - track.lowest : 0;
+  return down > std::max(up, std::log(3.0)) ? -down : std::max(up, 0.0);
 }
 
-double growth_over(const Track& track, int64_t marks) {
-  return track.level ? track.lately - track.earlier(marks).value_or(track.lately) : 0;
+// The median of three levels, so that one wild step is no growth.
+double steady_level(const Track& track, int64_t back) {
+  const double a = track.earlier(back);
+  const double b = track.earlier(back + 1);
+  return std::clamp(track.earlier(back + 2), std::min(a, b), std::max(a, b));
+}
+
+double growth_over(const Track& track, int64_t steps) {
+  if (!track.level || steps + 2 > track.depth_of_past()) return 0;
+  return steady_level(track, 0) - steady_level(track, steps);
+}
+
+// How many steps ago it left the level that it had before, for good.
+int64_t start_of_growth(const Track& track, int64_t steps) {
+  const double pace = growth_over(track, steps) / static_cast<double>(steps);
+  constexpr int64_t stride = 8;
+  // It may have gone on for longer than it took to notice.
+  while (steps + 2 * stride < track.depth_of_past() &&
+         steady_level(track, steps) - steady_level(track, steps + stride) > pace * stride / 2)
+    steps += stride;
+  // Or for less, after a slow, healthy rise.
+  const double top = steady_level(track, 0);
+  const double base = steady_level(track, steps);
+  int64_t back = 0;
+  while (back < steps && track.earlier(back + 1) > base + (top - base) / 6) ++back;
+  return back;
 }
 
 // The growth reaches an attention, and does not come out of it.
-bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t marks) {
-  const double half = growth_over(origin, marks) / 2;
+bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t steps) {
+  const double half = growth_over(origin, steps) / 2;
   std::set<TensorKey> grown{origin.tensor->key};
   for (const Track* track : sizes.current()) {
     const WholeTensor& tensor = *track->tensor;
@@ -69,7 +99,7 @@ bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t marks) {
         std::ranges::none_of(tensor.inputs, [&](const auto& key) { return grown.contains(key); }))
       continue;
     const Record* operation = tensor.shards.front().operation;
-    if (growth_over(*track, marks) >= half) {
+    if (growth_over(*track, steps) >= half) {
       grown.insert(tensor.key);
     } else {
       return operation != nullptr &&
@@ -83,13 +113,14 @@ bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t marks) {
 
 std::optional<Jump> find_jump(const Sizes& sizes, Phase pass) {
   const bool forward = pass == Phase::forward;
-  const Track* origin = first_origin(sizes, sudden_change, [&](const Track& track, double own) {
-    if (is_forward(track) != forward) return false;
-    return forward ? own > std::log(1.5) && std::abs(sudden_change(track)) > 6 * track.noise
-                   : own > std::log(5.0) && sudden_change(track) > 0;
-  });
+  const Track* origin =
+      first_origin(sizes, sudden_change, std::log(forward ? 1.5 : 4), [&](const Track& track) {
+        return is_forward(track) == forward &&
+               (!forward || std::abs(sudden_change(track)) > 6 * track.noise);
+      });
   if (origin == nullptr) return std::nullopt;
-  const double change = sudden_change(*origin);
+  const double change =
+      (sudden_change(*origin) < 0 ? origin->lowest : origin->earlier(0)) - origin->usual;
   Jump jump{origin, std::exp(change)};
   for (const Event& piece : origin->tensor->copies()) {
     const auto level = level_of(piece);
@@ -99,37 +130,23 @@ std::optional<Jump> find_jump(const Sizes& sizes, Phase pass) {
   return jump;
 }
 
-bool has_wild_activation(const Sizes& sizes) {
-  return std::ranges::any_of(sizes.current(), [](const Track* track) {
-    return is_forward(*track) && track->is_settled() &&
-           *track->level - track->usual > std::max(std::log(10.0), 12 * track->noise);
-  });
-}
-
 std::optional<Growth> find_growth(const Sizes& sizes) {
-  for (const int64_t marks : {2, 4, 8, 15}) {
-    const auto growth = [&](const Track& track) { return growth_over(track, marks); };
-    const Track* origin = first_origin(sizes, growth, [&](const Track& track, double own) {
-      const auto start = track.earlier(marks);
+  constexpr auto settled = static_cast<int64_t>(Window::settled);
+  for (const int64_t steps : {8, 16, 32, 64, 120}) {
+    const auto growth = [&](const Track& track) { return growth_over(track, steps); };
+    const Track* origin = first_origin(sizes, growth, std::log(3.0), [&](const Track& track) {
+      if (!is_forward_activation(track) || track.steps < steps + 2 * settled) return false;
       // Healthy activations grow most at first, and then ever more slowly.
-      const auto before = track.earlier(std::min(2 * marks, (track.steps - 1) / Track::interval));
-      return is_forward_activation(track) && start && before && own > std::log(2.0) &&
-             track.steps > (marks + 2) * Track::interval &&
-             growth(track) > 2 * (*start - *before) && growth(track) > 0;
+      const int64_t longer = std::min(2 * steps, track.depth_of_past() - 2);
+      return growth(track) > std::max(0.0, 2 * (growth_over(track, longer) - growth(track)));
     });
     if (origin == nullptr) continue;
-    // It may have gone on for longer than it took to notice.
-    int64_t span = marks;
-    const double pace = growth(*origin) / static_cast<double>(marks);
-    while (origin->earlier(span + 1) &&
-           *origin->earlier(span) - *origin->earlier(span + 1) > pace / 2)
-      ++span;
-    Growth found{origin, span * Track::interval + (origin->steps - 1) % Track::interval + 1,
-                 std::exp(*origin->level - *origin->earlier(span))};
-    for (int64_t back = span; back > 0; back -= (span + 4) / 5)
-      found.sizes.push_back(std::exp(*origin->earlier(back)));
-    found.sizes.push_back(std::exp(*origin->level));
-    found.ends_in_softmax = ends_in_softmax(sizes, *origin, marks);
+    const int64_t since = start_of_growth(*origin, steps);
+    Growth found{origin, since, std::exp(origin->earlier(0) - origin->earlier(since + 1))};
+    for (int64_t back = since + 1; back > 0; back -= since / 4 + 1)
+      found.sizes.push_back(std::exp(origin->earlier(back)));
+    found.sizes.push_back(std::exp(origin->earlier(0)));
+    found.ends_in_softmax = ends_in_softmax(sizes, *origin, steps);
     return found;
   }
   return std::nullopt;

@@ -19,12 +19,9 @@ struct Jump {
 // includes the data.
 std::optional<Jump> find_jump(const Sizes& sizes, Phase pass);
 
-// Whether an activation is so far from its past that this is a spike, whatever the loss does.
-bool has_wild_activation(const Sizes& sizes);
-
 struct Growth {
   const Track* track = nullptr;
-  int64_t steps = 0;
+  int64_t steps = 0;  // since it first stood out
   double factor = 1;
   std::vector<double> sizes;  // over those steps
   bool ends_in_softmax = false;

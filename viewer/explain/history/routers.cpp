@@ -39,25 +39,28 @@ void Routers::add_step(const StepView& view) {
     Router& router = routers_[key.site];
     router.now = *experts;
     const auto fewest = static_cast<double>(whole_columns(choices.placement()));
-    const bool collapsed = router.steps >= static_cast<int64_t>(Window::settled) &&
-                           router.usual > fewest + 0.5 &&
-                           router.now - fewest < (router.usual - fewest) / 3;
-    if (collapsed) {
-      if (!router.collapsed_since) router.collapsed_since = view.step.number;
+    const double room = router.usual - fewest;
+    const bool narrows = router.steps >= static_cast<int64_t>(Window::length) && room > 0.3 &&
+                         router.usual - router.now > std::max(3 * router.noise, room / 8);
+    if (!narrows) router.narrowing_since.reset();
+    if (narrows && !router.narrowing_since) router.narrowing_since = view.step.number;
+    router.collapsed = narrows && router.now - fewest < room / 4;
+    // A router that narrows a little and stays so has only specialised.
+    constexpr int64_t longest_slide = 100;
+    if (router.collapsed || (narrows && view.step.number - *router.narrowing_since < longest_slide))
       continue;
-    }
-    router.collapsed_since.reset();
-    ++router.steps;
-    router.usual +=
-        (router.now - router.usual) / static_cast<double>(std::min<int64_t>(router.steps, 64));
+    const double weight = 1 / static_cast<double>(std::min<int64_t>(++router.steps, 16));
+    router.usual += weight * (router.now - router.usual);
+    router.noise += weight * (std::abs(router.now - router.usual) - router.noise);
   }
 }
 
 std::optional<Collapse> Routers::collapse() const {
   std::optional<Collapse> latest;
   for (const auto& [site, router] : routers_) {
-    if (router.collapsed_since && (!latest || *router.collapsed_since > latest->since))
-      latest = {site, *router.collapsed_since, router.usual, router.now};
+    if (router.collapsed && router.narrowing_since &&
+        (!latest || *router.narrowing_since > latest->since))
+      latest = {site, *router.narrowing_since, router.usual, router.now};
   }
   return latest;
 }

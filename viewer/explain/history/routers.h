@@ -28,7 +28,9 @@ class Routers {
     int64_t steps = 0;
     double usual = 0;
     double now = 0;
-    std::optional<int64_t> collapsed_since;
+    double noise = 0;  // the usual distance from `usual`
+    std::optional<int64_t> narrowing_since;
+    bool collapsed = false;
   };
   std::map<std::string, Router> routers_;
 };

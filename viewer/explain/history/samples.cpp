@@ -56,6 +56,33 @@ std::vector<SampleValue> sample_losses(const StepView& view) {
   return {};
 }
 
+std::vector<SampleValue> sample_gradients(const StepView& view) {
+  // A sample may have one projection in a tensor, which can be near zero by chance.
+  constexpr int tensors = 4;
+  std::map<int64_t, SampleValue> squares;
+  int used = 0;
+  for (const WholeTensor* tensor : view.assembly.in_execution_order()) {
+    if (used == tensors) break;
+    if (role_of(*tensor) != trace::TENSOR_ROLE_ACTIVATION_GRADIENT) continue;
+    const std::vector<SampleValue> sizes = sample_sizes(*tensor);
+    if (sizes.empty()) continue;
+    ++used;
+    for (const SampleValue& size : sizes) {
+      const auto at =
+          squares.try_emplace(size.sample, size.sample, 0, size.ranks, size.piece).first;
+      at->second.value += std::pow(size.value / sizes[sizes.size() / 2].value, 2);
+    }
+  }
+  std::vector<SampleValue> values;
+  values.reserve(squares.size());
+  for (auto& [sample, sum] : squares) {
+    sum.value = std::sqrt(sum.value / used);
+    values.push_back(std::move(sum));
+  }
+  std::ranges::stable_sort(values, std::greater(), &SampleValue::value);
+  return values;
+}
+
 std::vector<SampleValue> sample_sizes(const WholeTensor& tensor) {
   std::vector<SampleValue> sizes = by_sample(tensor, [](const Event& piece) {
     return [scale = scale_of(piece.tensor())](double projection) {

@@ -19,6 +19,10 @@ struct SampleValue {
 // The mean over each sample's counted tokens, highest first. Empty if the trace does not say.
 std::vector<SampleValue> sample_losses(const StepView& view);
 
+// For a loss of another kind: how large each sample's gradient is, in the first tensors of the
+// backward pass, against the median sample's. Highest first.
+std::vector<SampleValue> sample_gradients(const StepView& view);
+
 // The root mean square of each sample's row projections, highest first.
 std::vector<SampleValue> sample_sizes(const WholeTensor& tensor);
 

@@ -45,12 +45,6 @@ std::optional<double> level_of(const Event& piece) {
 
 bool Track::is_settled() const { return level && steps >= static_cast<int64_t>(Window::settled); }
 
-std::optional<double> Track::earlier(int64_t count) const {
-  const int64_t mark = (steps - 1) / interval - count;
-  if (steps == 0 || mark < 0 || count >= marks) return std::nullopt;
-  return past[mark % marks];
-}
-
 void Sizes::measure(const StepView& view, bool is_new) {
   step_ = view.step.number;
   if (is_new) {
@@ -88,28 +82,17 @@ void Sizes::measure(const StepView& view, bool is_new) {
 
 void Sizes::absorb() {
   constexpr double slow = 1.0 / 16;
-  constexpr double quick = 1.0 / 3;
   for (Track* track : current_) {
     if (!track->level) continue;
-    if (track->steps == 0) track->usual = track->lately = *track->level;
-    double gap = *track->level - track->usual;
+    const double level = *track->level;
+    if (track->steps == 0) track->usual = level;
     // One wild step must not blunt the next ones.
-    if (track->is_settled()) gap = std::clamp(gap, -4 * track->noise - 0.1, 4 * track->noise + 0.1);
+    const double most = track->is_settled() ? 4 * track->noise + 0.1 : HUGE_VAL;
+    const double change = track->steps == 0 ? 0 : std::abs(level - track->earlier(1));
     const double weight = std::max(slow, 1.0 / static_cast<double>(track->steps + 1));
-    track->usual += weight * gap;
-    track->noise += weight * (std::abs(gap) - track->noise);
-    track->lately += quick * (*track->level - track->lately);
-    if (track->steps % Track::interval == 0)
-      track->past[track->steps / Track::interval % Track::marks] =
-          static_cast<float>(track->lately);
-    ++track->steps;
-  }
-}
-
-void Sizes::accept_levels() {
-  for (Track* track : current_) {
-    if (track->level && std::abs(track->lately - track->usual) > 4 * track->noise)
-      track->usual = track->lately;
+    track->usual += weight * std::clamp(level - track->usual, -most, most);
+    track->noise += weight * (std::min(change, most) - track->noise);
+    track->past[track->steps++ % Track::memory] = static_cast<float>(level);
   }
 }
 

@@ -1,6 +1,7 @@
 // The past sizes of a run's activations, gradients and weights, in constant memory.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
@@ -15,24 +16,26 @@ std::optional<double> level_of(const Event& piece);
 
 // One tensor's level, which is that of its largest piece.
 struct Track {
-  static constexpr int64_t interval = 8;
-  static constexpr int64_t marks = 32;
+  static constexpr int64_t memory = 256;  // steps
 
   const WholeTensor* tensor = nullptr;  // in the current step, or null
   std::optional<double> level;          // in the current step
   double lowest = 0;                    // the level of its smallest piece
   double usual = 0;                     // a moving average, without the current step
-  double noise = 0;                     // the same of the distance from that
-  double lately = 0;                    // a quicker average
+  double noise = 0;                     // the same of the change from step to step
   int64_t steps = 0;
-  std::array<float, marks> past{};  // `lately`, at every `interval`th of `steps`
+  std::array<float, memory> past{};
   bool was_alive = false;
   std::optional<int64_t> dead_since;
   int depth = 0;
 
   [[nodiscard]] bool is_settled() const;
-  // `lately`, that many marks ago.
-  [[nodiscard]] std::optional<double> earlier(int64_t count) const;
+  // How many earlier levels are known.
+  [[nodiscard]] int64_t depth_of_past() const { return std::min(steps, memory); }
+  // The level that many steps before the current one.
+  [[nodiscard]] double earlier(int64_t count) const {
+    return count == 0 ? level.value_or(usual) : past[(steps - count) % memory];
+  }
 };
 
 class Sizes {
@@ -41,8 +44,6 @@ class Sizes {
   void measure(const StepView& view, bool is_new);
   // Makes the measured step a part of the past.
   void absorb();
-  // After a spike, tensors that stayed elsewhere are taken to belong there.
-  void accept_levels();
 
   // Those of the current step, in execution order.
   [[nodiscard]] const std::vector<Track*>& current() const { return current_; }

@@ -21,7 +21,7 @@ constexpr int64_t steps_to_tell = 10;
 constexpr size_t losses_to_tell = 5;
 constexpr size_t most_spikes = 5;
 // A loss near zero leaps by large factors. A rise matters by its share of where the loss began.
-constexpr double material = 0.05;
+constexpr double material = 0.01;
 
 // Before clipping, if the trace has that.
 std::optional<double> gradient_norm(const StepView& view, std::span<const Update> updates) {
@@ -42,24 +42,24 @@ std::optional<double> if_finite(std::optional<double> value) {
 
 bool Spikes::Episode::is_back() const { return median_of({latest.begin(), latest.end()}) <= bar; }
 
-void Spikes::follow_optimizer(const StepView& view, std::span<const Update> updates,
-                              const std::optional<Movement>& movement) {
+void Spikes::follow_rate(const StepView& view, std::span<const Update> updates) {
   std::optional<double> rate;
   for (const Update& update : updates) rate = std::max(rate, update.number(trace::scope_keys::lr));
   if (!rate) rate = view.step.metric(metrics::lr);
-  if (rate) {
-    // By then a warm-up from zero no longer doubles in a step.
-    constexpr size_t recent = 4;
-    const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
-    if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
-      rate_surge_ = {step_, rates_.back(), *rate};
-    if (rates_.size() == recent) rates_.pop_front();
-    rates_.push_back(*rate);
-  }
-  if (!movement) return;
-  if (movements_.is_settled() && movement->distance > 4 * movements_.highest())
-    update_surge_ = {movement->step, movements_.median(), movement->distance, movement->furthest};
-  movements_.add(movement->distance);
+  if (!rate) return;
+  // By then a warm-up from zero no longer doubles in a step.
+  constexpr size_t recent = 4;
+  const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
+  if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
+    rate_surge_ = {step_, rates_.back(), *rate};
+  if (rates_.size() == recent) rates_.pop_front();
+  rates_.push_back(*rate);
+}
+
+void Spikes::follow_movement(const Movement& movement) {
+  if (movements_.is_settled() && movement.distance > 4 * movements_.highest())
+    update_surge_ = {movement.step, movements_.median(), movement.distance, movement.furthest};
+  movements_.add(movement.distance);
 }
 
 // The window has followed the loss up, so no single step stood out.
@@ -75,7 +75,7 @@ bool Spikes::is_climbing() const {
 std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
   if (now.loss && losses_.size() >= 2) {
     const double least =
-        is_signed_ ? 10 * largest_loss_ : std::max(material * first_loss_, 0.15 * losses_.median());
+        is_signed_ ? 10 * largest_loss_ : std::max(material * first_loss_, 0.1 * losses_.median());
     const bool explodes = !is_signed_ && *now.loss > 20 * largest_loss_;
     if (explodes || losses_.is_far_below(*now.loss, least))
       return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.median(), *now.loss);
@@ -83,15 +83,17 @@ std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
       return fmt::format("the loss has climbed from {:.3g} to {:.3g}", *best_loss_,
                          losses_.median());
   }
-  if (now.gradient_norm && *now.gradient_norm > 3 * gradient_norms_.highest() &&
-      gradient_norms_.is_far_below(*now.gradient_norm,
-                                   std::max(4 * gradient_norms_.median(), highest_usual_norm_))) {
+  // A norm's tail is longer still, and near a minimum it leaps without harm.
+  if (now.gradient_norm && gradient_norms_.is_settled() &&
+      *now.gradient_norm > 3.5 * gradient_norms_.highest() &&
+      (now.backward ||
+       *now.gradient_norm > std::max(8 * gradient_norms_.median(), highest_usual_norm_))) {
     return fmt::format("the gradient norm goes from {:.3g} to {:.3g}", gradient_norms_.median(),
                        *now.gradient_norm);
   }
-  if (now.worst_sample && worst_samples_.is_far_below(*now.worst_sample, first_loss_))
-    return fmt::format("the loss is {:.3g}, after {:.3g}", now.loss.value_or(0), losses_.median());
-  if (has_wild_activation(sizes_)) return "activations leave their range";
+  if (now.forward && now.forward->factor > 10 &&
+      std::log(now.forward->factor) > 12 * now.forward->track->noise)
+    return "";
   return std::nullopt;
 }
 
@@ -112,69 +114,106 @@ void Spikes::remember(const Vitals& now) {
   }
 }
 
-void Spikes::follow_episode(int64_t step, const Vitals& now) {
+void Spikes::begin_episode(const Onset& onset, std::string symptom) {
+  Cause cause = find_cause(onset);
+  if (episode_) {
+    // An episode's aftermath is no news, but a new fault must not hide in it.
+    if (!cause.is_original || cause.finding.place.step <= episode_->first ||
+        episode_->last_high >= step_ - 1)
+      return;
+    end_episode();
+  }
+  const bool climbs = is_climbing();
+  const double usual = climbs ? best_loss_.value_or(0) : losses_.median();
+  const double slack = std::max(
+      {climbs ? 0 : losses_.highest() - usual, material * first_loss_, 0.1 * std::abs(usual)});
+  episode_ = {.cause = std::move(cause),
+              .symptom = std::move(symptom),
+              .first = step_,
+              .losses_before = losses_.values(),
+              .bar = usual + slack};
+}
+
+void Spikes::follow_episode(const Vitals& now) {
   Episode& episode = *episode_;
   ++episode.steps;
+  episode.last = step_;
+  const auto against = [](std::optional<double> value, const Window& usual) {
+    return value && usual.highest() > 0 ? *value / usual.highest() : 0;
+  };
+  episode.severity = std::max({episode.severity, against(now.loss, losses_),
+                               against(now.gradient_norm, gradient_norms_) / 2,
+                               now.forward ? now.forward->factor / 5 : 0});
   if (now.loss) {
     if (episode.latest.size() == losses_to_tell) episode.latest.pop_front();
     episode.latest.push_back(*now.loss);
     episode.peak = std::max(episode.peak, *now.loss);
-    if (*now.loss > episode.bar) episode.last_high = step;
+    if (*now.loss > episode.bar) episode.last_high = step_;
   }
-  if (episode.steps < steps_to_tell || !episode.is_back() || episode.last_high == step) return;
-  if (recovered_.size() < most_spikes) {
-    recovered_.push_back(describe(episode, true));
-  } else {
-    ++further_spikes_;
-  }
+  if (episode.steps < steps_to_tell || !episode.is_back() || episode.last_high == step_) return;
   // After a climb, the window still holds it.
   if (losses_.median() > episode.bar) best_loss_.reset();
+  // A norm that stays higher is no new spike in every step.
   if (now.gradient_norm) gradient_norms_.add(*now.gradient_norm);
-  if (now.worst_sample) worst_samples_.add(*now.worst_sample);
-  sizes_.accept_levels();
+  end_episode();
+}
+
+void Spikes::end_episode() {
+  recovered_.push_back(std::move(*episode_));
   episode_.reset();
+  std::ranges::stable_sort(recovered_, std::greater(), &Episode::severity);
+  if (recovered_.size() <= most_spikes) return;
+  recovered_.pop_back();
+  ++further_spikes_;
 }
 
 void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update> updates,
                       const std::optional<Movement>& movement) {
   step_ = view.step.number;
+  sizes_.measure(view, is_new);
+  drifts_.add_step(view, sizes_);
   const bool skipped = view.step.metric(metrics::skipped) == 1;
   const std::vector<SampleValue> samples = sample_losses(view);
   const Vitals now{if_finite(view.step.metric(metrics::loss)),
                    samples.empty() ? std::nullopt : if_finite(samples.front().value),
-                   skipped ? std::nullopt : if_finite(gradient_norm(view, updates))};
-  sizes_.measure(view, is_new);
-  routers_.add_step(view);
+                   skipped ? std::nullopt : if_finite(gradient_norm(view, updates)),
+                   find_jump(sizes_, Phase::forward), find_jump(sizes_, Phase::backward)};
   // The trainer's movement is that of the step before, and must count for this one's spike.
   const bool is_late = movement && movement->step < step_;
-  if (is_late) follow_optimizer(view, {}, movement);
-
-  if (auto symptom = episode_ ? std::nullopt : symptom_of(now)) {
-    const Onset onset{view,    sizes_,      samples,       worst_samples_,
-                      losses_, rate_surge_, update_surge_, routers_.collapse()};
-    const double usual = is_climbing() ? *best_loss_ : losses_.median();
-    const double slack = std::max({is_climbing() ? 0 : losses_.highest() - usual,
-                                   material * first_loss_, 0.1 * std::abs(usual)});
-    episode_ = {.cause = find_cause(onset),
-                .symptom = std::move(*symptom),
-                .first = step_,
-                .losses_before = losses_.values(),
-                .bar = usual + slack};
+  if (is_late) follow_movement(*movement);
+  if (auto symptom =
+          episode_ && episode_->last_high == step_ - 1 ? std::nullopt : symptom_of(now)) {
+    begin_episode(
+        {view, now.forward, now.backward, samples, worst_samples_, rate_surge_, update_surge_},
+        std::move(*symptom));
   }
-  if (!is_late) follow_optimizer(view, updates, movement);
+  if (movement && !is_late) follow_movement(*movement);
+  follow_rate(view, updates);
   sizes_.absorb();
   if (episode_) {
-    follow_episode(step_, now);
+    follow_episode(now);
   } else {
     remember(now);
   }
 }
 
+// A drift may become plain only after the loss has broken.
+Finding Spikes::cause_of(const Episode& episode) const {
+  const Drift* drift = drifts_.under_way_in(episode.first);
+  const Finding& own = episode.cause.finding;
+  if (drift == nullptr || episode.cause.is_original) return own;
+  // A lasting change of size looks like a growth that began in that very step.
+  const bool came_first =
+      drift->is_collapse || drift->since < own.place.step || own.confidence == Confidence::unknown;
+  return came_first ? drift->finding : own;
+}
+
 Finding Spikes::describe(const Episode& episode, std::optional<bool> recovered) const {
-  Finding finding = episode.cause;
+  Finding finding = cause_of(episode);
   const bool is_later = finding.place.step != episode.first;
-  finding.message = fmt::format("{}: {}{}", finding.message, episode.symptom,
-                                is_later ? fmt::format(" in step {}", episode.first) : "");
+  if (!episode.symptom.empty()) finding.message += ": " + episode.symptom;
+  if (!episode.symptom.empty() && is_later)
+    finding.message += fmt::format(" in step {}", episode.first);
   finding.severity = recovered.value_or(true) ? Severity::warning : Severity::error;
   const std::vector<double>& before = episode.losses_before;
   if (!before.empty() && !episode.latest.empty()) {
@@ -207,7 +246,9 @@ Finding Spikes::describe(const Episode& episode, std::optional<bool> recovered) 
 }
 
 std::vector<Finding> Spikes::conclude(bool overflowed) const {
-  std::vector<Finding> findings = recovered_;
+  std::vector<Finding> findings;
+  std::vector<Episode> episodes = recovered_;
+  for (const Episode& episode : episodes) findings.push_back(describe(episode, true));
   if (further_spikes_ > 0) {
     findings.back().details.push_back(
         fmt::format("{} followed, and passed too.", counted(further_spikes_, "more spike")));
@@ -222,18 +263,24 @@ std::vector<Finding> Spikes::conclude(bool overflowed) const {
     } else if (last.steps >= 3 && last.is_back() && last.last_high < step_) {
       recovered = true;
     }
-    findings.push_back(describe(last, recovered));
+    const bool is_worst = recovered_.empty() || last.severity > recovered_.front().severity;
+    findings.insert(is_worst ? findings.begin() : findings.end(), describe(last, recovered));
+    episodes.push_back(last);
   }
-  const auto is_said = [&](const Finding& one) {
-    return std::ranges::any_of(findings, [&](const Finding& other) {
-      return other.place.site == one.place.site && other.place.step == one.place.step;
-    });
-  };
-  if (const auto collapse = routers_.collapse();
-      collapse && step_ - collapse->since >= static_cast<int64_t>(Window::length)) {
-    Finding lasting = describe_collapse(*collapse);
-    lasting.severity = Severity::warning;
-    if (!is_said(lasting)) findings.push_back(std::move(lasting));
+  for (const Drift& drift : drifts_.all()) {
+    const auto tells_of_it = [&](const Episode& episode) {
+      return drift.since <= episode.last && drift.until >= episode.first;
+    };
+    const auto is_collapse_behind_it = [&](const Drift& other) {
+      return other.is_collapse && !drift.is_collapse &&
+             other.finding.place.site == drift.finding.place.site;
+    };
+    if (!drift.is_grave || std::ranges::any_of(episodes, tells_of_it) ||
+        std::ranges::any_of(drifts_.all(), is_collapse_behind_it))
+      continue;
+    Finding& finding = findings.emplace_back(drift.finding);
+    finding.severity = Severity::warning;
+    finding.details.emplace_back("The loss shows no spike so far.");
   }
   if (auto dead = sizes_.find_dead_layer()) findings.push_back(std::move(*dead));
   return findings;

@@ -8,6 +8,7 @@
 
 #include "viewer/explain/audit/progress.h"
 #include "viewer/explain/history/causes.h"
+#include "viewer/explain/history/drifts.h"
 #include "viewer/model/updates.h"
 
 namespace rankscope::analysis {
@@ -25,32 +26,40 @@ class Spikes {
     std::optional<double> loss;
     std::optional<double> worst_sample;
     std::optional<double> gradient_norm;
+    std::optional<Jump> forward;
+    std::optional<Jump> backward;
   };
   // From a spike's first step until the loss is back.
   struct Episode {
-    Finding cause;
+    Cause cause;
     std::string symptom;
     int64_t first = 0;
+    int64_t last = 0;
     std::vector<double> losses_before;
     double bar = 0;  // a loss up to this is back to normal
     int64_t steps = 0;
     double peak = 0;
+    double severity = 0;        // the most times that a symptom was its usual size
     std::deque<double> latest;  // losses
     int64_t last_high = -1;
 
     [[nodiscard]] bool is_back() const;
   };
 
-  void follow_optimizer(const StepView& view, std::span<const Update> updates,
-                        const std::optional<Movement>& movement);
+  void follow_rate(const StepView& view, std::span<const Update> updates);
+  void follow_movement(const Movement& movement);
+  // In words, which are empty if only an activation shows it.
   [[nodiscard]] std::optional<std::string> symptom_of(const Vitals& now) const;
   [[nodiscard]] bool is_climbing() const;
   void remember(const Vitals& now);
-  void follow_episode(int64_t step, const Vitals& now);
+  void begin_episode(const Onset& onset, std::string symptom);
+  void follow_episode(const Vitals& now);
+  void end_episode();
+  [[nodiscard]] Finding cause_of(const Episode& episode) const;
   [[nodiscard]] Finding describe(const Episode& episode, std::optional<bool> recovered) const;
 
   Sizes sizes_;
-  Routers routers_;
+  Drifts drifts_;
   Window losses_;
   Window worst_samples_;
   Window gradient_norms_;
@@ -65,7 +74,7 @@ class Spikes {
   double highest_usual_norm_ = 0;
   int64_t step_ = 0;
   std::optional<Episode> episode_;
-  std::vector<Finding> recovered_;
+  std::vector<Episode> recovered_;
   int64_t further_spikes_ = 0;
 };
 

@@ -41,13 +41,20 @@ class Window {
     return 1.05 * median_of(std::move(gaps));
   }
 
-  // Losses and norms have long tails, so the highest so far counts besides the noise.
-  [[nodiscard]] bool is_far_below(double value, double least_rise) const {
-    constexpr double reaches = 2;
-    constexpr double deviations = 7;
-    const double rise = value - median_;
-    return is_settled() && rise > least_rise && rise > reaches * (highest_ - median_) &&
-           rise > deviations * noise();
+  // The values span this band. After a steep fall, the older ones say nothing about the next.
+  [[nodiscard]] std::pair<double, double> band() const {
+    const auto half = values_.begin() + std::ssize(values_) / 2;
+    const bool falls =
+        median_of({values_.begin(), half}) - median_of({half, values_.end()}) > 2 * noise();
+    const auto [low, high] = std::minmax_element(falls ? half : values_.begin(), values_.end());
+    return {*low, *high};
+  }
+
+  // Losses have long tails, so a value must clear their whole band by more than its width.
+  [[nodiscard]] bool is_far_below(double value, double least_margin) const {
+    if (!is_settled() || value - median_ <= least_margin / 2) return false;
+    const auto [low, high] = band();
+    return value - high > std::max({1.25 * (high - low), least_margin, 4 * noise()});
   }
 
  private:
