@@ -1,5 +1,6 @@
 add_subdirectory(findings)
 add_subdirectory(model)
+add_subdirectory(resume)
 add_subdirectory(explain)
 add_subdirectory(diff)
 add_subdirectory(profile)

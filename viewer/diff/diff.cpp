@@ -19,6 +19,8 @@
 #include "viewer/findings/phrases.h"
 #include "viewer/model/tails.h"
 #include "viewer/model/trimming.h"
+#include "viewer/resume/carried.h"
+#include "viewer/resume/seam.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -72,33 +74,76 @@ std::vector<Clue> merge_clues(std::vector<Clue> differences, std::vector<Clue> o
   return merged;
 }
 
-// Walks the steps that both runs hold, until the first error.
+// One of the two runs, in its own step numbers, with what it shows by itself.
+struct OwnChecks {
+  OwnChecks(const Run& own, const Scope& steps, std::vector<Finding>& found)
+      : run(own), scope(steps), errors(found) {}
+
+  void examine_alone(StepView& view, trace::StepSpan span) {
+    const std::vector<int64_t> steps = scope.steps_of(run);
+    for (auto step = std::ranges::lower_bound(steps, span.first);
+         step != steps.end() && *step <= span.last && !has_error(errors); ++step) {
+      if (examined_alone.contains(*step)) continue;
+      for (Clue& clue : examiner.examine(view, *step)) {
+        if (is_error(clue)) errors.push_back(std::move(clue.finding));
+      }
+    }
+    if (span.last >= 0) examined_alone.add({std::max<int64_t>(span.first, 0), span.last});
+  }
+
+  // A failure in a step that the other run lacks, or outside any step, still counts.
+  void examine_the_rest(const std::vector<int64_t>& common) {
+    std::vector<int64_t> rest = without(scope.steps_of(run), common);
+    std::erase_if(rest, [&](int64_t step) { return examined_alone.contains(step); });
+    for (Finding& finding : examiner.examine_steps(rest)) {
+      if (finding.severity == Severity::error) errors.push_back(std::move(finding));
+    }
+  }
+
+  const Run& run;
+  const Scope& scope;
+  std::vector<Finding>& errors;
+  Examiner examiner{run, scope};
+  trace::StepSpans examined_alone;
+};
+
+// Walks the steps that both runs hold, until the first error. Steps have the numbers of b.
 class RunDiff {
  public:
   RunDiff(const Run& a, const Run& b, const DiffOptions& options)
       : a_(without_aborted_results(a)), b_(without_aborted_results(b)), options_(options) {
     if (options.noise != nullptr)
       check_noise(a_, noise_.emplace(Run::attempts(*options.noise).back()));
-    const trace::StepSpans trimmed_b = trimmed_steps(b_);
-    for (const trace::StepSpan& span : trimmed_b.spans()) trimmed_.add(span);
+    const trace::StepSpans trimmed_a = trimmed_steps(a_);
+    for (const trace::StepSpan& span : trimmed_a.spans()) {
+      const std::vector<int64_t> ends = shifted({span.first, span.last}, -shift_);
+      if (!ends.empty()) trimmed_.add({ends.size() == 2 ? ends.front() : 0, ends.back()});
+    }
     outcome_.agreement.exact =
         options.exact || (outcome_.settings.repeatable && options.overrides.empty());
   }
 
   Report run() {
     std::vector<int64_t> common;
-    std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(common));
+    std::ranges::set_intersection(shifted(a_.steps(), -shift_), b_.steps(),
+                                  std::back_inserter(common));
     if (options_.last_step)
       std::erase_if(common, [&](int64_t number) { return number > *options_.last_step; });
     while (!common.empty() && !scope_.steps().contains(common.back())) common.pop_back();
-    common.resize(compare_steps(common));
+    const bool checks_seam = outcome_.resumption && !options_.last_step;
+    if (checks_seam) examine_before_resume();
+    common.resize(outcome_.failed() ? 0 : compare_steps(common));
+    if (checks_seam && !stopped_ && outcome_.reference_errors.empty()) name_faults_of_resume();
     if (!outcome_.failed() && !options_.last_step && !stopped_) {
-      examine_the_rest(a_, examiner_a_, common, outcome_.reference_errors);
-      examine_the_rest(b_, examiner_b_, common, outcome_.report.findings);
+      own_a_.examine_the_rest(shifted(common, shift_));
+      own_b_.examine_the_rest(common);
+    }
+    for (Series& series : outcome_.report.series) {
+      if (series.name.ends_with(" A")) series.steps = shifted(std::move(series.steps), -shift_);
     }
     a_.reader().verify();
     b_.reader().verify();
-    outcome_.unexamined = {examiner_a_.gaps(), examiner_b_.gaps()};
+    outcome_.unexamined = {own_a_.examiner.gaps(), own_b_.examiner.gaps()};
     outcome_.alignment_notes = aligner_.notes(outcome_.diverged);
     if (noise_ && aligner_.projected()) {
       outcome_.alignment_notes.push_back(
@@ -113,10 +158,67 @@ class RunDiff {
  private:
   [[nodiscard]] bool is_over() const { return outcome_.failed() || outcome_.early_end; }
 
+  // The views keep the first steps, which most runs then compare.
+  DiffOutcome align_steps() {
+    DiffOutcome outcome{.settings = compare_settings(a_, b_), .scope_in_a = scope_};
+    outcome.resumption = find_stated_resumption(track_a_, track_b_);
+    if (outcome.resumption || !outcome.settings.comparable || a_.steps().empty() ||
+        b_.steps().empty() || a_.steps().front() != b_.steps().front())
+      return outcome;
+    StepView::move_together({view_a_.get(), view_b_.get()}, b_.steps().front());
+    parallel_for(2, [&](size_t i) { i == 0 ? track_a_.keep(*view_a_) : track_b_.keep(*view_b_); });
+    outcome.resumption = find_resumption(track_a_, track_b_);
+    if (!outcome.resumption && options_.noise == nullptr) loaded_step_ = b_.steps().front();
+    if (outcome.resumption) {
+      view_a_ = std::make_unique<StepView>(a_);
+      view_b_ = std::make_unique<StepView>(b_);
+    }
+    if (outcome.shift() != 0 && !scope_.steps_text().empty())
+      outcome.scope_in_a = Scope(spell_steps(shifted(scope_.steps_of(b_), outcome.shift())));
+    return outcome;
+  }
+
+  // In a view of its own, or the first step that is compared would have inputs that were not.
+  void examine_before_resume() {
+    OwnChecks& whole = outcome_.resumption->of_a ? own_b_ : own_a_;
+    StepView view(whole.run);
+    whole.examine_alone(view, {0, outcome_.resumption->junction.step - 1});
+  }
+
+  // What a checkpoint failed to carry over says more than the tensors that then differ.
+  void name_faults_of_resume() {
+    const Resumption& resumption = *outcome_.resumption;
+    const resume::Seam seam{resumption.of_a ? track_b_ : track_a_,
+                            resumption.of_a ? track_a_ : track_b_, resumption.junction};
+    std::vector<Finding>& findings = outcome_.report.findings;
+    std::vector<Finding> faults = resume::find_faults(seam);
+    const auto first = std::ranges::find(findings, Severity::error, &Finding::severity);
+    if (outcome_.diverged && outcome_.settings.same_layout && first != findings.end() &&
+        first->place.step == resumption.step_in_b && first->place.phase == Phase::forward) {
+      if (auto random = resume::find_lost_random_state(seam)) faults.push_back(std::move(*random));
+    }
+    for (Finding& fault : faults) {
+      if (resumption.of_a) *fault.place.step -= shift_;
+      // The comparison names a setting that merely differs.
+      if (fault.severity != Severity::error || !scope_.steps().contains(*fault.place.step))
+        continue;
+      resume::insert_cause(std::move(fault), findings);
+      outcome_.diverged = true;
+    }
+  }
+
+  // `views` begins with b's.
+  void move_views(const std::vector<StepView*>& views, int64_t step) {
+    if (std::exchange(loaded_step_, std::nullopt) == step) return;
+    if (shift_ == 0) return StepView::move_together(views, step);
+    views.front()->move_to(step);
+    StepView::move_together({views.begin() + 1, views.end()}, step + shift_);
+  }
+
   // Returns how many it got through.
   size_t compare_steps(const std::vector<int64_t>& steps) {
-    StepView a(a_);
-    StepView b(b_);
+    StepView& a = *view_a_;
+    StepView& b = *view_b_;
     std::optional<StepView> noise;
     if (noise_) noise.emplace(*noise_);
     const trace::StepSpans noise_lacks = noise_ ? trimmed_steps(*noise_) : trace::StepSpans();
@@ -131,15 +233,15 @@ class RunDiff {
       const trace::StepSpan between{i == 0 ? 0 : steps[i - 1] + 1, steps[i] - 1};
       const bool after_gap = between.first <= between.last && trimmed_.overlaps(between);
       if (after_gap) {
-        examine_alone(a, examiner_a_, between, outcome_.reference_errors);
-        examine_alone(b, examiner_b_, between, outcome_.report.findings);
+        // What one run still holds of the deleted steps may show where a later failure began.
+        own_a_.examine_alone(a, {between.first + shift_, between.last + shift_});
+        own_b_.examine_alone(b, between);
         if (outcome_.failed()) return i;
-        examined_alone_.add(between);
       }
-      const bool has_noise = noise && !noise_lacks.contains(steps[i]);
-      std::vector<StepView*> views{&a, &b};
+      const bool has_noise = noise && !noise_lacks.contains(steps[i] + shift_);
+      std::vector<StepView*> views{&b, &a};
       if (has_noise) views.push_back(&*noise);
-      StepView::move_together(views, steps[i]);
+      move_views(views, steps[i]);
       const Circumstances circumstances = circumstances_of(steps[i], after_gap);
       if (scope_.steps().contains(steps[i])) {
         do {
@@ -156,33 +258,11 @@ class RunDiff {
     return steps.size();
   }
 
-  // What one run still holds of the deleted steps may show where a later failure began.
-  void examine_alone(StepView& view, Examiner& examiner, trace::StepSpan span,
-                     std::vector<Finding>& errors) const {
-    const std::vector<int64_t> steps = scope_.steps_of(view.run);
-    for (auto step = std::ranges::lower_bound(steps, span.first);
-         step != steps.end() && *step <= span.last && !has_error(errors); ++step) {
-      for (Clue& clue : examiner.examine(view, *step)) {
-        if (is_error(clue)) errors.push_back(std::move(clue.finding));
-      }
-    }
-  }
-
-  // A failure in a step that the other run lacks, or outside any step, still counts.
-  void examine_the_rest(const Run& run, Examiner& examiner, const std::vector<int64_t>& common,
-                        std::vector<Finding>& errors) const {
-    std::vector<int64_t> rest = without(scope_.steps_of(run), common);
-    std::erase_if(rest, [&](int64_t step) { return examined_alone_.contains(step); });
-    for (Finding& finding : examiner.examine_steps(rest)) {
-      if (finding.severity == Severity::error) errors.push_back(std::move(finding));
-    }
-  }
-
   [[nodiscard]] Circumstances circumstances_of(int64_t step, bool after_gap) const {
     return {
         .exact = outcome_.agreement.exact,
-        .first_step = step == a_.steps().front() && step == b_.steps().front(),
-        .resumed = step == a_.steps().front() || step == b_.steps().front(),
+        .first_step = step + shift_ == a_.steps().front() && step == b_.steps().front(),
+        .resumed = step + shift_ == a_.steps().front() || step == b_.steps().front(),
         .sparse = !a_.header().filters().sites().empty() || !b_.header().filters().sites().empty(),
         .hooked = a_.header().recorded_by() == trace::RECORDED_BY_HOOKS ||
                   b_.header().recorded_by() == trace::RECORDED_BY_HOOKS,
@@ -206,8 +286,8 @@ class RunDiff {
     parallel_for(3, [&](size_t task) {
       if (task == 0 && outcome_.settings.comparable)
         differences = compare_tensors(a, b, noise, circumstances);
-      if (task == 1) own_a = examiner_a_.examine(a);
-      if (task == 2) own_b = examiner_b_.examine(b);
+      if (task == 1) own_a = own_a_.examiner.examine(a);
+      if (task == 2) own_b = own_b_.examiner.examine(b);
     });
     if (const std::pair patterns(a.pattern(), b.pattern());
         std::exchange(compared_patterns_, patterns) != patterns)
@@ -251,7 +331,13 @@ class RunDiff {
 
   StepResult judge_step(const StepView& a, const StepView& b, const StepView* noise,
                         const Circumstances& circumstances, Uncompared& uncompared) {
-    const Aligned aligned = aligner_.align(a, b, !circumstances.incomplete);
+    const std::optional<Resumption>& resumption = outcome_.resumption;
+    std::unique_ptr<StepView> carried;
+    if (resumption && resumption->step_in_b == b.step.number && circumstances.hooked)
+      carried = resume::with_carried_weights(resumption->of_a ? b : a);
+    const Aligned aligned =
+        aligner_.align(carried && !resumption->of_a ? *carried : a,
+                       carried && resumption->of_a ? *carried : b, !circumstances.incomplete);
     const bool guessed = circumstances.hooked && !aligned.pairing.same_layout &&
                          (has_square_batch(a.assembly) || has_square_batch(b.assembly));
     const StepPair pair{
@@ -296,15 +382,20 @@ class RunDiff {
   const DiffOptions& options_;
   const Scope& scope_ = options_.scope;
   std::optional<Run> noise_;
-  DiffOutcome outcome_{compare_settings(a_, b_)};
-  Examiner examiner_a_{a_, scope_};
-  Examiner examiner_b_{b_, scope_};
+  resume::Track track_a_{a_, "A"};
+  resume::Track track_b_{b_, "B"};
+  std::unique_ptr<StepView> view_a_ = std::make_unique<StepView>(a_);
+  std::unique_ptr<StepView> view_b_ = std::make_unique<StepView>(b_);
+  std::optional<int64_t> loaded_step_;
+  DiffOutcome outcome_ = align_steps();
+  const int64_t shift_ = outcome_.shift();
+  OwnChecks own_a_{a_, outcome_.scope_in_a, outcome_.reference_errors};
+  OwnChecks own_b_{b_, scope_, outcome_.report.findings};
   Aligner aligner_{outcome_.settings.same_layout};
   Judge judge_{options_.observer};
   std::optional<std::pair<uint64_t, uint64_t>> compared_patterns_;
   std::set<ChangedChoice> reported_choices_;
-  trace::StepSpans trimmed_ = trimmed_steps(a_);  // from either run
-  trace::StepSpans examined_alone_;
+  trace::StepSpans trimmed_ = trimmed_steps(b_);  // from either run
   bool left_out_steps_ = false;
   bool stopped_ = false;
 };

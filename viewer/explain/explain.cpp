@@ -15,6 +15,9 @@
 #include "viewer/findings/coverage.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/tails.h"
+#include "viewer/profile/lasting.h"
+#include "viewer/resume/restarts.h"
+#include "viewer/resume/seam.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -77,18 +80,48 @@ bool is_general_lack(const Finding& finding) {
   return finding.unjudged && !is_lack_of(finding, Unjudged::steps);
 }
 
+bool is_warning(const Finding& finding) {
+  return finding.severity == Severity::warning && !finding.unjudged;
+}
+
+bool has_warning(const Report& report) { return std::ranges::any_of(report.findings, is_warning); }
+
+// "a spike in step 80".
+std::string name_warning(const Finding& warning) {
+  const std::string when =
+      warning.place.step ? fmt::format(" in step {}", *warning.place.step) : "";
+  switch (warning.kind) {
+    case Kind::spike:
+      return "a spike" + when;
+    case Kind::update:
+      return "a warning on the weights' updates";
+    case Kind::straggler:
+      return "a straggler";
+    case Kind::out_of_memory:
+      return "growing memory";
+    default:
+      return "a warning";
+  }
+}
+
 std::string summarise(const Run& run, const Report& report) {
   if (has_error(report.findings)) {
-    const auto step = report.findings.front().place.step;
-    return step ? fmt::format("The run ({}) went wrong in step {}.", run.describe_layout(), *step)
-                : fmt::format("The run ({}) went wrong.", run.describe_layout());
+    const Finding& cause = report.findings.front();
+    const std::string when = cause.place.step ? fmt::format(" in step {}", *cause.place.step) : "";
+    return fmt::format("The run ({}) went wrong{}{}.", run.describe_layout(), when,
+                       cause.kind == Kind::spike ? ", where a spike began" : "");
   }
   const std::string extent =
       fmt::format("{} on {}", counted(std::ssize(report.coverage.steps), "step"),
                   counted(run.world_size(), "rank"));
   if (report.verdict == Verdict::ok) {
-    return fmt::format("Nothing went wrong in {}; {} checked.", extent,
-                       counted(report.coverage.tensors, "tensor"));
+    const std::string checked = counted(report.coverage.tensors, "tensor");
+    const auto first = std::ranges::find_if(report.findings, is_warning);
+    if (first == report.findings.end())
+      return fmt::format("Nothing went wrong in {}; {} checked.", extent, checked);
+    const int64_t more = std::count_if(first + 1, report.findings.end(), is_warning);
+    return fmt::format("No error in {}, but {}{}; {} checked.", extent, name_warning(*first),
+                       more > 0 ? " and " + counted(more, "more warning") : "", checked);
   }
   if (!narrowing_flags(report).empty())
     return fmt::format("No error in {}, but {} could not be judged.", extent,
@@ -99,8 +132,14 @@ std::string summarise(const Run& run, const Report& report) {
 
 // `go_on` is told how many more steps are under way.
 std::optional<Report> explain_recorded(const Run& run, const Scope& scope,
+                                       resume::Restarts& restarts,
                                        const std::function<bool(int)>& go_on) {
   Examiner examiner(run, scope);
+  profile::LastingCosts costs(run, scope);
+  examiner.observe([&](const StepView& view) {
+    costs.observe(view.step);
+    restarts.observe(view);
+  });
   bool wanted = true;
   const auto next_step = [&] { return wanted = go_on(1); };
   Report report{.findings = examiner.examine_steps(scope.steps_of(run), next_step),
@@ -111,6 +150,13 @@ std::optional<Report> explain_recorded(const Run& run, const Scope& scope,
   report.coverage.tensors = examiner.tensors_seen();
   std::vector<Finding>& findings = report.findings;
   const bool failed = has_error(findings);
+  for (Finding& finding : restarts.examine(run.attempt())) {
+    if (!finding.place.step || scope.steps().contains(*finding.place.step))
+      resume::insert_cause(std::move(finding), findings);
+  }
+  // Beside an error, memory that grew may be its cause, and speed is of no interest.
+  if (!failed) std::ranges::move(costs.of_time(), std::back_inserter(findings));
+  std::ranges::move(costs.of_memory(), std::back_inserter(findings));
   std::ranges::move(scope.gaps_of(run), std::back_inserter(findings));
   if (!failed) std::ranges::copy(examiner.gaps(), std::back_inserter(findings));
   const bool outside = !scope.steps_text().empty() && report.coverage.steps.empty();
@@ -138,11 +184,14 @@ void lay_lacks_on_attempts(std::vector<Report>& reports) {
   }
 }
 
-// The first attempt that could not be judged whole, or else the last, with all that the others
-// judged and left open.
+// The first attempt that failed, could not be judged whole or has a warning, or else the last, with
+// all that the others found, judged and left open.
 Report join_attempts(std::vector<Report> reports) {
   lay_lacks_on_attempts(reports);
-  auto chosen = std::ranges::find(reports, Verdict::inconclusive, &Report::verdict);
+  auto chosen = std::ranges::find(reports, Verdict::failed, &Report::verdict);
+  if (chosen == reports.end())
+    chosen = std::ranges::find(reports, Verdict::inconclusive, &Report::verdict);
+  if (chosen == reports.end()) chosen = std::ranges::find_if(reports, has_warning);
   if (chosen == reports.end()) {
     const auto judged = std::find_if(reports.rbegin(), reports.rend(), [](const Report& report) {
       return !report.coverage.steps.empty();
@@ -151,14 +200,20 @@ Report join_attempts(std::vector<Report> reports) {
   }
   Report joined = std::move(*chosen);
   reports.erase(chosen);
+  std::vector<int64_t> failed;
   for (Report& other : reports) {
     add_coverage(joined.coverage, other.coverage);
+    const int64_t attempt = other.coverage.attempts.front();
+    if (other.verdict == Verdict::failed) failed.push_back(attempt);
+    const std::string name = fmt::format("Attempt {}", attempt);
     for (Finding& finding : other.findings) {
       if (finding.severity == Severity::note) continue;
-      finding.message.insert(0, fmt::format("Attempt {}: ", other.coverage.attempts.front()));
+      if (!finding.message.starts_with(name + " ")) finding.message.insert(0, name + ": ");
+      finding.evidence.emplace_back("attempt", attempt);
       joined.findings.push_back(std::move(finding));
     }
   }
+  if (!failed.empty()) joined.summary += fmt::format(" So did {}.", numbered("attempt", failed));
   return joined;
 }
 
@@ -176,7 +231,7 @@ Report explain(const trace::Reader& trace, const Scope& scope) {
 
 std::optional<Report> explain(const trace::Reader& trace, const Progress& progress,
                               const Scope& scope) {
-  const size_t recorded = Run::attempts(trace).size();
+  resume::Restarts restarts(Run::attempts(trace));
   const std::vector<Run> attempts = scope.attempts_of(trace);
   double steps = 1;  // for verifying
   for (const Run& run : attempts) steps += static_cast<double>(scope.steps_of(run).size() + 1);
@@ -186,17 +241,17 @@ std::optional<Report> explain(const trace::Reader& trace, const Progress& progre
   for (const Run& run : attempts) {
     std::optional<Report> report =
         trace::origin_of(run.header()).empty()
-            ? explain_recorded(without_aborted_results(run).lean(), scope, go_on)
+            ? explain_recorded(without_aborted_results(run).lean(), scope, restarts, go_on)
             : explain_imported(run, scope);
     if (!report) return std::nullopt;
     qualify_for_bundle(run, *report);
     decide_verdict(*report);
-    name_attempt(*report, run.attempt(), recorded);
-    if (report->verdict == Verdict::failed) return report;
+    name_attempt(*report, run.attempt(), restarts.attempts());
     reports.push_back(std::move(*report));
   }
   Report report = join_attempts(std::move(reports));
-  if (!scope.steps_text().empty() && report.coverage.steps.empty()) {
+  if (report.verdict != Verdict::failed && !scope.steps_text().empty() &&
+      report.coverage.steps.empty()) {
     report.findings.push_back(scope.lack_of_steps());
     report.summary = "No step in the scope could be judged.";
   }

@@ -9,7 +9,8 @@
 
 namespace rankscope::analysis {
 
-// Of several attempts, the first that failed is explained.
+// Of several attempts, the first that failed comes first. Lasting costs in time or memory are
+// warnings.
 Report explain(const trace::Reader& trace, const Scope& scope = {});
 
 // Is told what share of the work is done, from 0 to 1, on the caller's thread. False cancels it.

@@ -13,17 +13,18 @@
 namespace rankscope::analysis {
 namespace {
 
-trace::ChunkFilter chunks_of_step(const Run& run, const trace::Process& process, int64_t number) {
-  if (number >= 0) {
-    return [number](const trace::ChunkSummary& chunk) {
-      return chunk.first_step() <= number && number <= chunk.last_step();
-    };
-  }
+std::vector<size_t> chunks_outside_steps(const Run& run, const trace::Process& process) {
   const int64_t first = run.steps().empty() ? -1 : run.steps().front();
-  return [first, last = last_step_of(process)](const trace::ChunkSummary& chunk) {
-    return chunk.first_step() <= first || chunk.last_step() == last ||
-           (chunk.anomalies() & (trace::ANOMALY_DEATH | trace::ANOMALY_FAILURE)) != 0;
-  };
+  const int64_t last = last_step_of(process);
+  std::vector<size_t> chunks;
+  for (size_t i = 0; i < process.chunks.size(); ++i) {
+    const trace::ChunkSummary& chunk = process.chunks[i];
+    if (chunk.stream() != 0 &&
+        (chunk.first_step() <= first || chunk.last_step() == last ||
+         (chunk.anomalies() & (trace::ANOMALY_DEATH | trace::ANOMALY_FAILURE)) != 0))
+      chunks.push_back(i);
+  }
+  return chunks;
 }
 
 struct Encoded {
@@ -46,17 +47,15 @@ bool lies_beyond(const trace::RecordHead& head, const Run::Horizon& horizon) {
 // One process's part of a step as it is stored, but in time order.
 class StoredStep {
  public:
-  StoredStep(const Run& run, size_t index, const StepParts& parts, size_t part)
+  StoredStep(const Run& run, size_t index, const StepParts& parts, size_t part,
+             size_t expected_records)
       : run_(run), index_(index) {
     const int64_t number = parts.step();
     const trace::Process& process = run.process(index);
-    const trace::ChunkFilter wanted = chunks_of_step(run, process, number);
-    for (size_t i = 0; i < process.chunks.size(); ++i) {
-      if (process.chunks[i].stream() == 0 || !wanted(process.chunks[i])) continue;
-      chunks_.push_back(i);
+    chunks_ = number < 0 ? chunks_outside_steps(run, process) : parts.chunks_of(process);
+    for (const size_t i : chunks_)
       has_failure |= (process.chunks[i].anomalies() & trace::ANOMALY_FAILURE) != 0;
-    }
-    records.reserve(std::min<uint64_t>(estimate_records(process, number), 1 << 16));
+    records.reserve(expected_records);
     const Run::Horizon horizon = run.horizon_of(index);
     const int64_t first = number < 0 ? stated_first_step(run) : 0;
     const auto visit = [&](trace::ByteSpan bytes, uint32_t /*stream*/) {
@@ -132,7 +131,7 @@ void drop_profiles(Record& record) {
 bool reload(const Run& run, size_t index, const StepParts& parts, size_t part, bool follows,
             RankStep& rank_step, std::vector<trace::RecordShape>& shapes) {
   const int64_t number = parts.step();
-  StoredStep stored(run, index, parts, part);
+  StoredStep stored(run, index, parts, part, shapes.size());
   // A kernel that fails on the device was accepted at first.
   const bool bare_launches = run.is_lean() && !stored.has_failure;
 

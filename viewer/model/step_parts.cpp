@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "formats/base/parallel.h"
-#include "formats/trace/chunk.h"
 #include "formats/trace/record_bodies.h"
 #include "formats/trace/retention.h"
 #include "viewer/model/step.h"
@@ -20,38 +19,12 @@ constexpr int64_t no_pass = -1;
 
 double memory_of(double records, double encoded_bytes) { return 400 * records + 2 * encoded_bytes; }
 
-bool holds(const trace::ChunkSummary& chunk, int64_t step) {
-  return chunk.stream() != trace::own_stream && chunk.first_step() <= step &&
-         step <= chunk.last_step();
-}
-
-double estimate_memory(const trace::Process& process, int64_t step) {
-  double bytes = 0;
-  for (const trace::ChunkSummary& chunk : process.chunks) {
-    if (!holds(chunk, step)) continue;
-    const double steps =
-        static_cast<double>(chunk.last_step()) - static_cast<double>(chunk.first_step()) + 1;
-    bytes += memory_of(static_cast<double>(chunk.record_count()),
-                       static_cast<double>(chunk.stream_end() - chunk.stream_begin())) /
-             steps;
-  }
-  return bytes;
-}
-
-// From the summaries alone, since an index costs another pass. A step of many ranks is large
-// without any evaluation, but then its neighbours are too.
-bool may_be_long(const Run& run, int64_t step) {
-  if (step < 0 || run.steps().empty() || run.header().recorded_by() != trace::RECORDED_BY_HOOKS)
-    return false;
-  const auto total = [&](int64_t number) {
-    double bytes = 0;
-    for (const trace::Process& process : run.members()) bytes += estimate_memory(process, number);
-    return bytes;
-  };
-  const double own = total(step);
-  if (own < part_bytes) return false;
-  return own > part_bytes / 2 * static_cast<double>(run.processes().size()) ||
-         own > 2 * total(step == run.steps().front() ? step + 1 : step - 1);
+double estimate_memory(const trace::ChunkSummary& chunk) {
+  const double steps =
+      static_cast<double>(chunk.last_step()) - static_cast<double>(chunk.first_step()) + 1;
+  return memory_of(static_cast<double>(chunk.record_count()),
+                   static_cast<double>(chunk.stream_end() - chunk.stream_begin())) /
+         steps;
 }
 
 // It has only the id of the record that it belongs to.
@@ -119,20 +92,44 @@ struct StepParts::ProcessIndex {
   int64_t last_pass = no_pass;
 };
 
-StepParts::ProcessIndex StepParts::index_of(const Run& run, size_t process, int64_t step) {
+std::vector<size_t> StepParts::chunks_of(const trace::Process& process, int64_t step) const {
+  if (chunk_indices_ == nullptr || !chunk_indices_->contains(&process))
+    return ChunkIndex(process).holding(step);
+  return chunk_indices_->at(&process).holding(step);
+}
+
+// From the summaries alone, since an index costs another pass. A step of many ranks is large
+// without any evaluation, but then its neighbours are too.
+bool StepParts::may_be_long(const Run& run) const {
+  if (step_ < 0 || run.steps().empty() || run.header().recorded_by() != trace::RECORDED_BY_HOOKS)
+    return false;
+  const auto total = [&](int64_t number) {
+    double bytes = 0;
+    for (const trace::Process& process : run.members()) {
+      for (const size_t chunk : chunks_of(process, number))
+        bytes += estimate_memory(process.chunks[chunk]);
+    }
+    return bytes;
+  };
+  const double own = total(step_);
+  if (own < part_bytes) return false;
+  return own > part_bytes / 2 * static_cast<double>(run.processes().size()) ||
+         own > 2 * total(step_ == run.steps().front() ? step_ + 1 : step_ - 1);
+}
+
+StepParts::ProcessIndex StepParts::index_of(const Run& run, size_t process) const {
   const std::vector<trace::ChunkSummary>& summaries = run.process(process).chunks;
   const trace::Header& header = run.process(process).header;
   ProcessIndex index;
   std::map<uint32_t, int64_t> current;    // by stream
   std::map<Channel, uint64_t> next_call;  // of the channels that it leads
   uint64_t alarming_id = UINT64_MAX;
-  for (size_t number = 0; number < summaries.size(); ++number) {
-    if (!holds(summaries[number], step)) continue;
+  for (const size_t number : chunks_of(run.process(process))) {
     int64_t& latest = current.try_emplace(summaries[number].stream(), no_pass).first->second;
     Chunk& chunk = index.chunks.emplace_back(Chunk{.number = number, .pass_before = latest});
     run.reader().read_encoded(process, {&number, 1}, [&](trace::ByteSpan bytes, uint32_t) {
       const trace::RecordHead head(bytes);
-      if (head.malformed || head.step != step) return !head.malformed;
+      if (head.malformed || head.step != step_) return !head.malformed;
       const double memory = memory_of(1, static_cast<double>(bytes.size()));
       const bool alarming = (head.anomalies & trace::alarming_anomalies) != 0;
       index.bytes += memory;
@@ -175,15 +172,23 @@ StepParts::ProcessIndex StepParts::index_of(const Run& run, size_t process, int6
   return index;
 }
 
-StepParts::StepParts(const std::vector<const Run*>& runs, int64_t step) : step_(step) {
-  const auto is_long = [step](const Run* run) { return may_be_long(*run, step); };
+StepParts::StepParts(const std::vector<const Run*>& runs, int64_t step, const StepParts* earlier)
+    : step_(step), chunk_indices_(earlier != nullptr ? earlier->chunk_indices_ : nullptr) {
+  if (chunk_indices_ == nullptr) {
+    ChunkIndices indices;
+    for (const Run* run : runs) {
+      for (const trace::Process& process : run->members()) indices.try_emplace(&process, process);
+    }
+    chunk_indices_ = std::make_shared<const ChunkIndices>(std::move(indices));
+  }
+  const auto is_long = [this](const Run* run) { return may_be_long(*run); };
   if (std::ranges::none_of(runs, is_long)) return;
   int64_t passes = 0;
   double fewest_in_part = HUGE_VAL;
   for (const Run* run : runs) {
     std::vector<ProcessIndex> indices(run->processes().size());
     parallel_for(indices.size(),
-                 [&](size_t i) { indices[i] = index_of(*run, run->processes()[i], step); });
+                 [&](size_t i) { indices[i] = index_of(*run, run->processes()[i]); });
     double bytes_a_pass = 1;
     double repeated_bytes = 0;
     for (const ProcessIndex& index : indices) {

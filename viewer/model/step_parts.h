@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "formats/trace/record_head.h"
+#include "viewer/model/chunk_index.h"
 #include "viewer/model/run.h"
 
 namespace rankscope::analysis {
@@ -22,13 +24,19 @@ class StepParts {
   // The step as one part, however large it is.
   explicit StepParts(int64_t step) : step_(step) {}
   // Divides the step alike in all these runs, if it is long in any. They must outlive this.
-  StepParts(const std::vector<const Run*>& runs, int64_t step);
+  // `earlier` is of another step of these runs, and spares it indexing their chunks again.
+  StepParts(const std::vector<const Run*>& runs, int64_t step, const StepParts* earlier = nullptr);
 
   // In place of a part's number: the training alone.
   static constexpr size_t training = SIZE_MAX;
 
   [[nodiscard]] int64_t step() const { return step_; }
   [[nodiscard]] size_t count() const { return count_; }
+
+  // Those that may hold records of the step, which is not -1.
+  [[nodiscard]] std::vector<size_t> chunks_of(const trace::Process& process) const {
+    return chunks_of(process, step_);
+  }
 
   // For a step of several parts: visits one process's records of a part, in no particular order.
   void read(const Run& run, size_t process, size_t part, const trace::EncodedVisitor& visit) const;
@@ -64,10 +72,15 @@ class StepParts {
   };
   struct ProcessIndex;
 
-  static ProcessIndex index_of(const Run& run, size_t process, int64_t step);
+  using ChunkIndices = std::map<const trace::Process*, ChunkIndex>;
+
+  [[nodiscard]] std::vector<size_t> chunks_of(const trace::Process& process, int64_t step) const;
+  [[nodiscard]] bool may_be_long(const Run& run) const;
+  [[nodiscard]] ProcessIndex index_of(const Run& run, size_t process) const;
   void keep_index(const Run& run, std::vector<ProcessIndex> indices);
 
   int64_t step_;
+  std::shared_ptr<const ChunkIndices> chunk_indices_;
   size_t count_ = 1;
   int64_t training_passes_ = 0;
   int64_t passes_in_part_ = 0;

@@ -18,7 +18,7 @@ void StepView::move_together(const std::vector<StepView*>& views, int64_t number
   std::vector<const Run*> runs;
   runs.reserve(views.size());
   for (const StepView* view : views) runs.push_back(&view->run);
-  const auto parts = std::make_shared<const StepParts>(runs, number);
+  const auto parts = std::make_shared<const StepParts>(runs, number, views.front()->parts_.get());
   parallel_for(views.size(), [&](size_t i) {
     views[i]->parts_ = parts;
     views[i]->load(0);

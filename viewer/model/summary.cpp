@@ -30,27 +30,13 @@ std::string ending_of(const Run& run) {
   return open ? "not closed" : interrupted ? "interrupted" : "completed";
 }
 
-// Each rank's loss in one step, from the last attempt that has any.
-class StepLosses {
- public:
-  void add(const trace::Header& header, double loss) {
-    if (header.attempt() < attempt_) return;
-    if (header.attempt() > attempt_) by_rank_.clear();
-    attempt_ = header.attempt();
-    by_rank_[header.rank()] = loss;
-  }
+// By rank.
+using StepLosses = std::map<int64_t, double>;
 
-  [[nodiscard]] const std::map<int64_t, double>& by_rank() const { return by_rank_; }
-
-  [[nodiscard]] double global() const {
-    const auto losses = by_rank_ | std::views::values;
-    return global_loss(std::vector(losses.begin(), losses.end()));
-  }
-
- private:
-  uint32_t attempt_ = 0;
-  std::map<int64_t, double> by_rank_;
-};
+double mean_of(const StepLosses& by_rank) {
+  const auto losses = by_rank | std::views::values;
+  return global_loss(std::vector(losses.begin(), losses.end()));
+}
 
 void count_records(const trace::Reader& trace, const std::vector<Run>& attempts, Summary& summary) {
   std::map<uint32_t, trace::StepSpans> trimmed;
@@ -59,7 +45,8 @@ void count_records(const trace::Reader& trace, const std::vector<Run>& attempts,
     trimmed[run.attempt()] = trimmed_steps(run);
     first_steps[run.attempt()] = stated_first_step(run);
   }
-  std::map<int64_t, StepLosses> losses;  // of the first and the last step
+  // Of the first and the last step, by attempt and step: a restart may count from 0 again.
+  std::map<std::pair<uint32_t, int64_t>, StepLosses> losses;
   std::set<int64_t> steps;
   std::set<uint32_t> ranks;
   for (size_t index = 0; index < trace.processes().size(); ++index) {
@@ -81,7 +68,8 @@ void count_records(const trace::Reader& trace, const std::vector<Run>& attempts,
       if (record.step() >= first_step && !partial.contains(record.step()))
         steps.insert(steps.end(), record.step());
       if (record.metric().name() != trace::metric_names::loss) return;
-      losses[record.step()].add(process.header, record.metric().value());
+      losses[{process.header.attempt(), record.step()}][process.header.rank()] =
+          record.metric().value();
       if (losses.size() > 2) losses.erase(std::next(losses.begin()));
     });
     if (process.has_header) {
@@ -92,9 +80,9 @@ void count_records(const trace::Reader& trace, const std::vector<Run>& attempts,
   summary.ranks = std::ssize(ranks);
   summary.steps = std::ssize(steps);
   if (losses.empty()) return;
-  summary.first_loss = losses.begin()->second.global();
-  summary.last_loss = losses.rbegin()->second.global();
-  summary.last_loss_by_rank = losses.rbegin()->second.by_rank();
+  summary.first_loss = mean_of(losses.begin()->second);
+  summary.last_loss = mean_of(losses.rbegin()->second);
+  summary.last_loss_by_rank = losses.rbegin()->second;
 }
 
 }  // namespace

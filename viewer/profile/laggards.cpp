@@ -22,11 +22,12 @@ constexpr double recurring_share = 0.1;
 constexpr double steady_share = 0.75;
 
 Finding warning_of(const auto& lags, const Cluster& cluster, std::string cause) {
-  Finding finding{
-      .kind = Kind::straggler,
-      .severity = Severity::warning,
-      .confidence = Confidence::likely,
-      .evidence = {{"cause", std::move(cause)}, {"lost_seconds", lags.front().lost_seconds}}};
+  Finding finding{.kind = Kind::straggler,
+                  .severity = Severity::warning,
+                  .confidence = Confidence::likely,
+                  .evidence = {{"cause", std::move(cause)},
+                               {"lost_seconds", lags.front().lost_seconds},
+                               {"long_steps", lags.front().long_steps}}};
   for (const auto& lag : lags) add_rank(finding.ranks, lag.rank->number);
   finding.message =
       "Others wait for " + (lags.size() == 1 ? cluster.at(finding.ranks[0]).name + ", which"
@@ -111,7 +112,8 @@ std::vector<Laggards::Lag> Laggards::lags(Use Rank::* use, double least_seconds,
       const double lost = std::min(excess, quick.waiting - rank->waiting);
       if (lost > least_seconds * steps && lost > rank->waiting - least_waiting &&
           static_cast<double>(own.long_steps) >= fewest_steps)
-        lags.push_back({rank, own.seconds / steps, (quick.*use).seconds / steps, lost / steps});
+        lags.push_back({rank, own.seconds / steps, (quick.*use).seconds / steps, lost / steps,
+                        own.long_steps});
     }
   }
   std::ranges::stable_sort(lags, std::greater(), &Lag::lost_seconds);

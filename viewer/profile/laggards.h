@@ -54,6 +54,7 @@ class Laggards {
     double seconds = 0;
     double peer_seconds = 0;
     double lost_seconds = 0;
+    int64_t long_steps = 0;  // a count, and no mean
   };
 
   using Ranks = std::map<int64_t, Rank>;

@@ -14,6 +14,7 @@
 #include "viewer/profile/laggards.h"
 #include "viewer/profile/memory.h"
 #include "viewer/profile/notes.h"
+#include "viewer/profile/profiler.h"
 #include "viewer/profile/stragglers.h"
 #include "viewer/profile/totals.h"
 
@@ -84,6 +85,7 @@ struct Tally {
 
 class Profiler {
  public:
+  // Times the steps in the scope.
   Profiler(const Run& run, const Scope& scope) : run_(run), scope_(scope) {
     for (const int64_t rank : run.ranks()) {
       const trace::Header& header = *run.header_of(rank);
@@ -94,6 +96,7 @@ class Profiler {
     }
     profile_.trace = run.reader().folder();
     profile_.layout = run.describe_layout();
+    time_steps(run, scope.steps_of(run), std::bind_front(&Profiler::add, this));
   }
 
   void add(const Step& step, const std::vector<RankTiming>& timings) {
@@ -103,6 +106,7 @@ class Profiler {
       add_point(rank.live_bytes, step.number, rank_step.metric(trace::metric_names::live_bytes));
       add_point(rank.peak_bytes, step.number, rank_step.metric(trace::metric_names::peak_bytes));
     }
+    memory_.add(step);
     if (!step.finished()) {
       unfinished_.push_back(step.number);
       return;
@@ -170,7 +174,9 @@ class Profiler {
         findings.push_back(std::move(straggler));
       }
     }
-    if (auto growth = find_growth(profile_.ranks)) findings.push_back(std::move(*growth));
+    std::optional<Finding> growth = memory_.of_tensors();
+    if (!growth) growth = memory_.of_host();
+    if (growth) findings.push_back(std::move(*growth));
     const std::vector<Finding> gaps = find_all_gaps();
     findings.insert(findings.end(), gaps.begin(), gaps.end());
     // Lost records would look like less work.
@@ -291,6 +297,7 @@ class Profiler {
   const Scope& scope_;
   Cluster cluster_;
   Profile profile_;
+  MemoryGrowth memory_;
   Tally sound_;
   Tally by_host_;  // some rank's GPU has no times
   Ranks untimed_ranks_;
@@ -302,6 +309,10 @@ class Profiler {
 
 }  // namespace
 
+Result profile_attempt(const Run& run, const Scope& scope) {
+  return Profiler(run, scope).finish({});
+}
+
 Result profile(const trace::Reader& trace, const Scope& scope) {
   const std::vector<Run> attempts = scope.attempts_of(trace);
   const Run& run = attempts.back();
@@ -310,7 +321,6 @@ Result profile(const trace::Reader& trace, const Scope& scope) {
     if (&other != &run && !scope.steps_of(other).empty()) earlier.push_back(other.attempt());
   }
   Profiler profiler(run, scope);
-  time_steps(run, scope.steps_of(run), std::bind_front(&Profiler::add, &profiler));
   trace.verify();
   return std::move(profiler).finish(earlier);
 }

@@ -235,8 +235,10 @@ void time_steps(const Run& run, const std::vector<int64_t>& steps,
     visit(held->step, timings);
     held.reset();
   };
+  StepParts parts(-1);
   for (const int64_t number : steps) {
-    auto next = std::make_unique<LoadedStep>(run, StepParts({&run}, number), held.get());
+    parts = StepParts({&run}, number, &parts);
+    auto next = std::make_unique<LoadedStep>(run, parts, held.get());
     if (held) finish(next.get());
     held = std::move(next);
     const auto on_cpu = [](const RankActivity& rank) { return rank.timer == Timer::cpu; };

@@ -27,6 +27,15 @@ class Patch(NamedTuple):
     omission: str
 
 
+class StepCounter(NamedTuple):
+    """A method that a framework calls before it trains, and after it has loaded a checkpoint."""
+
+    module: str
+    owner: str
+    method: str
+    steps_done: Callable[..., int]  # Given the method's arguments.
+
+
 @dataclass
 class Wrapping:
     """What a model's wrappers say about the layout, in ranks and parameter ids."""
@@ -51,6 +60,7 @@ class Framework(NamedTuple):
     # Parts of the paths of code that moves buckets of gradients or weights.
     bucket_code: tuple[str, ...] = ()
     patches: tuple[Patch, ...] = ()
+    step_counters: tuple[StepCounter, ...] = ()
     # By module, functions whose passes and steps are no training. A version may have only some.
     dry_runs: Mapping[str, Sequence[str]] = {}
     # Base classes of optimizers whose `step` unscales and clips, and then updates copies.

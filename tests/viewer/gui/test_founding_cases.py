@@ -170,3 +170,11 @@ def test_a_path_is_in_the_order_of_arrival(viewer, trace_of):
     shown = viewer(trace_of(NAN)).state.shown
     assert shown["findings.hop.0"].startswith("1. to rank 0 by all-reduce over tp")
     assert shown["findings.hop.1"].startswith("2. to ranks 2, 3 by receive over pp")
+
+
+def test_a_straggler_takes_the_place_of_the_verdict_ok(viewer, trace_of):
+    flags = "--steps 4 --tp 2 --num-layers 2 --hidden-size 32"
+    assert viewer(trace_of(flags)).state.shown["status.verdict"] == "ok"
+    shown = viewer(trace_of(f"{flags} --inject delay@layers.1.mlp.act,rank=1,value=40")).state.shown
+    assert shown["status.verdict"] == "warning"
+    assert "a straggler" in shown["status.summary"]

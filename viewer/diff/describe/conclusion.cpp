@@ -20,13 +20,22 @@ void append(std::vector<Finding>& to, std::vector<Finding> findings, std::string
   }
 }
 
-// The steps of `other`, from `first` on, that `run` lacks although no size limit deleted them.
-std::vector<int64_t> steps_lacking(const Run& run, const Run& other, const Scope& scope,
-                                   int64_t first) {
-  std::vector<int64_t> steps = without(scope.steps_of(other), run.steps());
+// The steps of `other` that `run` lacks although no size limit deleted them, in B's numbers. Adding
+// a run's shift to those gives its own.
+std::vector<int64_t> steps_lacking(const Run& run, int64_t shift, const Run& other,
+                                   int64_t other_shift) {
+  std::vector<int64_t> steps = without(shifted(other.steps(), shift - other_shift), run.steps());
   const trace::StepSpans trimmed = trimmed_steps(run);
-  std::erase_if(steps, [&](int64_t step) { return step < first || trimmed.contains(step); });
-  return steps;
+  std::erase_if(steps, [&](int64_t step) { return trimmed.contains(step); });
+  return shifted(std::move(steps), -shift);
+}
+
+std::vector<Finding> in_steps_of_b(std::vector<Finding> lacks_of_a, int64_t shift) {
+  for (Finding& lack : lacks_of_a) {
+    if (lack.unjudged && lack.unjudged->what == Unjudged::steps)
+      lack.unjudged->numbers = shifted(std::move(lack.unjudged->numbers), -shift);
+  }
+  return lacks_of_a;
 }
 
 Finding describe_unplaced(const Uncompared::Tensors& unplaced, Severity severity) {
@@ -79,7 +88,8 @@ std::vector<Finding> missing_evidence(const Run& a, const Run& b, const Scope& s
   const auto lack = [&](std::string message, const char* advice) -> Finding& {
     return lacks.emplace_back(lack_of_evidence(std::move(message), advice));
   };
-  append(lacks, scope.gaps_of(a), "A: ");
+  const int64_t shift = outcome.shift();
+  append(lacks, in_steps_of_b(outcome.scope_in_a.gaps_of(a), shift), "A: ");
   append(lacks, scope.gaps_of(b), "B: ");
   const auto& [absent, unplaced, covered, evaluation] = outcome.uncompared;
   if (outcome.failed()) {
@@ -88,13 +98,14 @@ std::vector<Finding> missing_evidence(const Run& a, const Run& b, const Scope& s
   }
   if (!outcome.blunt_steps.empty()) lacks.push_back(describe_blunt_steps(outcome));
   if (outcome.early_end) lacks.push_back(*outcome.early_end);
-  append(lacks, outcome.unexamined.first, "A: ");
+  append(lacks, in_steps_of_b(outcome.unexamined.first, shift), "A: ");
   append(lacks, outcome.unexamined.second, "B: ");
-  // A resumed B rightly lacks the steps before its first.
-  const int64_t first =
-      find_integer(b.header().config(), trace::config_keys::first_step).value_or(0);
-  for (const auto& [name, steps] :
-       {std::pair{"B", steps_lacking(b, a, scope, first)}, {"A", steps_lacking(a, b, scope, 0)}}) {
+  // A resumed run rightly lacks the steps before its first.
+  const int64_t first = outcome.resumption ? outcome.resumption->step_in_b : 0;
+  for (auto [name, steps] :
+       {std::pair{"B", steps_lacking(b, 0, a, shift)}, {"A", steps_lacking(a, shift, b, 0)}}) {
+    std::erase_if(steps,
+                  [&](int64_t step) { return step < first || !scope.steps().contains(step); });
     if (steps.empty()) continue;
     lack(fmt::format("{} lacks {}", name, numbered("step", steps)),
          "Run both for the same number of steps.")
@@ -120,6 +131,7 @@ std::vector<Finding> missing_evidence(const Run& a, const Run& b, const Scope& s
 
 void add_notes(const Run& b, DiffOutcome& outcome) {
   std::vector<Finding>& findings = outcome.report.findings;
+  if (outcome.resumption) findings.push_back(outcome.resumption->note());
   if (outcome.settings.versions) findings.push_back(*outcome.settings.versions);
   if (const auto filters = note_filters(b)) findings.push_back(*filters);
   append(findings, outcome.alignment_notes);
@@ -224,6 +236,7 @@ Report conclude(const Run& a, const Run& b, const Scope& scope, DiffOutcome outc
     report.summary =
         "No difference found, but the traces do not show enough to call the runs equivalent.";
   }
+  if (outcome.resumption) report.summary += fmt::format(" {}.", outcome.resumption->note().message);
   outcome.agreement.unmatched = outcome.uncompared.absent.count + outcome.uncompared.unplaced.count;
   report.agreement = std::move(outcome.agreement);
   return std::move(report);

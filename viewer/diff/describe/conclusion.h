@@ -2,6 +2,7 @@
 #pragma once
 
 #include "viewer/diff/describe/advice.h"
+#include "viewer/diff/describe/resumption.h"
 #include "viewer/diff/describe/settings.h"
 #include "viewer/model/scope.h"
 #include "viewer/model/step.h"
@@ -25,6 +26,8 @@ struct Uncompared {
 
 struct DiffOutcome {
   SettingsComparison settings;
+  std::optional<Resumption> resumption;
+  Scope scope_in_a;
   Report report;  // with B's findings and both runs' series
   Agreement agreement;
   std::vector<Finding> reference_errors;
@@ -47,6 +50,7 @@ struct DiffOutcome {
   bool diverged = false;   // B differs from a reference that did not fail
   bool projected = false;  // as `Aligner::projected` says
 
+  [[nodiscard]] int64_t shift() const { return resumption ? resumption->shift() : 0; }
   [[nodiscard]] bool failed() const {
     return has_error(report.findings) || !reference_errors.empty();
   }

@@ -10,6 +10,7 @@
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/model/start_up.h"
 
 namespace rankscope::analysis {
 namespace {
@@ -109,6 +110,9 @@ SettingsComparison compare_settings(const Run& run_a, const Run& run_b) {
   result.comparable = a.sketch().SerializeAsString() == b.sketch().SerializeAsString();
 
   std::vector<Difference> config = differences(a.config(), b.config());
+  // A resumed run names its checkpoint as the source of its weights, which are compared anyway.
+  if (stated_first_step(run_a) != stated_first_step(run_b))
+    std::erase_if(config, [](const Difference& one) { return one.key == "weights"; });
   // A damaged trace may hold only an early revision of its header.
   std::erase_if(config, [&](const Difference& one) {
     // These say which steps were run, and steps are matched by number.

@@ -97,9 +97,16 @@ void App::draw_status(Frame& frame) {
   const Session& session = *session_;
   const bool active = !loader_.activity().empty();
   const bool live = (session.a.alive || session.b.alive) && loader_.following();
-  const std::string_view verdict = session.examined ? name_of(session.report.verdict)
-                                   : active         ? "examining"
-                                                    : "not examined";
+  const auto& findings = session.report.findings;
+  const bool warns =
+      session.report.verdict == analysis::Verdict::ok &&
+      std::ranges::count(findings, analysis::Severity::warning, &analysis::Finding::severity) > 0;
+  std::string_view verdict = active ? "examining" : "not examined";
+  ImU32 colour = theme_.other;
+  if (session.examined) {
+    verdict = warns ? "warning" : name_of(session.report.verdict);
+    colour = warns ? theme_.warning : theme_.of(session.report.verdict);
+  }
   std::string summary = session.report.summary;
   if (!session.examined && !active)
     summary = "The examination was cut short; F5 runs it again. " + summary;
@@ -112,7 +119,7 @@ void App::draw_status(Frame& frame) {
   if (session.compares_runs()) tools += button_width("Show A") + button_width("Show B") + em(0.6F);
   ImGui::AlignTextToFramePadding();
   ImGui::PushFont(theme_.bold, 0);
-  badge(verdict, session.examined ? theme_.of(session.report.verdict) : theme_.other);
+  badge(verdict, colour);
   ImGui::PopFont();
   ImGui::SameLine();
   const float room = std::max(ImGui::GetContentRegionAvail().x - tools, em(4));

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "viewer/diff/describe/resumption.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/contrast.h"
 #include "viewer/gui/data/inspect/tensor.h"
@@ -23,7 +24,8 @@ constexpr const char* view_names[] = {"Error", "Layer by token", "A, B, B − A"
 constexpr uint64_t step_bytes = uint64_t{256} << 20;
 
 inspect::Pair pair_of(const Session& session) {
-  return {source_of(session.a), source_of(session.b), session.request.ranks, session.request.exact};
+  return {source_of(session.a), source_of(session.b), session.request.ranks, session.request.exact,
+          analysis::step_shift(session.report)};
 }
 
 std::string name_of_side(const Session& session, Side side) {

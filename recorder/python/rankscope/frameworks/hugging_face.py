@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._conventions import TensorNames
-from .._interface import Framework
+from .._interface import Framework, StepCounter
 from ..layout import OperationClass
 
 
@@ -19,8 +19,17 @@ def _expert_rows(experts: torch.nn.Module, choices: torch.Tensor) -> Any:
     return None
 
 
+def _steps_done(_handler: Any, args: Any, state: Any, *_: Any, **__: Any) -> int:
+    return int(state.global_step)
+
+
 FRAMEWORK = Framework(
     packages=("accelerate", "transformers"),
+    step_counters=(
+        StepCounter(
+            "transformers.trainer_callback", "CallbackHandler", "on_train_begin", _steps_done
+        ),
+    ),
     transposed_layers=("Conv1D",),
     whole_embeddings=("transformers.",),
     top_k_attributes=("num_experts_per_tok",),

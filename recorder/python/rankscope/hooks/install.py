@@ -3,7 +3,17 @@
 No dispatch mode is used: one would cost time in every operator, and make some choose other code.
 """
 
-from .patches import data, dispatcher, frameworks, optimizers, passes, pauses, profiler, swaps
+from .patches import (
+    data,
+    dispatcher,
+    frameworks,
+    optimizers,
+    passes,
+    pauses,
+    profiler,
+    step_counters,
+    swaps,
+)
 from .patches.patcher import Patcher
 
 
@@ -12,3 +22,4 @@ def install() -> None:
     with Patcher() as patcher:
         for part in (passes, optimizers, dispatcher, data, pauses, profiler, swaps, frameworks):
             part.patch(patcher)
+        step_counters.patch(patcher)

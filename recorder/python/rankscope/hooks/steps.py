@@ -89,6 +89,15 @@ class Steps:
         if number != context.step or not self._open:
             self._begin(number)
 
+    def resume_at(self, number: int) -> None:
+        """A framework has loaded a checkpoint. All that came before is the job's start-up."""
+        context = self._context
+        if self.trains or self._explicit or number <= context.step:
+            return
+        self.end()
+        context.step = self._first = number
+        context.describe(Section.CONFIG, {ConfigKeys.FIRST_STEP: number})
+
     def _begin(self, number: int) -> None:
         context = self._context
         self.end()

@@ -8,9 +8,9 @@ namespace rankscope::inspect {
 
 // The runs must outlive it.
 struct BothSteps {
-  BothSteps(const analysis::Run& run_a, const analysis::Run& run_b, int64_t step)
+  BothSteps(const analysis::Run& run_a, const analysis::Run& run_b, int64_t step, int64_t shift)
       : settings(analysis::compare_settings(run_a, run_b)),
-        recorded_a(run_a, step),
+        recorded_a(run_a, step + shift),
         recorded_b(run_b, step),
         aligned(analysis::Aligner(settings.same_layout)
                     .align(recorded_a, recorded_b, run_a.is_whole() && run_b.is_whole())) {}

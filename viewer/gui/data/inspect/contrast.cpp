@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "viewer/diff/describe/resumption.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/gui/data/inspect/slices.h"
 #include "viewer/model/launches.h"
@@ -96,7 +97,8 @@ std::optional<int64_t> nearest_shared_step(const Pair& pair, int64_t step) {
   const analysis::Run a(*pair.a.reader, pair.a.attempt);
   const analysis::Run b(*pair.b.reader, pair.b.attempt);
   std::vector<int64_t> shared;
-  std::ranges::set_intersection(a.steps(), b.steps(), std::back_inserter(shared));
+  std::ranges::set_intersection(analysis::shifted(a.steps(), -pair.shift), b.steps(),
+                                std::back_inserter(shared));
   if (step < 0 || shared.empty()) return std::nullopt;
   return std::ranges::min(shared, {}, [&](int64_t one) { return std::abs(one - step); });
 }
@@ -126,6 +128,7 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
   for (const int side : {0, 1}) {
     const Source& source = side == 0 ? pair.a : pair.b;
     const analysis::Run run(*source.reader, source.attempt);
+    const int64_t own_step = side == 0 ? step + pair.shift : step;
     const trace::Header* header = &run.header();
     std::vector<size_t> processes;
     if (pair.ranks) {
@@ -133,7 +136,7 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
       header = run.header_of(rank);
       processes = processes_of(run, {&rank, 1});
     } else {
-      processes = affordable_processes(run, step, std::nullopt, effort.bytes / 2);
+      processes = affordable_processes(run, own_step, std::nullopt, effort.bytes / 2);
       if (processes.size() < run.processes().size()) {
         result.note += fmt::format("{}'s launches and back ends are from {} of its {} ranks. ",
                                    side == 0 ? "A" : "B", processes.size(), run.processes().size());
@@ -141,7 +144,7 @@ Contrast contrast(const Pair& pair, int64_t step, const Effort& effort) {
     }
     if (header != nullptr) add_header(rows, *header, side, pair.ranks.has_value());
     for (const size_t& process : processes) {
-      const analysis::Step slice = load_slice(run, {&process, 1}, step, actions, effort);
+      const analysis::Step slice = load_slice(run, {&process, 1}, own_step, actions, effort);
       for (const analysis::RankStep& rank_step : slice.rank_steps) {
         for (const Record& record : rank_step.records())
           add_action(rows, {&rank_step, &record}, side);

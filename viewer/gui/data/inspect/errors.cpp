@@ -247,8 +247,8 @@ StepErrors from_verdicts(const std::vector<analysis::TensorAgreement>& verdicts,
 }
 
 StepErrors measure_runs(const analysis::Run& run_a, const analysis::Run& run_b, int64_t step,
-                        const Effort& effort) {
-  const BothSteps both(run_a, run_b, step);
+                        int64_t shift, const Effort& effort) {
+  const BothSteps both(run_a, run_b, step, shift);
   if (!both.settings.comparable) {
     return {.step = step, .note = "The traces' sketches were made with different keys."};
   }
@@ -274,24 +274,26 @@ StepErrors compare_step(const Pair& pair, const analysis::Report& report, int64_
   if (pair.ranks) return compare_ranks(pair, step, effort);
   const analysis::Run a(*pair.a.reader, pair.a.attempt);
   const analysis::Run b(*pair.b.reader, pair.b.attempt);
-  const bool in_a = std::ranges::binary_search(a.steps(), step);
+  const int64_t step_in_a = step + pair.shift;
+  const bool in_a = std::ranges::binary_search(a.steps(), step_in_a);
   if (in_a != std::ranges::binary_search(b.steps(), step)) {
     return {.step = step,
-            .note = fmt::format("Run {} has no step {} to compare with.", in_a ? "B" : "A", step)};
+            .note = fmt::format("Run {} has no step {} to compare with.", in_a ? "B" : "A",
+                                in_a ? step : step_in_a)};
   }
   const analysis::Agreement none;
   const analysis::Agreement& agreement = report.agreement ? *report.agreement : none;
   const int64_t last = agreement.steps.empty() ? -1 : agreement.steps.back().step;
-  if (bytes_of(a, step, step) + bytes_of(b, step, step) > effort.bytes) {
+  if (bytes_of(a, step_in_a, step_in_a) + bytes_of(b, step, step) > effort.bytes) {
     return step == last ? from_verdicts(agreement.tensors, step) : from_verdicts({}, step);
   }
-  StepErrors errors = measure_runs(a, b, step, effort);
+  StepErrors errors = measure_runs(a, b, step, pair.shift, effort);
   if (errors.tensors.empty()) return errors;
   if (step == last) {
     add_verdicts(errors, agreement.tensors);
   } else if (step > last) {
     errors.note = "The diff stopped before this step, so there is no noise band.";
-  } else if (bytes_of(a, -1, step) + bytes_of(b, -1, step) > effort.bytes ||
+  } else if (bytes_of(a, -1, step_in_a) + bytes_of(b, -1, step) > effort.bytes ||
              a.reader().bytes_on_disk() + b.reader().bytes_on_disk() > 4 * effort.bytes) {
     errors.note = fmt::format(
         "The diff found nothing wrong here. Its noise band is kept only for "

@@ -29,6 +29,8 @@ struct Pair {
   Source b;
   std::optional<std::pair<int64_t, int64_t>> ranks;
   bool exact = false;
+  // Steps have the numbers of b. Adding this gives a's, where one run resumed the other.
+  int64_t shift = 0;
 };
 
 struct Cancelled : std::runtime_error {

@@ -77,14 +77,14 @@ struct Sides {
 constexpr std::string_view too_large = "This step is too large to read on every rank.";
 
 // Samples that were only counted are matched by their content, which takes the whole step.
-void load_aligned(const Query& query, const Effort& effort, Sides& sides) {
-  if (bytes_of(sides.run_a, query.step, query.step) +
+void load_aligned(const Query& query, int64_t shift, const Effort& effort, Sides& sides) {
+  if (bytes_of(sides.run_a, query.step + shift, query.step + shift) +
           bytes_of(sides.run_b, query.step, query.step) >
       effort.bytes) {
     sides.problem = too_large;
     return;
   }
-  const BothSteps& both = sides.both.emplace(sides.run_a, sides.run_b, query.step);
+  const BothSteps& both = sides.both.emplace(sides.run_a, sides.run_b, query.step, shift);
   const WholeTensor* own = both.aligned.b->assembly.find(key_of(query.tensor));
   const WholeTensor* same = analysis::counterpart(both.aligned.a->assembly, key_of(query.tensor));
   if (own == nullptr || same == nullptr) return;
@@ -108,14 +108,14 @@ void load_sides(const Pair& pair, const Query& query, const Effort& effort, Side
     return;
   }
   if (analysis::counts_samples(run_a) || analysis::counts_samples(run_b)) {
-    return load_aligned(query, effort, sides);
+    return load_aligned(query, pair.shift, effort, sides);
   }
-  const auto read = [&](const analysis::Run& run, const Slice& slice) {
-    const auto processes = affordable_processes(run, query.step, query.rank, effort.bytes);
+  const auto read = [&](const analysis::Run& run, int64_t step, const Slice& slice) {
+    const auto processes = affordable_processes(run, step, query.rank, effort.bytes);
     sides.every_rank &= processes.size() == run.processes().size();
-    return load_slice(run, processes, query.step, slice, effort);
+    return load_slice(run, processes, step, slice, effort);
   };
-  sides.step_b = read(run_b, own);
+  sides.step_b = read(run_b, query.step, own);
   sides.b = only_tensor(sides.step_b);
   const auto related =
       [&, source = analysis::source_name(query.tensor.name)](const trace::Record& record) {
@@ -123,7 +123,7 @@ void load_sides(const Pair& pair, const Query& query, const Effort& effort, Side
                analysis::phase_of(record) == query.tensor.phase &&
                analysis::source_name(record.tensor().name()) == source;
       };
-  sides.step_a = read(run_a, {.keep = related, .values = true});
+  sides.step_a = read(run_a, query.step + pair.shift, {.keep = related, .values = true});
   const analysis::Assembly reference(sides.step_a);
   if (const WholeTensor* same = analysis::counterpart(reference, key_of(query.tensor))) {
     sides.a = *same;
