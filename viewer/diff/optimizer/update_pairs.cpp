@@ -88,7 +88,7 @@ Clue UpdatePairs::clue(Kind kind, const Affected& affected) const {
       time_of_first_update(steps.b, b)};
   Finding& finding = made.finding;
   const Update& first = *affected.weights.front();
-  if (affected.weights.size() == 1)
+  if (affected.weights.size() == 1 || affected.weights.size() < pairs.size())
     std::tie(finding.place.site, finding.place.tensor) = std::pair(first.site, first.name);
   std::vector<std::string> names;
   for (const Update* weight : affected.weights | std::views::take(most_names))

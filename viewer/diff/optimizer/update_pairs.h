@@ -40,7 +40,7 @@ class UpdatePairs {
   UpdatePairs& operator=(const UpdatePairs&) = delete;
   ~UpdatePairs() = default;
 
-  // At the optimizer, or at the weight if there is one only. It lists the weights.
+  // At the optimizer, or at the first weight if others are not affected. It lists the weights.
   [[nodiscard]] Clue clue(Kind kind, const Affected& affected) const;
   // "B", or "B on rank 1" if other ranks that hold these weights are right.
   [[nodiscard]] std::string name_b(const Affected& affected) const;
