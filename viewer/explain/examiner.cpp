@@ -120,8 +120,11 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
   const bool finite = std::ranges::none_of(
       clues, [](const Clue& clue) { return clue.finding.kind == Kind::non_finite; });
   loss_scaler_.excuse_overflows(view, clues);
-  if (first_part && view.step.number >= 0)
-    std::ranges::move(loop_.audit(view, finite), std::back_inserter(clues));
+  if (first_part && view.step.number >= 0) {
+    // A setting that differs says more than the update that differs by it.
+    const std::vector<Clue> audited = loop_.audit(view, finite);
+    clues.insert(clues.begin(), audited.begin(), audited.end());
+  }
   if (first_part) {
     transfers_.add_step(view, repeats);
     dropped_passes_.add_step(view, repeats);

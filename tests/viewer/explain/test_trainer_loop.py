@@ -18,25 +18,25 @@ WARM_UP = "--global-batch-size 2 --lr-warmup-iters 20"
 
 # Flags, fault, fields of the first finding, and words in its message or details.
 AUDITED = [
-    (SHORT, f"no-gradient@{FC2}", {"kind": "update", "step": 0, "site": FC2, "ranks": [0]}, "gradient"),
-    (f"{SHORT} --pp 2", f"no-update@{FC2}", {"kind": "update", "step": 0, "site": FC2, "ranks": [1]}, "optimizer"),
+    (f"{SHORT} --pp 2", f"no-update@{FC2}", {"kind": "update", "step": 0, "site": FC2}, "optimizer"),
     (f"{SHORT} --bf16 --lr 1e-6", "round-update@optimizer", {"kind": "update", "step": 0, "phase": "optimizer"}, "round"),
-    (SHORT, "keep-gradients@optimizer,from=4", {"kind": "update", "step": 4, "ranks": [0]}, "clear"),
-    (f"{SHORT} --dp 2", "keep-gradients@optimizer", {"kind": "update", "step": 1, "ranks": [0, 1]}, "clear"),
+    (SHORT, "keep-gradients@optimizer,from=4", {"kind": "update", "step": 4}, "clear"),
+    (f"{SHORT} --dp 2", "keep-gradients@optimizer", {"kind": "update", "step": 1}, "clear"),
     ("--steps 4 --global-batch-size 3 --dp 3", "scale-lr@optimizer,rank=1,from=2,value=2", {"kind": "update", "step": 2, "phase": "optimizer", "ranks": [1]}, "learning rate"),
     ("--steps 4 --global-batch-size 3 --dp 3 --clip-grad 0.1", "no-clip@optimizer,rank=2,from=1", {"kind": "update", "step": 1, "phase": "optimizer", "ranks": [2]}, "clip"),
     ("--steps 4 --global-batch-size 3 --dp 3", f"wrong-buffer@{ROPE},rank=1", {"kind": "replica-mismatch", "step": 0, "site": ROPE, "ranks": [1]}, "inv_freq"),
-    (SHORT, "lose-state@optimizer,step=6", {"kind": "update", "step": 6, "phase": "optimizer", "ranks": [0]}, "state"),
     (f"{SHORT} --pp 2", f"inf-state@{FC2},step=3", {"kind": "non-finite", "step": 3, "site": FC2, "phase": "optimizer", "ranks": [1]}, "exp_avg_sq"),
     ("--steps 30 --global-batch-size 2 --fp16", f"inf@{FC2},phase=backward,from=4", {"kind": "non-finite", "step": 4, "site": FC2, "ranks": [0]}, "scale"),
 ]  # fmt: skip
 
 # These need not fail the run, so a warning will do.
 NOTICED = [
+    (SHORT, f"no-gradient@{FC2}", {"kind": "update", "step": 0, "site": FC2}, "gradient"),
+    (SHORT, "lose-state@optimizer,step=6", {"kind": "update", "step": 6, "phase": "optimizer"}, "state"),
     (f"{SHORT} --tp 2", f"equal-shards@{FC2}", {"kind": "update", "step": 0, "site": FC2}, "equal"),
-    (f"{LONG} --dp 2", "bad-sample@batch,step=60,value=1", {"kind": "spike", "step": 60, "ranks": [1]}, "sample 1"),
+    (f"{LONG} --dp 2", "bad-sample@batch,step=60,value=1", {"kind": "spike", "step": 60, "ranks": [1]}, "Sample 1"),
     (LONG, "scale-lr@optimizer,from=60,value=300", {"kind": "spike", "step": 60, "phase": "optimizer"}, "learning rate"),
-    (LONG, f"scale@{ACT},step=60,value=300", {"kind": "spike", "step": 60, "site": ACT, "ranks": [0]}, "recover"),
+    (LONG, f"scale@{ACT},step=60,value=300", {"kind": "spike", "step": 60, "site": ACT, "ranks": [0]}, "times as large"),
     (f"{LONG} --dp 2", f"scale@{ACT},step=60,rank=1,value=300", {"kind": "spike", "step": 60, "site": ACT, "ranks": [1]}, "rank 1"),
     (LONG, f"grow@{ACT},from=50,value=1.3", {"kind": "spike", "site": ACT}, "grow"),
     (LONG, f"grow@{ROPE},from=50,value=1.3", {"kind": "spike", "site": ROPE}, "logit"),

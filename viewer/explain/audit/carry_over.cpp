@@ -21,9 +21,11 @@ constexpr double nearness = 0.01;
 // The reduced gradient is the last step's plus this one's terms, and not the terms alone.
 bool keeps_gradient(const Update& update, const Sketch& last) {
   // A kernel that adds into one buffer records no terms, but says what it added to.
-  if (update.terms != nullptr && std::ranges::count(update.terms->earlier_inputs,
-                                                    update.terms->key.name, &TensorKey::name) > 0)
-    return true;
+  for (const WholeTensor* sum : {update.terms, update.reduced}) {
+    if (sum != nullptr &&
+        std::ranges::count(sum->earlier_inputs, sum->key.name, &TensorKey::name) > 0)
+      return true;
+  }
   const WholeTensor* sum = update.reduced != nullptr ? update.reduced : update.received;
   if (!is_measured(update.terms) || !is_measured(sum) || update.terms->is_local() ||
       sum->is_local())

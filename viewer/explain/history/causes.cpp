@@ -65,9 +65,9 @@ Finding blame_samples(const Onset& onset, std::span<const SampleValue> bad, Plac
   place.microbatch = bad.front().piece.record->microbatch();
   Finding finding = spike(
       "sample", std::move(place),
-      fmt::format("{} on {}{} {}", numbered("Sample", numbers), who(onset.view, ranks),
+      fmt::format("{}{} on {} {}", numbered("Sample", numbers),
                   bad.size() > 1 ? "" : dataset_origin(bad.front().piece, {.sample = numbers[0]}),
-                  complaint),
+                  who(onset.view, ranks), complaint),
       "Look at that data, and drop or mend it. Clipping bounds the harm of the next such sample.");
   finding.ranks = ranks;
   finding.evidence.insert(finding.evidence.end(),
@@ -75,14 +75,15 @@ Finding blame_samples(const Onset& onset, std::span<const SampleValue> bad, Plac
   return finding;
 }
 
-// The few samples that stand far above the rest, if the rest lie below `usual`.
+// The few samples that stand far above the rest, if the rest lie near or below `usual`.
 std::span<const SampleValue> outliers(std::span<const SampleValue> values, double usual) {
   if (values.size() < 2 || values.front().value <= usual) return {};
   const double middle = values[values.size() / 2].value;
   const double bar = std::max(usual, middle + (values.front().value - middle) / 3);
   const auto rest = std::ranges::find_if(values, [&](const auto& one) { return one.value <= bar; });
   const std::span bad(values.begin(), rest);
-  return middle <= usual && 2 * bad.size() <= values.size() ? bad : std::span<const SampleValue>();
+  const bool are_alone = middle - usual <= (values.front().value - usual) / 10;
+  return are_alone && 2 * bad.size() <= values.size() ? bad : std::span<const SampleValue>();
 }
 
 std::vector<SampleValue> suspect_samples(const Onset& onset) {
@@ -175,29 +176,31 @@ std::optional<Finding> describe_jump(const Onset& onset, const std::optional<Jum
 
 Finding describe_growth(const Growth& growth, int64_t step) {
   const int64_t since = step - growth.steps;
+  std::vector<double> sizes;
+  for (int64_t back = growth.steps + 1; back > 0; back -= growth.steps / 4 + 1)
+    sizes.push_back(std::exp(growth.track->earlier(back)));
+  sizes.push_back(std::exp(growth.track->earlier(0)));
   Place place = origin_of(growth.track->tensor->first());
   place.microbatch.reset();
   place.step = since;
   Finding finding = spike(
       growth.ends_in_softmax ? "attention" : "activation", place,
       fmt::format("{} of {}{} grows {:.3g} times from step {} to {}", place.tensor, place.site,
-                  growth.ends_in_softmax ? ", which makes attention's logits," : "", growth.factor,
-                  since, step),
+                  growth.ends_in_softmax ? ", which makes attention's logits," : "",
+                  growth.factor(), since, step),
       growth.ends_in_softmax
           ? "Normalise queries and keys, or cap the logits, and go back to before the growth."
           : "Go back to before the growth, with more weight decay, a lower rate or a norm there.");
-  finding.details = {
-      fmt::format("Its root mean square went {:.3g}.", fmt::join(growth.sizes, ", "))};
-  finding.evidence.insert(finding.evidence.end(),
-                          {{"factor", growth.factor}, {"trend", growth.sizes}});
+  finding.details = {fmt::format("Its root mean square went {:.3g}.", fmt::join(sizes, ", "))};
+  finding.evidence.insert(finding.evidence.end(), {{"factor", growth.factor()}, {"trend", sizes}});
   return finding;
 }
 
 Finding describe_collapse(const Collapse& collapse) {
   Finding finding = spike(
       "router", {.step = collapse.since, .phase = Phase::forward, .site = collapse.site},
-      fmt::format("{} collapses from step {}: its load is that of {:.1f} experts, after {:.1f}",
-                  collapse.site, collapse.since, collapse.experts_now, collapse.experts_before),
+      fmt::format("From step {}, {} collapses from {:.1f} experts in use to {:.1f}", collapse.since,
+                  collapse.site, collapse.experts_before, collapse.experts_now),
       "Check the balancing loss or bias, and that the router computes in fp32.");
   finding.evidence.emplace_back("experts",
                                 std::vector{collapse.experts_before, collapse.experts_now});

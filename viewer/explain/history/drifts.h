@@ -3,18 +3,21 @@
 
 #include <vector>
 
+#include "viewer/explain/history/origins.h"
 #include "viewer/explain/history/routers.h"
-#include "viewer/explain/history/sizes.h"
 
 namespace rankscope::analysis {
 
 struct Drift {
-  Finding finding;  // as of the latest step that showed it
+  Finding finding;
   int64_t since = 0;
   int64_t until = 0;
-  bool is_collapse = false;
   // It is worth a warning even if the loss shows nothing.
   bool is_grave = false;
+  std::optional<Growth> growth;
+  double factor = 1;  // the highest so far
+
+  [[nodiscard]] bool is_collapse() const { return !growth; }
 };
 
 class Drifts {
@@ -27,7 +30,8 @@ class Drifts {
   [[nodiscard]] const std::vector<Drift>& all() const { return drifts_; }
 
  private:
-  void add(Drift drift);
+  // The drift of that kind which is going on, or else a new one.
+  Drift& continued(int64_t step, bool is_collapse);
 
   Routers routers_;
   std::vector<Drift> drifts_;

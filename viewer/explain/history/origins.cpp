@@ -73,20 +73,27 @@ double growth_over(const Track& track, int64_t steps) {
   return steady_level(track, 0) - steady_level(track, steps);
 }
 
-// How many steps ago it left the level that it had before, for good.
+// How many steps ago it left the level that it had before. A healthy rise may precede that.
 int64_t start_of_growth(const Track& track, int64_t steps) {
-  const double pace = growth_over(track, steps) / static_cast<double>(steps);
   constexpr int64_t stride = 8;
-  // It may have gone on for longer than it took to notice.
-  while (steps + 2 * stride < track.depth_of_past() &&
-         steady_level(track, steps) - steady_level(track, steps + stride) > pace * stride / 2)
-    steps += stride;
-  // Or for less, after a slow, healthy rise.
-  const double top = steady_level(track, 0);
-  const double base = steady_level(track, steps);
-  int64_t back = 0;
-  while (back < steps && track.earlier(back + 1) > base + (top - base) / 6) ++back;
-  return back;
+  const auto rise_until = [&](int64_t back) {
+    return back + stride + 2 > track.depth_of_past()
+               ? 0
+               : steady_level(track, back) - steady_level(track, back + stride);
+  };
+  const double halfway = steady_level(track, 0) - growth_over(track, steps) / 2;
+  int64_t middle = 0;
+  while (middle < steps && steady_level(track, middle) > halfway) ++middle;
+  constexpr double slight = 0.03;
+  const double least = std::max(slight, rise_until(std::max<int64_t>(middle - stride / 2, 0)) / 6);
+  int64_t foot = middle;
+  while (rise_until(foot) > least) ++foot;
+  double ceiling = -HUGE_VAL;
+  for (int64_t back = foot; back <= std::min(foot + stride, track.depth_of_past()); ++back)
+    ceiling = std::max(ceiling, track.earlier(back));
+  int64_t since = std::max<int64_t>(std::min(middle, foot) - 1, 0);
+  while (since + 1 < foot && track.earlier(since + 1) > ceiling + slight) ++since;
+  return since;
 }
 
 // The growth reaches an attention, and does not come out of it.
@@ -138,16 +145,12 @@ std::optional<Growth> find_growth(const Sizes& sizes) {
       if (!is_forward_activation(track) || track.steps < steps + 2 * settled) return false;
       // Healthy activations grow most at first, and then ever more slowly.
       const int64_t longer = std::min(2 * steps, track.depth_of_past() - 2);
-      return growth(track) > std::max(0.0, 2 * (growth_over(track, longer) - growth(track)));
+      const double before = (growth_over(track, longer) - growth(track)) *
+                            static_cast<double>(steps) / static_cast<double>(longer - steps);
+      return growth(track) > std::max(0.0, 2 * before);
     });
     if (origin == nullptr) continue;
-    const int64_t since = start_of_growth(*origin, steps);
-    Growth found{origin, since, std::exp(origin->earlier(0) - origin->earlier(since + 1))};
-    for (int64_t back = since + 1; back > 0; back -= since / 4 + 1)
-      found.sizes.push_back(std::exp(origin->earlier(back)));
-    found.sizes.push_back(std::exp(origin->earlier(0)));
-    found.ends_in_softmax = ends_in_softmax(sizes, *origin, steps);
-    return found;
+    return Growth{origin, start_of_growth(*origin, steps), ends_in_softmax(sizes, *origin, steps)};
   }
   return std::nullopt;
 }

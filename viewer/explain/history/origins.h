@@ -1,6 +1,7 @@
 // Finds where in the dataflow a change of size begins: a sudden one, or a long growth.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -22,9 +23,11 @@ std::optional<Jump> find_jump(const Sizes& sizes, Phase pass);
 struct Growth {
   const Track* track = nullptr;
   int64_t steps = 0;  // since it first stood out
-  double factor = 1;
-  std::vector<double> sizes;  // over those steps
   bool ends_in_softmax = false;
+
+  [[nodiscard]] double factor() const {
+    return std::exp(track->earlier(0) - track->earlier(steps + 1));
+  }
 };
 
 // The first activation that has grown much, and faster than it did before.

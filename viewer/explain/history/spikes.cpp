@@ -22,6 +22,8 @@ constexpr size_t losses_to_tell = 5;
 constexpr size_t most_spikes = 5;
 // A loss near zero leaps by large factors. A rise matters by its share of where the loss began.
 constexpr double material = 0.01;
+// Losses have long tails, so a spike must clear their whole band by more than its width.
+constexpr double least_excess = 1.25;
 
 // Before clipping, if the trace has that.
 std::optional<double> gradient_norm(const StepView& view, std::span<const Update> updates) {
@@ -72,12 +74,15 @@ bool Spikes::is_climbing() const {
          rise > 3 * losses_.noise();
 }
 
+double Spikes::excess_of(double loss, const Window& usual) const {
+  return usual.excess(loss, is_signed_ ? 10 * largest_loss_
+                                       : std::max(material * first_loss_, 0.08 * usual.median()));
+}
+
 std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
   if (now.loss && losses_.size() >= 2) {
-    const double least =
-        is_signed_ ? 10 * largest_loss_ : std::max(material * first_loss_, 0.1 * losses_.median());
     const bool explodes = !is_signed_ && *now.loss > 20 * largest_loss_;
-    if (explodes || losses_.is_far_below(*now.loss, least))
+    if (explodes || excess_of(*now.loss, losses_) > least_excess)
       return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.median(), *now.loss);
     if (is_climbing())
       return fmt::format("the loss has climbed from {:.3g} to {:.3g}", *best_loss_,
@@ -100,6 +105,8 @@ std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
 void Spikes::remember(const Vitals& now) {
   if (now.loss) {
     losses_.add(*now.loss);
+    if (std::ssize(calm_losses_) == Track::memory) calm_losses_.pop_front();
+    calm_losses_.emplace_back(step_, *now.loss);
     if (losses_.size() <= losses_to_tell) first_loss_ = losses_.median();
     largest_loss_ = std::max(largest_loss_, std::abs(*now.loss));
     is_signed_ |= *now.loss < 0 || first_loss_ == 0;
@@ -114,36 +121,62 @@ void Spikes::remember(const Vitals& now) {
   }
 }
 
+void Spikes::open_episode(Cause cause, std::string symptom, const Window& before, double usual) {
+  const double slack = std::max({usual < before.median() ? 0 : before.band().second - usual,
+                                 material * first_loss_, 0.1 * std::abs(usual)});
+  episode_ = {.cause = std::move(cause),
+              .symptom = std::move(symptom),
+              .first = step_,
+              .before = before,
+              .bar = usual + slack};
+}
+
 void Spikes::begin_episode(const Onset& onset, std::string symptom) {
   Cause cause = find_cause(onset);
   if (episode_) {
     // An episode's aftermath is no news, but a new fault must not hide in it.
-    if (!cause.is_original || cause.finding.place.step <= episode_->first ||
-        episode_->last_high >= step_ - 1)
+    const bool is_specific = cause.is_original || !cause.finding.ranks.empty();
+    const bool has_calmed = cause.is_original && episode_->last_high < step_ - 1;
+    const bool is_far_worse =
+        !episode_->cause.is_original &&
+        onset.view.step.metric(metrics::loss) > 5 * std::max(episode_->peak, episode_->bar);
+    if (!is_specific || cause.finding.place.step <= episode_->first ||
+        !(has_calmed || is_far_worse))
       return;
     end_episode();
   }
-  const bool climbs = is_climbing();
-  const double usual = climbs ? best_loss_.value_or(0) : losses_.median();
-  const double slack = std::max(
-      {climbs ? 0 : losses_.highest() - usual, material * first_loss_, 0.1 * std::abs(usual)});
-  episode_ = {.cause = std::move(cause),
-              .symptom = std::move(symptom),
-              .first = step_,
-              .losses_before = losses_.values(),
-              .bar = usual + slack};
+  open_episode(std::move(cause), std::move(symptom), losses_,
+               is_climbing() ? best_loss_.value_or(0) : losses_.median());
+}
+
+// The window follows a loss that rises step by step. A drift says where the rise began.
+void Spikes::follow_drift() {
+  const Drift* drift = drifts_.under_way_in(step_);
+  if (drift == nullptr || drift->until != step_ || is_signed_) return;
+  Window before;
+  for (const auto& [step, loss] : calm_losses_) {
+    if (step < drift->since && step >= drift->since - static_cast<int64_t>(Window::length))
+      before.add(loss);
+    if (step < drift->since || step <= last_episode_ || excess_of(loss, before) <= least_excess)
+      continue;
+    open_episode({drift->finding},
+                 fmt::format("the loss goes from {:.3g} to {:.3g}", before.median(), loss), before,
+                 before.median());
+    episode_->first = episode_->last_high = step;
+    episode_->peak = loss;
+    episode_->severity = excess_of(loss, before);
+    return;
+  }
 }
 
 void Spikes::follow_episode(const Vitals& now) {
   Episode& episode = *episode_;
   ++episode.steps;
   episode.last = step_;
-  const auto against = [](std::optional<double> value, const Window& usual) {
-    return value && usual.highest() > 0 ? *value / usual.highest() : 0;
-  };
-  episode.severity = std::max({episode.severity, against(now.loss, losses_),
-                               against(now.gradient_norm, gradient_norms_) / 2,
-                               now.forward ? now.forward->factor / 5 : 0});
+  const double norm = gradient_norms_.highest();
+  episode.severity = std::max({episode.severity, excess_of(now.loss.value_or(0), episode.before),
+                               norm > 0 ? (now.gradient_norm.value_or(0) / norm - 1) / 3 : 0,
+                               now.forward ? now.forward->factor / 8 : 0});
   if (now.loss) {
     if (episode.latest.size() == losses_to_tell) episode.latest.pop_front();
     episode.latest.push_back(*now.loss);
@@ -159,6 +192,7 @@ void Spikes::follow_episode(const Vitals& now) {
 }
 
 void Spikes::end_episode() {
+  last_episode_ = step_;
   recovered_.push_back(std::move(*episode_));
   episode_.reset();
   std::ranges::stable_sort(recovered_, std::greater(), &Episode::severity);
@@ -181,8 +215,7 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
   // The trainer's movement is that of the step before, and must count for this one's spike.
   const bool is_late = movement && movement->step < step_;
   if (is_late) follow_movement(*movement);
-  if (auto symptom =
-          episode_ && episode_->last_high == step_ - 1 ? std::nullopt : symptom_of(now)) {
+  if (auto symptom = episode_ && episode_->steps > steps_to_tell ? std::nullopt : symptom_of(now)) {
     begin_episode(
         {view, now.forward, now.backward, samples, worst_samples_, rate_surge_, update_surge_},
         std::move(*symptom));
@@ -194,6 +227,7 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
     follow_episode(now);
   } else {
     remember(now);
+    follow_drift();
   }
 }
 
@@ -201,10 +235,15 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
 Finding Spikes::cause_of(const Episode& episode) const {
   const Drift* drift = drifts_.under_way_in(episode.first);
   const Finding& own = episode.cause.finding;
-  if (drift == nullptr || episode.cause.is_original) return own;
+  if (drift == nullptr) return own;
+  const int64_t begins = own.place.step.value_or(episode.first);
+  // A jump of the rate sets off drifts at once, or else has nothing to do with them.
+  if (episode.cause.is_original && begins < episode.first)
+    return drift->since < begins || drift->since > begins + steps_to_tell ? drift->finding : own;
+  if (episode.cause.is_original) return own;
   // A lasting change of size looks like a growth that began in that very step.
   const bool came_first =
-      drift->is_collapse || drift->since < own.place.step || own.confidence == Confidence::unknown;
+      drift->is_collapse() || drift->since < begins || own.confidence == Confidence::unknown;
   return came_first ? drift->finding : own;
 }
 
@@ -215,7 +254,7 @@ Finding Spikes::describe(const Episode& episode, std::optional<bool> recovered) 
   if (!episode.symptom.empty() && is_later)
     finding.message += fmt::format(" in step {}", episode.first);
   finding.severity = recovered.value_or(true) ? Severity::warning : Severity::error;
-  const std::vector<double>& before = episode.losses_before;
+  const std::vector<double> before = episode.before.values();
   if (!before.empty() && !episode.latest.empty()) {
     const std::vector<double> last(before.end() - std::min<int64_t>(std::ssize(before), 6),
                                    before.end());
@@ -267,12 +306,13 @@ std::vector<Finding> Spikes::conclude(bool overflowed) const {
     findings.insert(is_worst ? findings.begin() : findings.end(), describe(last, recovered));
     episodes.push_back(last);
   }
+  const int64_t spikes = std::ssize(findings);
   for (const Drift& drift : drifts_.all()) {
     const auto tells_of_it = [&](const Episode& episode) {
       return drift.since <= episode.last && drift.until >= episode.first;
     };
     const auto is_collapse_behind_it = [&](const Drift& other) {
-      return other.is_collapse && !drift.is_collapse &&
+      return other.is_collapse() && !drift.is_collapse() &&
              other.finding.place.site == drift.finding.place.site;
     };
     if (!drift.is_grave || std::ranges::any_of(episodes, tells_of_it) ||
@@ -283,6 +323,8 @@ std::vector<Finding> Spikes::conclude(bool overflowed) const {
     finding.details.emplace_back("The loss shows no spike so far.");
   }
   if (auto dead = sizes_.find_dead_layer()) findings.push_back(std::move(*dead));
+  std::ranges::stable_sort(findings.begin() + spikes, findings.end(), {},
+                           [](const Finding& finding) { return finding.place.step; });
   return findings;
 }
 

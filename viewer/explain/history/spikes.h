@@ -35,11 +35,11 @@ class Spikes {
     std::string symptom;
     int64_t first = 0;
     int64_t last = 0;
-    std::vector<double> losses_before;
+    Window before;   // the losses
     double bar = 0;  // a loss up to this is back to normal
     int64_t steps = 0;
     double peak = 0;
-    double severity = 0;        // the most times that a symptom was its usual size
+    double severity = 0;        // the largest excess of a symptom, in widths of its usual band
     std::deque<double> latest;  // losses
     int64_t last_high = -1;
 
@@ -51,8 +51,11 @@ class Spikes {
   // In words, which are empty if only an activation shows it.
   [[nodiscard]] std::optional<std::string> symptom_of(const Vitals& now) const;
   [[nodiscard]] bool is_climbing() const;
+  [[nodiscard]] double excess_of(double loss, const Window& usual) const;
   void remember(const Vitals& now);
   void begin_episode(const Onset& onset, std::string symptom);
+  void follow_drift();
+  void open_episode(Cause cause, std::string symptom, const Window& before, double usual);
   void follow_episode(const Vitals& now);
   void end_episode();
   [[nodiscard]] Finding cause_of(const Episode& episode) const;
@@ -61,6 +64,8 @@ class Spikes {
   Sizes sizes_;
   Drifts drifts_;
   Window losses_;
+  std::deque<std::pair<int64_t, double>> calm_losses_;  // by step, as far back as a drift reaches
+  int64_t last_episode_ = -1;                           // its last step
   Window worst_samples_;
   Window gradient_norms_;
   Window movements_;

@@ -43,6 +43,7 @@ class Window {
 
   // The values span this band. After a steep fall, the older ones say nothing about the next.
   [[nodiscard]] std::pair<double, double> band() const {
+    if (values_.empty()) return {0, 0};
     const auto half = values_.begin() + std::ssize(values_) / 2;
     const bool falls =
         median_of({values_.begin(), half}) - median_of({half, values_.end()}) > 2 * noise();
@@ -50,11 +51,12 @@ class Window {
     return {*low, *high};
   }
 
-  // Losses have long tails, so a value must clear their whole band by more than its width.
-  [[nodiscard]] bool is_far_below(double value, double least_margin) const {
-    if (!is_settled() || value - median_ <= least_margin / 2) return false;
+  // By how many widths of the band a value lies above it.
+  [[nodiscard]] double excess(double value, double least_width) const {
+    if (!is_settled() || value <= median_) return 0;
     const auto [low, high] = band();
-    return value - high > std::max({1.25 * (high - low), least_margin, 4 * noise()});
+    const double width = std::max({high - low, least_width, 3 * noise()});
+    return width > 0 ? (value - high) / width : 0;
   }
 
  private:

@@ -144,7 +144,9 @@ class TorchLayout(Layout):
         self._in_experts.discard(id(module))
         self._routers.pop(id(module), None)
         *_, container, name = ["", "", *site.split(".")]
-        if id(parent) in self._in_experts or container == "experts" or parent in self._expert_lists:
+        # A whole block, with its router, may bear that name too.
+        is_listed = container == "experts" and "experts" not in children_of(parent)
+        if id(parent) in self._in_experts or is_listed or parent in self._expert_lists:
             self._in_experts.add(id(module))
             return
         top_k = self._top_k_of(parent)
