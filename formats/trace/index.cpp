@@ -1,10 +1,14 @@
 #include "formats/trace/index.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
+#include <numeric>
 #include <set>
+#include <span>
 #include <system_error>
 #include <tuple>
 #include <utility>
@@ -23,18 +27,33 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Entry {
-  ChunkSummary summary;
-  ChunkSource source;
+struct Chunks {
+  std::vector<ChunkSummary> summaries;
+  std::vector<ChunkSource> sources;
+
+  [[nodiscard]] size_t size() const { return summaries.size(); }
+  void add(ChunkSummary summary, const ChunkSource& source) {
+    summaries.push_back(std::move(summary));
+    sources.push_back(source);
+  }
 };
 
+// In the memory of the longer, which may hold a chunk for each of very many steps.
+template <typename Element>
+void join(std::vector<Element>& front, std::vector<Element> back) {
+  const bool swapped = back.size() > front.size();
+  if (swapped) front.swap(back);
+  front.insert(swapped ? front.begin() : front.end(), std::move_iterator(back.begin()),
+               std::move_iterator(back.end()));
+}
+
 struct StreamDraft {
-  std::vector<Entry> entries;
+  Chunks chunks;
   // The furthest position that a ring or the Close record says the stream reached.
   uint64_t promised_end = 0;
 
   [[nodiscard]] uint64_t end() const {
-    return entries.empty() ? 0 : entries.back().summary.stream_end();
+    return chunks.summaries.empty() ? 0 : chunks.summaries.back().stream_end();
   }
   void promise(uint64_t position) { promised_end = std::max(promised_end, position); }
 };
@@ -61,20 +80,23 @@ auto order_of(const Process& process) {
 
 // A segment that was copied under another name repeats positions.
 void sort_and_drop_repeats(StreamDraft& stream) {
-  const auto overlap = [](const Entry& first, const Entry& second) {
-    return second.summary.stream_begin() < first.summary.stream_end();
+  const auto overlap = [](const ChunkSummary& first, const ChunkSummary& second) {
+    return second.stream_begin() < first.stream_end();
   };
-  if (std::ranges::adjacent_find(stream.entries, overlap) == stream.entries.end()) return;
-  std::vector<Entry> all = std::exchange(stream.entries, {});
-  std::ranges::stable_sort(all, {},
-                           [](const Entry& entry) { return entry.summary.stream_begin(); });
-  for (Entry& entry : all) {
-    if (entry.summary.stream_begin() >= stream.end()) stream.entries.push_back(std::move(entry));
+  if (std::ranges::adjacent_find(stream.chunks.summaries, overlap) == stream.chunks.summaries.end())
+    return;
+  Chunks all = std::exchange(stream.chunks, {});
+  std::vector<size_t> order(all.size());
+  std::iota(order.begin(), order.end(), size_t{0});
+  std::ranges::stable_sort(order, {}, [&](size_t i) { return all.summaries[i].stream_begin(); });
+  for (const size_t i : order) {
+    if (all.summaries[i].stream_begin() >= stream.end())
+      stream.chunks.add(std::move(all.summaries[i]), all.sources[i]);
   }
 }
 
 struct Scan {
-  std::vector<Entry> entries;
+  Chunks chunks;
   std::vector<UnreadableBytes> unreadable;
   std::string error;  // why the rest of the file could not be read
 };
@@ -84,11 +106,10 @@ Scan scan_segment(const fs::path& path) {
   try {
     SegmentScanner scanner(path);
     while (const auto chunk = scanner.next()) {
-      Entry entry{.source = {0, chunk->offset, chunk->frame}};
-      ChunkSummary& summary = entry.summary;
+      ChunkSummary summary;
       if (summary.ParseFromArray(chunk->summary.data(), static_cast<int>(chunk->summary.size())) &&
           summary.stream_end() > summary.stream_begin() && summary.rank() < max_world_size) {
-        scan.entries.push_back(std::move(entry));
+        scan.chunks.add(std::move(summary), ChunkSource::of(chunk->offset, chunk->frame));
       } else {
         scan.unreadable.push_back({chunk->offset, sizeof(ChunkFrame) + chunk->summary.size() +
                                                       chunk->frame.stored_bytes});
@@ -112,11 +133,7 @@ class IndexBuilder {
     for (const fs::path& path : early_rings) {
       if (auto ring = read_ring(path)) rings.push_back(std::move(*ring));
     }
-    const std::vector<fs::path> segments = list_trace_files(folder_).segments;
-    std::vector<Scan> scans(segments.size());
-    // Outside the page cache, a scan is bound by the latency of many small reads.
-    parallel_for_reads(scans.size(), [&](size_t i) { scans[i] = scan_segment(segments[i]); });
-    for (size_t i = 0; i < scans.size(); ++i) add_segment(segments[i], std::exchange(scans[i], {}));
+    add_segments(list_trace_files(folder_).segments);
     for (auto& [id, draft] : drafts_) {
       for (auto& [number, stream] : draft.streams) sort_and_drop_repeats(stream);
     }
@@ -151,12 +168,12 @@ class IndexBuilder {
     return draft;
   }
 
-  size_t add_file(const fs::path& path) {
+  uint32_t add_file(const fs::path& path) {
     std::error_code error;
     const uint64_t size = fs::file_size(path, error);
     if (!error) index_.bytes_on_disk += size;
     index_.files.push_back(path);
-    return index_.files.size() - 1;
+    return static_cast<uint32_t>(index_.files.size() - 1);
   }
 
   std::optional<RingSnapshot> read_ring(const fs::path& path) {
@@ -172,18 +189,32 @@ class IndexBuilder {
     }
   }
 
+  void add_segments(std::span<const fs::path> paths) {
+    // Only so many scans are held beside the index.
+    constexpr size_t batch = 16;
+    for (size_t first = 0; first < paths.size(); first += batch) {
+      std::vector<Scan> scans(std::min(batch, paths.size() - first));
+      // Outside the page cache, a scan is bound by the latency of many small reads.
+      parallel_for_reads(scans.size(),
+                         [&](size_t i) { scans[i] = scan_segment(paths[first + i]); });
+      for (size_t i = 0; i < scans.size(); ++i) add_segment(paths[first + i], std::move(scans[i]));
+    }
+  }
+
   void add_segment(const fs::path& path, Scan scan) {
-    const size_t file = add_file(path);
+    const uint32_t file = add_file(path);
     ProcessDraft* owner = nullptr;
     const auto damage = [&](std::string message) {
       Damage result{.message = std::move(message)};
       if (owner != nullptr) result.rank = owner->process.header.rank();
       return result;
     };
-    for (Entry& entry : scan.entries) {
-      entry.source.file = file;
-      owner = &draft_of(entry.summary.process_id(), entry.summary.rank());
-      owner->streams[entry.summary.stream()].entries.push_back(std::move(entry));
+    for (size_t i = 0; i < scan.chunks.size(); ++i) {
+      ChunkSummary& summary = scan.chunks.summaries[i];
+      scan.chunks.sources[i].file = file;
+      owner = &draft_of(summary.process_id(), summary.rank());
+      Chunks& chunks = owner->streams[summary.stream()].chunks;
+      chunks.add(std::move(summary), scan.chunks.sources[i]);
     }
     for (const UnreadableBytes& bytes : scan.unreadable) {
       if (!bytes.torn) {
@@ -206,7 +237,7 @@ class IndexBuilder {
   }
 
   void recover_ring(const RingSnapshot& ring) {
-    const size_t file = add_file(ring.path);
+    const uint32_t file = add_file(ring.path);
     ProcessDraft& draft = draft_of(ring.process_id, ring.rank);
     note_life(draft, ring);
     if (ring.has_damaged_word) {
@@ -222,13 +253,13 @@ class IndexBuilder {
     StreamDraft& stream = draft.streams[ring.stream];
     stream.promise(ring.head.value_or(ring.begin));
     for (const RecoveredRun& run : ring.recover(stream.end())) {
-      Entry& entry = stream.entries.emplace_back();
-      const Bytes summary =
+      const Bytes encoded =
           run.chunk.summary({ring.process_id, ring.rank, ring.stream, run.begin, run.end});
-      static_cast<void>(
-          entry.summary.ParseFromArray(summary.data(), static_cast<int>(summary.size())));
-      entry.source.file = file;
-      entry.source.recovered.assign(run.chunk.payload().begin(), run.chunk.payload().end());
+      ChunkSummary summary;
+      static_cast<void>(summary.ParseFromArray(encoded.data(), static_cast<int>(encoded.size())));
+      stream.chunks.add(std::move(summary),
+                        {.offset = index_.recovered.size(), .file = file, .recovered = true});
+      index_.recovered.emplace_back(run.chunk.payload().begin(), run.chunk.payload().end());
     }
   }
 
@@ -264,11 +295,12 @@ class IndexBuilder {
         draft.closed_its_segments |= stream == own_stream;
       }
     };
-    ChunkLoader loader(index_.files);
+    ChunkLoader loader(index_);
     for (const auto& [number, stream] : draft.streams) {
-      for (const Entry& entry : stream.entries) {
-        if ((entry.summary.kinds() & own_kinds) == 0) continue;
-        if (auto damage = loader.visit(entry.summary, entry.source, take)) {
+      const auto& [summaries, sources] = stream.chunks;
+      for (size_t i = 0; i < summaries.size(); ++i) {
+        if ((summaries[i].kinds() & own_kinds) == 0) continue;
+        if (auto damage = loader.visit(summaries[i], sources[i], take)) {
           index_.damage.push_back(std::move(*damage));
         }
       }
@@ -309,9 +341,9 @@ class IndexBuilder {
                              lost.end() - lost.begin(), lost.begin()));
         }
       };
-      for (const Entry& entry : stream.entries) {
-        reach(entry.summary.stream_begin());
-        reached = entry.summary.stream_end();
+      for (const ChunkSummary& summary : stream.chunks.summaries) {
+        reach(summary.stream_begin());
+        reached = summary.stream_end();
       }
       reach(stream.promised_end);
     }
@@ -328,10 +360,8 @@ class IndexBuilder {
     }
     std::vector<ChunkSource>& sources = index_.sources.emplace_back();
     for (auto& [number, stream] : draft.streams) {
-      for (Entry& entry : std::exchange(stream.entries, {})) {
-        process.chunks.push_back(std::move(entry.summary));
-        sources.push_back(std::move(entry.source));
-      }
+      join(process.chunks, std::move(stream.chunks.summaries));
+      join(sources, std::move(stream.chunks.sources));
     }
   }
 
@@ -378,6 +408,8 @@ Index build_index(const fs::path& folder) {
   };
   for (int scan = 1;; ++scan) {
     Index index = IndexBuilder(folder).build();
+    // A long run's vectors have grown through as much memory again.
+    malloc_trim(0);
     if (index.damage.empty() || scan == most_scans || std::ranges::none_of(index.files, vanished))
       return index;
   }

@@ -18,10 +18,10 @@ namespace rankscope::trace {
 std::optional<Bytes> ChunkLoader::load_stored(const ChunkSource& source) {
   try {
     if (!file_ || file_number_ != source.file) {
-      file_ = File::open((*files_)[source.file]);
+      file_ = File::open(index_->files[source.file]);
       file_number_ = source.file;
     }
-    return read_stored(*file_, source.offset, source.frame);
+    return read_stored(*file_, source.offset, source.frame());
   } catch (const std::system_error&) {
     return std::nullopt;
   }
@@ -36,8 +36,8 @@ Damage ChunkLoader::describe(const ChunkSummary& summary, const ChunkSource& sou
   }
   return {summary.rank(),
           fmt::format("{}: the chunk at offset {} is unreadable ({} record{}{})",
-                      (*files_)[source.file].string(), source.offset, summary.record_count(),
-                      summary.record_count() == 1 ? "" : "s", steps)};
+                      index_->files[source.file].string(), source.recovered ? 0 : source.offset,
+                      summary.record_count(), summary.record_count() == 1 ? "" : "s", steps)};
 }
 
 std::optional<Damage> ChunkLoader::visit(const ChunkSummary& summary, const ChunkSource& source,
@@ -55,11 +55,11 @@ std::optional<Damage> ChunkLoader::visit_encoded(const ChunkSummary& summary,
                                                  const ChunkSource& source,
                                                  const EncodedVisitor& visitor) {
   std::optional<Bytes> payload;
-  if (source.recovered.empty()) {
-    if (const auto stored = load_stored(source)) payload = decompress(source.frame, *stored);
+  if (!source.recovered) {
+    if (const auto stored = load_stored(source)) payload = decompress(source.frame(), *stored);
     if (!payload) return describe(summary, source);
   }
-  Decoder decoder(payload ? *payload : source.recovered);
+  Decoder decoder(payload ? *payload : index_->recovered[source.offset]);
   uint64_t visited = 0;
   while (const auto found = decoder.next()) {
     const ByteSpan bytes = found->bytes;
@@ -73,7 +73,7 @@ std::optional<Damage> ChunkLoader::visit_encoded(const ChunkSummary& summary,
 }
 
 std::optional<Damage> ChunkLoader::verify(const ChunkSummary& summary, const ChunkSource& source) {
-  if (!source.recovered.empty() || load_stored(source)) return std::nullopt;
+  if (source.recovered || load_stored(source)) return std::nullopt;
   return describe(summary, source);
 }
 
@@ -112,7 +112,7 @@ std::span<const Process> Reader::processes() const { return state_->index.proces
 void Reader::read(size_t process, const ChunkFilter& filter, const RecordVisitor& visit) const {
   const Index& index = state_->index;
   const std::vector<ChunkSummary>& chunks = index.processes.at(process).chunks;
-  ChunkLoader loader(index.files);
+  ChunkLoader loader(index);
   for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
     if (filter && !filter(chunks[chunk])) continue;
     state_->note(loader.visit(chunks[chunk], index.sources[process][chunk], visit));
@@ -123,7 +123,7 @@ void Reader::read(size_t process, const ChunkFilter& filter, const RecordVisitor
 void Reader::read_encoded(size_t process, std::span<const size_t> chunks,
                           const EncodedVisitor& visit) const {
   const Index& index = state_->index;
-  ChunkLoader loader(index.files);
+  ChunkLoader loader(index);
   for (const size_t chunk : chunks) {
     const ChunkSummary& summary = index.processes.at(process).chunks.at(chunk);
     state_->note(loader.visit_encoded(summary, index.sources[process][chunk], visit));
@@ -146,7 +146,7 @@ void Reader::verify(const std::function<bool()>& go_on) const {
   // Noted afterwards, so that the order does not depend on the threads.
   std::vector<std::vector<Damage>> found(index.processes.size());
   parallel_for(found.size(), [&](size_t process) {
-    ChunkLoader loader(index.files);
+    ChunkLoader loader(index);
     const std::vector<ChunkSummary>& chunks = index.processes[process].chunks;
     for (size_t chunk = 0; chunk < chunks.size() && (!go_on || go_on()); ++chunk) {
       if (state_->was_read[process][chunk].exchange(true)) continue;

@@ -292,7 +292,9 @@ class RunDiff {
     if (const std::pair patterns(a.pattern(), b.pattern());
         std::exchange(compared_patterns_, patterns) != patterns)
       compare_decisions(a, b, reported_choices_, findings);
-    if (outcome_.settings.repeatable && !circumstances.incomplete &&
+    // A resumed run loads its weights where the other updates them.
+    const bool loads = outcome_.resumption && outcome_.resumption->step_in_b == number;
+    if (outcome_.settings.repeatable && !circumstances.incomplete && !loads &&
         record_alike(a_.header(), b_.header())) {
       // Other values lead to other sizes, so only an action that comes before them is a cause.
       auto action = first_differing_action(a, b);

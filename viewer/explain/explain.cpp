@@ -232,17 +232,17 @@ Report explain(const trace::Reader& trace, const Scope& scope) {
 std::optional<Report> explain(const trace::Reader& trace, const Progress& progress,
                               const Scope& scope) {
   resume::Restarts restarts(Run::attempts(trace));
-  const std::vector<Run> attempts = scope.attempts_of(trace);
+  std::vector<Run> attempts = scope.attempts_of(trace);
   double steps = 1;  // for verifying
   for (const Run& run : attempts) steps += static_cast<double>(scope.steps_of(run).size() + 1);
   double done = 0;
   const auto go_on = [&](int begun) { return progress(std::exchange(done, done + begun) / steps); };
   std::vector<Report> reports;
-  for (const Run& run : attempts) {
+  for (Run& run : attempts) {
+    const bool is_recorded = trace::origin_of(run.header()).empty();
+    if (is_recorded) run = without_aborted_results(run).lean();
     std::optional<Report> report =
-        trace::origin_of(run.header()).empty()
-            ? explain_recorded(without_aborted_results(run).lean(), scope, restarts, go_on)
-            : explain_imported(run, scope);
+        is_recorded ? explain_recorded(run, scope, restarts, go_on) : explain_imported(run, scope);
     if (!report) return std::nullopt;
     qualify_for_bundle(run, *report);
     decide_verdict(*report);

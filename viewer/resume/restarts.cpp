@@ -52,6 +52,7 @@ std::vector<Finding> examine_seam(const Seam& seam) {
 }  // namespace
 
 Restarts::Restarts(const std::vector<Run>& attempts) {
+  if (attempts.size() < 2) return;
   for (const Run& run : attempts)
     tracks_.emplace_back(run, fmt::format("attempt {}", run.attempt()));
 }

@@ -1,6 +1,7 @@
 // Checks each attempt of a job against the one whose checkpoint it loaded.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "viewer/resume/track.h"
@@ -11,7 +12,7 @@ class Restarts {
  public:
   explicit Restarts(const std::vector<analysis::Run>& attempts);
 
-  [[nodiscard]] size_t attempts() const { return tracks_.size(); }
+  [[nodiscard]] size_t attempts() const { return std::max<size_t>(tracks_.size(), 1); }
 
   // Steps that the caller loads anyway need not be loaded again.
   void observe(const analysis::StepView& view);
@@ -22,7 +23,7 @@ class Restarts {
  private:
   std::vector<analysis::Finding> examine_next();
 
-  std::deque<Track> tracks_;
+  std::deque<Track> tracks_;  // none for a job that was never restarted
   size_t examined_ = 0;
 };
 
