@@ -47,11 +47,13 @@ std::optional<Factors> factors_of(const UpdatePair& pair) {
   return factors;
 }
 
+double epsilon_of_gradient(const Update& update) {
+  return epsilon_of(update.gradient()->sample().dtype());
+}
+
 // A norm's error is at most that of the tensor, and the sum of its squares rounds too.
 double tolerance_of(const UpdatePairs& updates, const UpdatePair& pair, double longest) {
-  double epsilon = 0;
-  for (const Update* update : {&pair.a, &pair.b})
-    epsilon = std::max(epsilon, epsilon_of(update->gradient()->sample().dtype()));
+  const double epsilon = std::max(epsilon_of_gradient(pair.a), epsilon_of_gradient(pair.b));
   return 2 * (updates.gradient_error + pair.gradient->error + epsilon) + least_tolerance +
          4 * FLT_EPSILON * std::sqrt(longest);
 }
@@ -76,14 +78,14 @@ std::optional<std::pair<double, double>> differing_limits(const StepPair& steps)
   return a && b && differ(*a, *b, 1e-6) ? std::optional(std::pair(*a, *b)) : std::nullopt;
 }
 
-// `in_b` holds the factors of the ranks at fault.
+// `in_b` holds the factors of the ranks at fault, which are known to the relative `precision`.
 Clue describe(const UpdatePairs& updates, const Affected& affected, double in_a,
-              const std::map<int64_t, double>& in_b) {
+              const std::map<int64_t, double>& in_b, double precision) {
   constexpr size_t most_ranks = 4;
   std::vector<double> factors;
   for (const auto& [rank, factor] : in_b) factors.push_back(factor);
   const auto [least, most] = std::ranges::minmax(factors);
-  const bool uneven = differ(least, most, 10 * least_tolerance);
+  const bool uneven = differ(least, most, precision + least_tolerance);
   auto [text_a, text_b] = tell_apart(in_a, factors.front());
   if (uneven) {
     const auto [from, to] = tell_apart(least, most);
@@ -146,7 +148,7 @@ std::optional<Clue> compare_clipping(const UpdatePairs& updates) {
     affected.add(pair.b, ranks);
   }
   if (affected.empty()) return std::nullopt;
-  return describe(updates, affected, in_a, in_b);
+  return describe(updates, affected, in_a, in_b, epsilon_of_gradient(*affected.weights.front()));
 }
 
 bool may_be_clipped(const UpdatePair& pair) {
@@ -197,7 +199,7 @@ std::optional<Clue> explain_by_clipping(const UpdatePairs& updates) {
   if (in_b.empty() || !is_clipping(factor_a) ||
       !std::ranges::all_of(in_b | std::views::values, is_clipping))
     return std::nullopt;
-  Clue clue = describe(updates, affected, factor_a, in_b);
+  Clue clue = describe(updates, affected, factor_a, in_b, 8 * std::ranges::max(fit->deviations));
   // Any other code that scales all gradients before the update would look the same.
   clue.finding.confidence = Confidence::likely;
   return clue;
