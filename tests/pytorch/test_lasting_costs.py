@@ -1,10 +1,12 @@
 """What `profile` finds also reaches `explain`, if it lasts and costs much."""
 
+import time
+
 import pytest
 import torch
 
 from bench.accuracy.harness import report, train
-from tests.pytorch import launch
+from tests.pytorch import launch, tiny
 
 SMALL = ("--num-layers", 2, "--hidden-size", 32, "--seq-length", 16, "--global-batch-size", 2)
 
@@ -30,6 +32,23 @@ def test_a_straggler_that_lasts(tmp_path, steps, slow_steps, expected):
     result = report("explain", tmp_path / "run")
     assert warnings_of(result) == [("straggler", [1])] * expected
     assert ("but a straggler" in result["summary"]) == expected
+
+
+def dawdle(in_steps):
+    model = tiny.ddp(tiny.Model())
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(8):
+        loss = tiny.cross_entropy(model(tiny.batch(step)), tiny.batch(step))
+        time.sleep(0.1 * (tiny.rank() == 1 and step in in_steps))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("in_steps", "expected"), [(range(8), True), ([3, 5], False)])
+def test_a_rank_that_is_late_outside_its_operations(tmp_path, in_steps, expected):
+    trace = launch.run(dawdle, in_steps, ranks=2, trace=tmp_path / "run").trace
+    assert warnings_of(report("explain", trace)) == [("straggler", [1])] * expected
 
 
 def allocate(megabytes_in):

@@ -189,6 +189,35 @@ def test_the_losses_of_a_restarted_job_are_its_first_and_its_latest(jobs):
         assert restarted[key] == whole[key]
 
 
+def regress(checkpoint, seed=0):
+    """Plain SGD on real numbers, so that only the weights show where it resumes."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    first = 137 if checkpoint.exists() and not seed else 0
+    if first:
+        model.load_state_dict(torch.load(checkpoint))
+    for step in range(first, 200):
+        if step == 137:
+            torch.save(model.state_dict(), checkpoint)
+        inputs = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))
+        (model(inputs) - inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_the_weights_find_the_step_in_a_long_run(tmp_path):
+    whole, resumed, other = (
+        launch.run(regress, tmp_path / "saved.pt", seed, trace=tmp_path / name).trace
+        for name, seed in (("whole", 0), ("resumed", 0), ("other", 1))
+    )
+    result = report("diff", whole, resumed)
+    assert result["verdict"] == "ok", headline(result)
+    assert "B resumes at step 137 of A" in result["summary"]
+    result = report("diff", whole, other)
+    assert (result["verdict"], "resumes" in result["summary"]) == ("diverged", False)
+
+
 def train_with_transformers(folder, checkpoint):
     import transformers
 
