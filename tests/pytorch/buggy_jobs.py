@@ -156,11 +156,11 @@ def an_activation_leaves_the_range_of_fp16(bug):
     clock = Clock(model)
     mlp = model.blocks[1].mlp
     nn.init.constant_(mlp[2].weight, 0.5)
-    mlp[1].register_forward_hook(lambda _, __, y: y * (2e4 if clock.at(1, 2) else 1))
+    mlp[1].register_forward_hook(lambda _, __, y: y * (2e4 if bug and clock.at(1, 2) else 1))
     model = ddp(model)
 
     def loss_of(step):
-        with torch.autocast("cpu", torch.float16 if bug else torch.bfloat16):
+        with torch.autocast("cpu", torch.float16):
             return cross_entropy(model(batch(step)), batch(step))
 
     return train(model, loss_of)
@@ -223,7 +223,7 @@ def replicas_read_the_same_data(bug):
     return train(model, loss_of)
 
 
-@found(3, "explain", "replica-mismatch", [0], 0, "optimizer", "head")
+@found(3, "explain", "update", [0], 0, "optimizer", "optimizer", "learning rate")
 def only_the_first_rank_schedules_its_learning_rate(bug):
     model = ddp(Model())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

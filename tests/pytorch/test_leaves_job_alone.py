@@ -197,3 +197,14 @@ def test_parameters_can_be_swapped_and_keep_their_recorded_gradients(tmp_path, r
     ]
     assert by_step[0]
     assert by_step == [by_step[0]] * 3
+
+
+def test_a_job_goes_on_if_the_library_cannot_be_loaded(tmp_path):
+    missing = {"RANKSCOPE_LIBRARY": str(tmp_path / "gone.so")}
+    job = run(one_pass, trace=tmp_path / "trace", env=missing, check=False)
+    assert (job.codes, job.results) == ([0], [(1, 2)])
+    assert "is not recorded" in job.output
+
+
+def one_pass():
+    return tuple(torch.nn.Linear(2, 2)(torch.ones(1, 2)).shape)

@@ -166,7 +166,7 @@ def test_the_rest_of_the_loop_is_recorded(tmp_path, device):
         for one in records(job.trace, "tensor")
         if one["step"] == 3
     }
-    for name in ("weight.grad", "weight.exp_avg", "weight.exp_avg_sq"):
+    for name in ("weight.received_grad", "weight.exp_avg", "weight.exp_avg_sq"):
         assert ("embed", "PHASE_OPTIMIZER", name) in last
     assert ("model", "PHASE_OPTIMIZER", "mean") in last
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "formats/base/parallel.h"
+#include "formats/trace/origin.h"
 #include "viewer/findings/phrases.h"
 #include "viewer/model/trimming.h"
 
@@ -200,7 +201,9 @@ void Examiner::add_consequences(const StepView& view, std::vector<Clue>& clues) 
 std::vector<Finding> Examiner::examine_steps(const std::vector<int64_t>& steps,
                                              const std::function<bool()>& go_on) {
   std::vector<Finding> findings;
-  follows_history_ = steps_.empty();
+  // A bundle's numbers are rounded to powers of two.
+  follows_history_ =
+      steps_.empty() && trace::library_text(run_.header(), trace::bundle_key).empty();
   {
     StepView view(run_);
     // What lies outside all steps comes before the first or after the last.

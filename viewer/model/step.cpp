@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <set>
 #include <utility>
 
 #include "formats/trace/conventions.h"
@@ -9,6 +11,34 @@
 #include "viewer/model/global_loss.h"
 
 namespace rankscope::analysis {
+namespace {
+
+// A plot has far fewer columns.
+constexpr size_t most_points = 8192;
+
+// Keeps the lowest and the highest of each stretch of steps, so that no spike is lost, nor a NaN.
+void thin(Series& series) {
+  constexpr int64_t stretches = most_points / 4;
+  const auto [first_step, last_step] = std::ranges::minmax(series.steps);
+  const int64_t width = (last_step - first_step) / stretches + 1;
+  Series kept{series.name};
+  for (size_t begin = 0, end = 0; begin < series.steps.size(); begin = end) {
+    size_t low = begin;
+    size_t high = begin;
+    for (; end < series.steps.size() && series.steps[end] / width == series.steps[begin] / width;
+         ++end) {
+      if (series.values[end] < series.values[low]) low = end;
+      if (series.values[end] > series.values[high] || std::isnan(series.values[end])) high = end;
+    }
+    for (const size_t i : std::set{low, high}) {
+      kept.steps.push_back(series.steps[i]);
+      kept.values.push_back(series.values[i]);
+    }
+  }
+  series = std::move(kept);
+}
+
+}  // namespace
 
 int64_t last_step_of(const trace::Process& process) {
   int64_t last = -1;
@@ -249,6 +279,7 @@ void add_metrics(const Step& step, std::string_view suffix, std::vector<Series>&
     if (line == series.end()) line = series.insert(line, {.name = name});
     line->steps.push_back(step.number);
     line->values.push_back(*value);
+    if (line->steps.size() % most_points == 0) thin(*line);
   }
 }
 

@@ -66,7 +66,7 @@ bool is_shaped_like_its_weight(const trace::Tensor& tensor) {
   using namespace trace::tensor_names;
   const std::string& name = tensor.name();
   if (tensor.role() == trace::TENSOR_ROLE_PARAMETER_GRADIENT)
-    return name.ends_with(gradient_suffix);
+    return name.find('.') != std::string::npos && source_name(name) == name;
   const std::string kind = name.substr(name.rfind('.') + 1);
   return tensor.role() == trace::TENSOR_ROLE_OPTIMIZER_STATE && kind != name &&
          (kind == first_moment || kind == second_moment || kind == momentum_buffer);

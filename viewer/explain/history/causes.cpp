@@ -43,6 +43,20 @@ std::optional<Finding> schedule(const Onset& onset, int64_t most_steps) {
   return finding;
 }
 
+// The run may only have reached a rate that it cannot bear, or have begun with one.
+std::optional<Finding> high_rate(const Onset& onset) {
+  if (!precedes(onset.ramp, onset, static_cast<int64_t>(Window::settled))) return std::nullopt;
+  const Surge& ramp = *onset.ramp;
+  Finding finding = spike(
+      "schedule", {.step = onset.view.step.number, .phase = Phase::optimizer, .site = "optimizer"},
+      ramp.from < ramp.to ? fmt::format("The learning rate has just risen from {:.3g} to {:.3g}",
+                                        ramp.from, ramp.to)
+                          : fmt::format("The run begins at a learning rate of {:.3g}", ramp.to),
+      "Lower the rate's peak, or warm up for longer.");
+  finding.evidence.emplace_back("lr", std::vector{ramp.from, ramp.to});
+  return finding;
+}
+
 std::optional<Finding> update(const Onset& onset) {
   if (!precedes(onset.update, onset, at_once)) return std::nullopt;
   const Surge& surge = *onset.update;
@@ -217,18 +231,24 @@ Cause find_cause(const Onset& onset) {
     forward.reset();
   // Without losses, the suspects are only those whose gradients a fault has hit.
   const bool is_by_loss = onset.worst_samples.is_settled();
+  // A rate that is too high swells activations too, but not this much in one step.
+  constexpr double far_leap = 50;
   // In the order of the dataflow, which begins with earlier steps. What lies further back than
   // `at_once` may be a coincidence, and so yields to what this step shows.
   for (auto& [finding, is_original] : std::vector<std::pair<std::optional<Finding>, bool>>{
            {schedule(onset, at_once), true},
            {bad_input(onset, suspects), true},
            {describe_jump(onset, forward, true), true},
+           {has_odd_samples || (forward && forward->factor > far_leap) ? std::nullopt
+                                                                       : high_rate(onset),
+            true},
            {update(onset), false},
            {describe_jump(onset, forward, false), false},
            {is_by_loss ? bad_samples(onset, suspects) : std::nullopt, false},
            {describe_jump(onset, onset.backward, true), true},
            {bad_samples(onset, suspects), false},
            {schedule(onset, in_the_end), true},
+
            {describe_jump(onset, onset.backward, false), false}}) {
     if (finding) return {std::move(*finding), is_original};
   }

@@ -27,6 +27,7 @@ struct Onset {
   const std::vector<SampleValue>& samples;  // their losses
   const Window& worst_samples;              // before this step
   std::optional<Surge> rate;
+  std::optional<Surge> ramp;  // a steady rise of the rate to its highest, which ends in that step
   std::optional<Surge> update;
 };
 

@@ -24,6 +24,8 @@ constexpr size_t most_spikes = 5;
 constexpr double material = 0.01;
 // Losses have long tails, so a spike must clear their whole band by more than its width.
 constexpr double least_excess = 1.25;
+// A distance from a copy of the model begins at zero, and rises by any factor before it is this.
+constexpr double plainly_high = 1;
 
 // Before clipping, if the trace has that.
 std::optional<double> gradient_norm(const StepView& view, std::span<const Update> updates) {
@@ -51,6 +53,12 @@ void Spikes::follow_rate(const StepView& view, std::span<const Update> updates) 
   if (!rate) return;
   // By then a warm-up from zero no longer doubles in a step.
   constexpr size_t recent = 4;
+  if (*rate > highest_rate_) {
+    if (!ramp_ || step_ - ramp_->step > 1)
+      ramp_ = {step_, highest_rate_ > 0 ? highest_rate_ : *rate};
+    ramp_->step = step_;
+    ramp_->to = highest_rate_ = *rate;
+  }
   const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
   if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
     rate_surge_ = {step_, rates_.back(), *rate};
@@ -66,12 +74,12 @@ void Spikes::follow_movement(const Movement& movement) {
 
 // The window has followed the loss up, so no single step stood out.
 bool Spikes::is_climbing() const {
-  if (!best_loss_ || is_signed_) return false;
-  const double rise = losses_.median() - *best_loss_;
+  if (!best_loss_ || is_signed_ || !losses_.is_settled()) return false;
+  const double now = losses_.median();
+  const double rise = now - *best_loss_;
   // Adversaries' losses rise by design, and then have not fallen first.
-  const bool has_fallen = *best_loss_ < 0.8 * first_loss_;
-  return rise > (has_fallen ? 0.25 : 2) * first_loss_ && rise > *best_loss_ / 2 &&
-         rise > 3 * losses_.noise();
+  if (*best_loss_ >= 0.8 * first_loss_) return now > std::max(4 * first_loss_, plainly_high);
+  return rise > 0.25 * first_loss_ && rise > *best_loss_ / 2 && rise > 3 * losses_.noise();
 }
 
 double Spikes::excess_of(double loss, const Window& usual) const {
@@ -80,18 +88,22 @@ double Spikes::excess_of(double loss, const Window& usual) const {
 }
 
 std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
-  if (now.loss && losses_.size() >= 2) {
-    const bool explodes = !is_signed_ && *now.loss > 20 * largest_loss_;
+  if (now.loss && losses_.size() > 0) {
+    const bool explodes =
+        !is_signed_ &&
+        *now.loss > std::max((losses_.size() > 1 ? 5 : 20) * largest_loss_, plainly_high);
     if (explodes || excess_of(*now.loss, losses_) > least_excess)
       return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.median(), *now.loss);
     if (is_climbing())
       return fmt::format("the loss has climbed from {:.3g} to {:.3g}", *best_loss_,
                          losses_.median());
   }
+  const bool has_source =
+      now.backward && (now.backward->on_some_ranks || now.backward->factor > 20);
   // A norm's tail is longer still, and near a minimum it leaps without harm.
   if (now.gradient_norm && gradient_norms_.is_settled() &&
       *now.gradient_norm > 3.5 * gradient_norms_.highest() &&
-      (now.backward ||
+      (has_source ||
        *now.gradient_norm > std::max(8 * gradient_norms_.median(), highest_usual_norm_))) {
     return fmt::format("the gradient norm goes from {:.3g} to {:.3g}", gradient_norms_.median(),
                        *now.gradient_norm);
@@ -104,14 +116,14 @@ std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
 
 void Spikes::remember(const Vitals& now) {
   if (now.loss) {
+    if (calm_losses_.empty()) first_loss_ = *now.loss;
     losses_.add(*now.loss);
     if (std::ssize(calm_losses_) == Track::memory) calm_losses_.pop_front();
     calm_losses_.emplace_back(step_, *now.loss);
-    if (losses_.size() <= losses_to_tell) first_loss_ = losses_.median();
     largest_loss_ = std::max(largest_loss_, std::abs(*now.loss));
     is_signed_ |= *now.loss < 0 || first_loss_ == 0;
     if (losses_.is_settled())
-      best_loss_ = std::min(best_loss_.value_or(HUGE_VAL), losses_.median());
+      best_loss_ = std::min(best_loss_.value_or(first_loss_), losses_.median());
   }
   if (now.worst_sample) worst_samples_.add(*now.worst_sample);
   if (now.gradient_norm) {
@@ -185,7 +197,7 @@ void Spikes::follow_episode(const Vitals& now) {
   }
   if (episode.steps < steps_to_tell || !episode.is_back() || episode.last_high == step_) return;
   // After a climb, the window still holds it.
-  if (losses_.median() > episode.bar) best_loss_.reset();
+  if (losses_.median() > episode.bar) losses_ = {};
   // A norm that stays higher is no new spike in every step.
   if (now.gradient_norm) gradient_norms_.add(*now.gradient_norm);
   end_episode();
@@ -216,9 +228,9 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
   const bool is_late = movement && movement->step < step_;
   if (is_late) follow_movement(*movement);
   if (auto symptom = episode_ && episode_->steps > steps_to_tell ? std::nullopt : symptom_of(now)) {
-    begin_episode(
-        {view, now.forward, now.backward, samples, worst_samples_, rate_surge_, update_surge_},
-        std::move(*symptom));
+    begin_episode({view, now.forward, now.backward, samples, worst_samples_, rate_surge_, ramp_,
+                   update_surge_},
+                  std::move(*symptom));
   }
   if (movement && !is_late) follow_movement(*movement);
   follow_rate(view, updates);

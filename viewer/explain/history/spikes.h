@@ -71,6 +71,8 @@ class Spikes {
   Window movements_;
   std::deque<double> rates_;
   std::optional<Surge> rate_surge_;
+  std::optional<Surge> ramp_;
+  double highest_rate_ = 0;
   std::optional<Surge> update_surge_;
   double first_loss_ = 0;
   double largest_loss_ = 0;  // in magnitude

@@ -76,7 +76,8 @@ def _open(identity: Identity) -> None:
             writer.omit("everything", message_of(error))
             writer.count_lost()
             writer.close(0)
-        _refusal.refuse_if_changed(settings, message_of(error))
+        # `message_of` needs the library, which may be what is missing.
+        _refusal.refuse_if_changed(settings, str(error))
 
 
 def _scratch_file() -> int:

@@ -144,7 +144,7 @@ class Weights:
                     at, b"clipping", weight.operation_class, inputs
                 )
                 piece = context.layouts.of_parameter(parameter).beside(parameter, gradient)
-                name, role = f"{weight.name}.grad", Role.PARAMETER_GRADIENT
+                name, role = f"{weight.name}.received_grad", Role.PARAMETER_GRADIENT
                 weight.received = context.record(at, name, piece, role, loss_scaled=scaled)
                 context.writer.end(at, at.scope)
 
