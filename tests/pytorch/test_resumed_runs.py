@@ -39,6 +39,8 @@ def train(checkpoint, words, steps=STEPS):
                 part.load_state_dict(saved[name])
         if "no-random" not in on:
             torch.set_rng_state(saved["random"])
+        if "next-stage" in on:
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for step in range(first, steps):
         if "numbered" in on:
             rankscope.step(step)
@@ -166,6 +168,7 @@ def test_a_healthy_restart_is_ok(jobs, words, steps, later):
         ("", SAVED, ("no-data",), "contract", "replayed-data"),
         ("", 5, ("", "no-data"), "contract", "replayed-data"),
         ("", 5, ("numbered no-weights",), "update", "lost-weights"),
+        ("epochs", SAVED, ("no-weights",), "update", "lost-weights"),
     ],
 )
 def test_explain_names_what_a_restart_lost(jobs, words, steps, later, kind, cause):
@@ -173,6 +176,11 @@ def test_explain_names_what_a_restart_lost(jobs, words, steps, later, kind, caus
     first = result["findings"][0]
     assert (result["verdict"], first["kind"], causes(result)) == ("failed", kind, [cause])
     assert first["message"].startswith(f"Attempt {len(later)} resumes at step 3 of attempt 0")
+
+
+def test_a_next_stage_with_an_optimizer_of_its_own_is_no_error(jobs):
+    result = report("explain", jobs.restarted("", SAVED, "next-stage"))
+    assert (result["verdict"], causes(result)) == ("ok", ["lost-state"]), headline(result)
 
 
 def test_a_crash_does_not_hide_what_the_restart_lost(jobs):

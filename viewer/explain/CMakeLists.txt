@@ -3,7 +3,7 @@ add_library(rankscope_explain STATIC
   first_look.cpp loss_scaler.cpp mismatches.cpp movement.cpp non_finite.cpp precedents.cpp process_ends.cpp
   queues.cpp replicas.cpp shard_edges.cpp sums.cpp transfers.cpp trends.cpp waits.cpp
   loop.cpp audit/agreement.cpp audit/buffers.cpp audit/carry_over.cpp audit/progress.cpp
-  history/causes.cpp history/drifts.cpp history/origins.cpp history/routers.cpp history/samples.cpp history/sizes.cpp
+  history/causes.cpp history/course.cpp history/drifts.cpp history/origins.cpp history/routers.cpp history/samples.cpp history/sizes.cpp
   history/spikes.cpp)
 target_link_libraries(rankscope_explain PUBLIC rankscope_profile rankscope_resume)
 rankscope_precompile(rankscope_explain)

@@ -92,7 +92,10 @@ std::string name_warning(const Finding& warning) {
       warning.place.step ? fmt::format(" in step {}", *warning.place.step) : "";
   switch (warning.kind) {
     case Kind::spike:
-      return "a spike" + when;
+      return (std::ranges::count(warning.evidence, "highest_loss", &Evidence::value_type::first) > 0
+                  ? "a spike"
+                  : "a lasting change") +
+             when;
     case Kind::update:
       return "a warning on the weights' updates";
     case Kind::straggler:

@@ -24,7 +24,7 @@ constexpr size_t most_kept_steps = 512;
 // A process also grows while its allocator warms up, and as its heap fragments.
 constexpr size_t fewest_host_steps = 16;
 constexpr double least_host_growth = 0.05;
-constexpr double least_host_bytes = 32 << 20;
+constexpr double least_host_bytes = 64 << 20;
 
 struct Growth {
   int64_t first_step = 0;

@@ -27,12 +27,15 @@ class Search {
   std::optional<Junction> run() {
     const int64_t first = whole_.first_step();
     const double at_start = distance_at(first);
-    if (!std::isfinite(at_start) || (at_start <= same_weights && has_same_batch(first)))
-      return std::nullopt;
+    if (!std::isfinite(at_start)) return std::nullopt;
+    const bool are_initial = at_start <= same_weights;
     const auto is_near = [&](int64_t step) { return distance_at(step) < at_start / 4; };
-    if (const auto step = follow_update_number(); step && (is_near(*step) || has_same_batch(*step)))
+    // With the first weights and a later count, only the weights were not loaded.
+    if (const auto step = follow_update_number();
+        step && (are_initial || is_near(*step) || has_same_batch(*step)))
       return Junction{*step, Junction::Evidence::update_number};
-    const int64_t step = at_start <= same_weights ? first : find_nearest();
+    if (are_initial && has_same_batch(first)) return std::nullopt;
+    const int64_t step = are_initial ? first : find_nearest();
     return is_near(step) ? settle(step) : std::nullopt;
   }
 
@@ -51,8 +54,11 @@ class Search {
       const std::optional<int64_t> number = whole_.at(step).update_number;
       if (!number || *number > *opening_.update_number) break;
       if (number == opening_.update_number) return look > 0 ? std::optional(step) : std::nullopt;
-      if (*opening_.update_number - *number > whole_.run().steps().back() - step) break;
-      step += *opening_.update_number - *number;
+      const int64_t ahead = *opening_.update_number - *number;
+      const int64_t left = whole_.run().steps().back() - step;
+      if (ahead - 1 > left || ahead > INT64_MAX - step) break;
+      step += ahead;
+      if (ahead > left) return step;
     }
     return std::nullopt;
   }

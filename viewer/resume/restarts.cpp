@@ -12,36 +12,29 @@ namespace {
 
 using namespace analysis;
 
-// A checkpoint in 16 bits is nearer than this.
-constexpr double most_rounding = 0.02;
-
 std::optional<Junction> find_origin(Track& earlier, Track& resumed) {
   const std::optional<Junction> stated = find_stated_junction(earlier, resumed);
   if (!stated) return find_junction(earlier, resumed);
   return earlier.has(stated->step - 1) ? stated : std::nullopt;
 }
 
-// The job's own numbers say where it resumes, but not that it has loaded anything.
-std::optional<Finding> find_other_weights(const Seam& seam) {
-  const auto distance_at = [&](int64_t step) {
-    return distance(seam.actual(0).before, seam.whole.weights_at(step));
+// A program that ended well, and another that goes on at a rate of its own, are two stages.
+bool is_next_stage(const Seam& seam) {
+  const std::optional<double> rate = seam.actual(0).rate;
+  const auto differs = [&](const Snapshot& other) {
+    return rate && other.rate &&
+           std::abs(*rate - *other.rate) > 0.25 * std::max(*rate, *other.rate);
   };
-  const double apart = distance_at(seam.junction.step);
-  const bool are_initial = apart > 1e-5 && distance_at(seam.whole.first_step()) < apart / 100;
-  if (!std::isfinite(apart) || (apart <= most_rounding && !are_initial)) return std::nullopt;
-  Finding finding =
-      seam.fault(Kind::update, {.step = seam.resumed.first_step()}, "lost-weights",
-                 are_initial ? "without having loaded its weights" : "with other weights");
-  finding.confidence = Confidence::likely;
-  finding.details = {
-      fmt::format("A quarter of the weights or more differ by {:.3g}%.", 100 * apart)};
-  finding.advice = "Check which checkpoint is loaded, and that its keys match the model's.";
-  return finding;
+  return seam.junction.evidence == Junction::Evidence::weights &&
+         std::ranges::all_of(seam.whole.run().members(), ended_well) &&
+         differs(seam.expected(-1)) && differs(seam.whole.at(seam.whole.first_step()));
 }
 
 std::vector<Finding> examine_seam(const Seam& seam) {
   std::vector<Finding> findings = find_faults(seam);
-  if (auto other = find_other_weights(seam)) insert_cause(std::move(*other), findings);
+  if (is_next_stage(seam)) {
+    for (Finding& finding : findings) finding.severity = Severity::warning;
+  }
   Finding& note = findings.emplace_back(config_note(
       fmt::format("Attempt {} resumes at step {} of {}, going by {}", seam.resumed.run().attempt(),
                   seam.junction.step, seam.whole.name(), seam.junction.basis())));

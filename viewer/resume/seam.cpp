@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "formats/trace/conventions.h"
 #include "viewer/findings/phrases.h"
@@ -15,6 +16,28 @@ using namespace analysis;
 
 const Snapshot& snapshot_after(Track& track, int64_t step, int64_t later) {
   return track.at(later > INT64_MAX - step ? -1 : step + later);
+}
+
+// A checkpoint in 16 bits is nearer than this.
+constexpr double most_rounding = 0.02;
+
+// The job's own numbers, or its count of updates, say where it resumes, but not that it has loaded
+// anything.
+std::optional<Finding> find_other_weights(const Seam& seam) {
+  const auto distance_at = [&](int64_t step) {
+    return distance(seam.actual(0).before, seam.whole.weights_at(step));
+  };
+  const double apart = distance_at(seam.junction.step);
+  const bool are_initial = apart > 1e-5 && distance_at(seam.whole.first_step()) < apart / 100;
+  if (!std::isfinite(apart) || (apart <= most_rounding && !are_initial)) return std::nullopt;
+  Finding finding =
+      seam.fault(Kind::update, {.step = seam.resumed.first_step()}, "lost-weights",
+                 are_initial ? "without having loaded its weights" : "with other weights");
+  finding.confidence = Confidence::likely;
+  finding.details = {
+      fmt::format("A quarter of the weights or more differ by {:.3g}%.", 100 * apart)};
+  finding.advice = "Check which checkpoint is loaded, and that its keys match the model's.";
+  return finding;
 }
 
 }  // namespace
@@ -39,7 +62,8 @@ Finding Seam::fault(Kind kind, Place place, std::string cause, const std::string
 
 std::vector<Finding> find_faults(const Seam& seam) {
   std::vector<Finding> faults;
-  for (const auto find : {find_reset_schedule, find_lost_state, find_replayed_data}) {
+  for (const auto find :
+       {find_reset_schedule, find_lost_state, find_replayed_data, find_other_weights}) {
     if (auto fault = find(seam)) insert_cause(std::move(*fault), faults);
   }
   return faults;

@@ -48,9 +48,10 @@ Clue describe_setting(const StepView& view, const Update& update, const std::str
   Finding& finding = clue.finding;
   finding.message = fmt::format(
       "The optimizer's {} differs between ranks that update {}: {} on {}, and {} on {}",
-      key == trace::scope_keys::lr            ? "learning rate"
-      : key == trace::scope_keys::grad_factor ? "clipping"
-                                              : key,
+      key == trace::scope_keys::lr              ? "learning rate"
+      : key == trace::scope_keys::grad_factor   ? "clipping"
+      : key == trace::scope_keys::update_number ? "state, by its count of updates,"
+                                                : key,
       update.full_name(), said(sides.front().front()), name_ranks(ranks_of(sides.front())),
       said(first), name_ranks(ranks_of(sides.back())));
   finding.evidence = {{"setting", key}};

@@ -84,6 +84,9 @@ Finding blame_samples(const Onset& onset, std::span<const SampleValue> bad, Plac
                   who(onset.view, ranks), complaint),
       "Look at that data, and drop or mend it. Clipping bounds the harm of the next such sample.");
   finding.ranks = ranks;
+  finding.details = {fmt::format("Sample {} is row {} of microbatch {} on {}.", bad.front().sample,
+                                 row_of(bad.front()), bad.front().piece.record->microbatch(),
+                                 name_ranks(bad.front().ranks))};
   finding.evidence.insert(finding.evidence.end(),
                           {{"sample", bad.front().sample}, {"samples", numbers}});
   return finding;
@@ -107,6 +110,12 @@ std::vector<SampleValue> suspect_samples(const Onset& onset) {
   const std::vector<SampleValue> values =
       worst.is_settled() ? onset.samples : sample_gradients(onset.view);
   const auto bad = outliers(values, worst.is_settled() ? worst.highest() : most_gradient);
+  // The others must not bear most of the rise.
+  const double usual = onset.mean_samples.highest();
+  if (worst.is_settled() &&
+      mean_of(std::span(values).subspan(bad.size())) - usual > (mean_of(values) - usual) / 3 &&
+      mean_of(values) > usual)
+    return {};
   return {bad.begin(), bad.end()};
 }
 
@@ -210,6 +219,40 @@ Finding describe_growth(const Growth& growth, int64_t step) {
   return finding;
 }
 
+Finding describe_relapse(const Relapse& relapse, bool maximises, const Finding* drift) {
+  const Place optimizer{.step = relapse.since, .phase = Phase::optimizer, .site = "optimizer"};
+  Finding finding =
+      maximises ? spike("update", optimizer, "The optimizer maximises", "Check the loss's sign.")
+      : relapse.is_under_rising_rate()
+          ? spike("schedule", optimizer,
+                  fmt::format("The learning rate rises from {:.3g} to {:.3g}", relapse.rate_then,
+                              relapse.rate_later),
+                  "Lower the rate's peak.")
+      : drift != nullptr
+          ? *drift
+          : spike("unknown", {.step = relapse.since}, "No single step stands out",
+                  "Check the sign of the loss and of each of its terms, and for a change in the "
+                  "data. Then lower the learning rate.");
+  finding.message += fmt::format(": from step {} on, the loss climbs from {:.3g}, to end at {:.3g}",
+                                 relapse.since, relapse.best, relapse.end);
+  const bool has_cause = maximises || relapse.is_under_rising_rate() || drift != nullptr;
+  finding.severity =
+      relapse.is_grave && (has_cause || relapse.is_total) ? Severity::error : Severity::warning;
+  finding.evidence.insert(
+      finding.evidence.end(),
+      {{"lowest_loss", relapse.best}, {"last_loss", relapse.end}, {"recovered", int64_t{0}}});
+  return finding;
+}
+
+Finding describe_shift(int64_t step, const std::string& symptom) {
+  Finding finding =
+      spike("objective", {.step = step, .phase = Phase::forward, .site = "loss"},
+            "Neither the samples' cross-entropy nor the gradients change, but " + symptom,
+            "Look for another term of the loss, or a factor on it, that changes in this step.");
+  finding.severity = Severity::warning;
+  return finding;
+}
+
 Finding describe_collapse(const Collapse& collapse) {
   Finding finding = spike(
       "router", {.step = collapse.since, .phase = Phase::forward, .site = collapse.site},
@@ -233,12 +276,14 @@ Cause find_cause(const Onset& onset) {
   const bool is_by_loss = onset.worst_samples.is_settled();
   // A rate that is too high swells activations too, but not this much in one step.
   constexpr double far_leap = 50;
+  if (auto finding = schedule(onset, at_once); finding && onset.rate && onset.rate->is_record)
+    return {std::move(*finding), true, true};
   // In the order of the dataflow, which begins with earlier steps. What lies further back than
   // `at_once` may be a coincidence, and so yields to what this step shows.
   for (auto& [finding, is_original] : std::vector<std::pair<std::optional<Finding>, bool>>{
-           {schedule(onset, at_once), true},
            {bad_input(onset, suspects), true},
            {describe_jump(onset, forward, true), true},
+           {schedule(onset, at_once), true},
            {has_odd_samples || (forward && forward->factor > far_leap) ? std::nullopt
                                                                        : high_rate(onset),
             true},
@@ -248,12 +293,12 @@ Cause find_cause(const Onset& onset) {
            {describe_jump(onset, onset.backward, true), true},
            {bad_samples(onset, suspects), false},
            {schedule(onset, in_the_end), true},
-
            {describe_jump(onset, onset.backward, false), false}}) {
     if (finding) return {std::move(*finding), is_original};
   }
   Finding finding = spike(
-      "unknown", {.step = onset.view.step.number}, "No sample, rank, layer or setting stands out",
+      "unknown", {.step = onset.view.step.number},
+      "No single sample, rank, layer or setting stands out",
       "Look for a change in the data as a whole, or lower the learning rate or Adam's beta2.");
   finding.confidence = Confidence::unknown;
   return {std::move(finding)};

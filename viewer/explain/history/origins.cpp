@@ -98,7 +98,8 @@ int64_t start_of_growth(const Track& track, int64_t steps) {
 
 // The growth reaches an attention, and does not come out of it.
 bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t steps) {
-  const double half = growth_over(origin, steps) / 2;
+  // A sharper softmax averages fewer values, so its result grows a little too.
+  const double most = 0.7 * growth_over(origin, steps);
   std::set<TensorKey> grown{origin.tensor->key};
   for (const Track* track : sizes.current()) {
     const WholeTensor& tensor = *track->tensor;
@@ -106,7 +107,7 @@ bool ends_in_softmax(const Sizes& sizes, const Track& origin, int64_t steps) {
         std::ranges::none_of(tensor.inputs, [&](const auto& key) { return grown.contains(key); }))
       continue;
     const Record* operation = tensor.shards.front().operation;
-    if (growth_over(*track, steps) >= half) {
+    if (growth_over(*track, steps) >= most) {
       grown.insert(tensor.key);
     } else {
       return operation != nullptr &&

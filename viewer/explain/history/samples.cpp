@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "formats/trace/conventions.h"
@@ -40,6 +41,17 @@ std::vector<SampleValue> by_sample(const WholeTensor& tensor, const Measure& of_
 }
 
 }  // namespace
+
+double mean_of(std::span<const SampleValue> values) {
+  double sum = 0;
+  for (const SampleValue& one : values) sum += one.value;
+  return values.empty() ? 0 : sum / static_cast<double>(values.size());
+}
+
+int64_t row_of(const SampleValue& value) {
+  const std::vector<int64_t> samples = footprint_of(value.piece.placement()).samples;
+  return std::ranges::lower_bound(samples, value.sample) - samples.begin();
+}
 
 std::vector<SampleValue> sample_losses(const StepView& view) {
   for (const char* name : {trace::tensor_names::sample_losses, trace::tensor_names::token_losses}) {

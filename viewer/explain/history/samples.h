@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <span>
 #include <vector>
 
 #include "viewer/model/step_view.h"
@@ -15,6 +15,11 @@ struct SampleValue {
   Ranks ranks;  // that hold it
   Event piece;  // one of theirs
 };
+
+double mean_of(std::span<const SampleValue> values);
+
+// Its place among the samples of its piece, which is its row in that microbatch.
+int64_t row_of(const SampleValue& value);
 
 // The mean over each sample's counted tokens, highest first. Empty if the trace does not say.
 std::vector<SampleValue> sample_losses(const StepView& view);

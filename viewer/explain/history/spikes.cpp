@@ -49,19 +49,24 @@ bool Spikes::Episode::is_back() const { return median_of({latest.begin(), latest
 void Spikes::follow_rate(const StepView& view, std::span<const Update> updates) {
   std::optional<double> rate;
   for (const Update& update : updates) rate = std::max(rate, update.number(trace::scope_keys::lr));
+  if (rates_.empty())
+    maximises_ =
+        std::ranges::any_of(updates, [](auto& one) { return one.number("maximize") == 1; });
   if (!rate) rate = view.step.metric(metrics::lr);
   if (!rate) return;
-  // By then a warm-up from zero no longer doubles in a step.
-  constexpr size_t recent = 4;
+  const double highest_before = highest_rate_;
   if (*rate > highest_rate_) {
     if (!ramp_ || step_ - ramp_->step > 1)
       ramp_ = {step_, highest_rate_ > 0 ? highest_rate_ : *rate};
     ramp_->step = step_;
     ramp_->to = highest_rate_ = *rate;
   }
+  // By then a warm-up from zero no longer doubles in a step.
+  constexpr size_t recent = 4;
   const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
   if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
-    rate_surge_ = {step_, rates_.back(), *rate};
+    rate_surge_ = {
+        .step = step_, .from = rates_.back(), .to = *rate, .is_record = *rate > 2 * highest_before};
   if (rates_.size() == recent) rates_.pop_front();
   rates_.push_back(*rate);
 }
@@ -72,16 +77,6 @@ void Spikes::follow_movement(const Movement& movement) {
   movements_.add(movement.distance);
 }
 
-// The window has followed the loss up, so no single step stood out.
-bool Spikes::is_climbing() const {
-  if (!best_loss_ || is_signed_ || !losses_.is_settled()) return false;
-  const double now = losses_.median();
-  const double rise = now - *best_loss_;
-  // Adversaries' losses rise by design, and then have not fallen first.
-  if (*best_loss_ >= 0.8 * first_loss_) return now > std::max(4 * first_loss_, plainly_high);
-  return rise > 0.25 * first_loss_ && rise > *best_loss_ / 2 && rise > 3 * losses_.noise();
-}
-
 double Spikes::excess_of(double loss, const Window& usual) const {
   return usual.excess(loss, is_signed_ ? 10 * largest_loss_
                                        : std::max(material * first_loss_, 0.08 * usual.median()));
@@ -89,14 +84,9 @@ double Spikes::excess_of(double loss, const Window& usual) const {
 
 std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
   if (now.loss && losses_.size() > 0) {
-    const bool explodes =
-        !is_signed_ &&
-        *now.loss > std::max((losses_.size() > 1 ? 5 : 20) * largest_loss_, plainly_high);
+    const bool explodes = !is_signed_ && *now.loss > std::max(5 * largest_loss_, plainly_high);
     if (explodes || excess_of(*now.loss, losses_) > least_excess)
-      return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.median(), *now.loss);
-    if (is_climbing())
-      return fmt::format("the loss has climbed from {:.3g} to {:.3g}", *best_loss_,
-                         losses_.median());
+      return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.latest(), *now.loss);
   }
   const bool has_source =
       now.backward && (now.backward->on_some_ranks || now.backward->factor > 20);
@@ -122,10 +112,11 @@ void Spikes::remember(const Vitals& now) {
     calm_losses_.emplace_back(step_, *now.loss);
     largest_loss_ = std::max(largest_loss_, std::abs(*now.loss));
     is_signed_ |= *now.loss < 0 || first_loss_ == 0;
-    if (losses_.is_settled())
-      best_loss_ = std::min(best_loss_.value_or(first_loss_), losses_.median());
   }
-  if (now.worst_sample) worst_samples_.add(*now.worst_sample);
+  if (!now.samples.empty()) {
+    worst_samples_.add(now.samples.front().value);
+    mean_samples_.add(mean_of(now.samples));
+  }
   if (now.gradient_norm) {
     gradient_norms_.add(*now.gradient_norm);
     if (gradient_norms_.is_settled())
@@ -133,9 +124,18 @@ void Spikes::remember(const Vitals& now) {
   }
 }
 
-void Spikes::open_episode(Cause cause, std::string symptom, const Window& before, double usual) {
-  const double slack = std::max({usual < before.median() ? 0 : before.band().second - usual,
-                                 material * first_loss_, 0.1 * std::abs(usual)});
+// A term was added to the loss: nothing that it is made of, or that is made from it, has changed.
+bool Spikes::is_only_shifted(const Vitals& now) const {
+  if (now.samples.empty() || !mean_samples_.is_settled() || !now.loss || !now.gradient_norm)
+    return false;
+  return mean_of(now.samples) - mean_samples_.latest() < (*now.loss - losses_.latest()) / 8 &&
+         *now.gradient_norm <= 1.5 * gradient_norms_.band().second && !now.forward && !now.backward;
+}
+
+void Spikes::open_episode(Cause cause, std::string symptom, const Window& before) {
+  const double usual = before.median();
+  const double slack =
+      std::max({before.band().second - usual, material * first_loss_, 0.1 * std::abs(usual)});
   episode_ = {.cause = std::move(cause),
               .symptom = std::move(symptom),
               .first = step_,
@@ -157,8 +157,7 @@ void Spikes::begin_episode(const Onset& onset, std::string symptom) {
       return;
     end_episode();
   }
-  open_episode(std::move(cause), std::move(symptom), losses_,
-               is_climbing() ? best_loss_.value_or(0) : losses_.median());
+  open_episode(std::move(cause), std::move(symptom), losses_);
 }
 
 // The window follows a loss that rises step by step. A drift says where the rise began.
@@ -172,8 +171,7 @@ void Spikes::follow_drift() {
     if (step < drift->since || step <= last_episode_ || excess_of(loss, before) <= least_excess)
       continue;
     open_episode({drift->finding},
-                 fmt::format("the loss goes from {:.3g} to {:.3g}", before.median(), loss), before,
-                 before.median());
+                 fmt::format("the loss goes from {:.3g} to {:.3g}", before.latest(), loss), before);
     episode_->first = episode_->last_high = step;
     episode_->peak = loss;
     episode_->severity = excess_of(loss, before);
@@ -196,8 +194,6 @@ void Spikes::follow_episode(const Vitals& now) {
     if (*now.loss > episode.bar) episode.last_high = step_;
   }
   if (episode.steps < steps_to_tell || !episode.is_back() || episode.last_high == step_) return;
-  // After a climb, the window still holds it.
-  if (losses_.median() > episode.bar) losses_ = {};
   // A norm that stays higher is no new spike in every step.
   if (now.gradient_norm) gradient_norms_.add(*now.gradient_norm);
   end_episode();
@@ -219,22 +215,26 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
   sizes_.measure(view, is_new);
   drifts_.add_step(view, sizes_);
   const bool skipped = view.step.metric(metrics::skipped) == 1;
-  const std::vector<SampleValue> samples = sample_losses(view);
-  const Vitals now{if_finite(view.step.metric(metrics::loss)),
-                   samples.empty() ? std::nullopt : if_finite(samples.front().value),
+  const Vitals now{if_finite(view.step.metric(metrics::loss)), sample_losses(view),
                    skipped ? std::nullopt : if_finite(gradient_norm(view, updates)),
                    find_jump(sizes_, Phase::forward), find_jump(sizes_, Phase::backward)};
   // The trainer's movement is that of the step before, and must count for this one's spike.
   const bool is_late = movement && movement->step < step_;
   if (is_late) follow_movement(*movement);
-  if (auto symptom = episode_ && episode_->steps > steps_to_tell ? std::nullopt : symptom_of(now)) {
-    begin_episode({view, now.forward, now.backward, samples, worst_samples_, rate_surge_, ramp_,
-                   update_surge_},
+  auto symptom = episode_ && episode_->steps > steps_to_tell ? std::nullopt : symptom_of(now);
+  if (symptom && !episode_ && is_only_shifted(now)) {
+    if (!shift_) shift_ = describe_shift(step_, *symptom);
+    losses_ = {};
+    course_ = {};
+  } else if (symptom) {
+    begin_episode({view, now.forward, now.backward, now.samples, worst_samples_, mean_samples_,
+                   rate_surge_, ramp_, update_surge_},
                   std::move(*symptom));
   }
   if (movement && !is_late) follow_movement(*movement);
   follow_rate(view, updates);
   sizes_.absorb();
+  if (now.loss) course_.add(step_, *now.loss, rates_.empty() ? 0 : rates_.back());
   if (episode_) {
     follow_episode(now);
   } else {
@@ -247,7 +247,7 @@ void Spikes::add_step(const StepView& view, bool is_new, std::span<const Update>
 Finding Spikes::cause_of(const Episode& episode) const {
   const Drift* drift = drifts_.under_way_in(episode.first);
   const Finding& own = episode.cause.finding;
-  if (drift == nullptr) return own;
+  if (drift == nullptr || episode.cause.is_certain) return own;
   const int64_t begins = own.place.step.value_or(episode.first);
   // A jump of the rate sets off drifts at once, or else has nothing to do with them.
   if (episode.cause.is_original && begins < episode.first)
@@ -296,28 +296,78 @@ Finding Spikes::describe(const Episode& episode, std::optional<bool> recovered) 
   return finding;
 }
 
+std::optional<bool> Spikes::has_recovered(const Episode& last, bool overflowed) const {
+  // No run comes back soon from far above where it began.
+  const bool is_lost = !last.latest.empty() && last.latest.back() > 10 * largest_loss_;
+  if (overflowed || is_lost || (last.steps >= steps_to_tell && !last.is_back())) return false;
+  constexpr int64_t calm_steps = 3;
+  if (last.steps >= calm_steps && last.is_back() && last.last_high <= step_ - calm_steps)
+    return true;
+  return std::nullopt;
+}
+
+// The spikes of a run that is falling apart are effects, and none that they follow has passed.
+void Spikes::add_relapse(const Relapse& relapse, std::vector<Finding>& findings) const {
+  const bool is_ramp = relapse.is_under_rising_rate();
+  const Episode* start = nullptr;
+  const auto consider = [&](const Episode& episode) {
+    if (episode.last_high >= 0 && episode.first <= relapse.since + steps_to_tell &&
+        episode.last >= relapse.since - steps_to_tell &&
+        (start == nullptr || episode.first < start->first))
+      start = &episode;
+  };
+  std::ranges::for_each(recovered_, consider);
+  if (episode_) consider(*episode_);
+  const bool has_cause = start != nullptr && (start->cause.is_original || !is_ramp);
+  if (has_error(findings) && (!is_ramp || (episode_ && episode_->cause.is_certain))) return;
+  // Harder data, a moving target and a schedule's restart all cost some of the gain.
+  if (!relapse.is_grave && (has_cause || !is_ramp)) return;
+  const Drift* drift = drifts_.under_way_in(relapse.since);
+  Finding finding = has_cause ? describe(*start, false)
+                              : describe_relapse(relapse, maximises_,
+                                                 drift == nullptr ? nullptr : &drift->finding);
+  if (has_error(findings)) finding.severity = Severity::error;
+  if (!has_cause && is_ramp && rate_surge_ &&
+      std::abs(relapse.since - rate_surge_->step) <= steps_to_tell) {
+    finding.place.step = rate_surge_->step;
+    finding.severity = Severity::error;
+  }
+  const int64_t first = std::min(relapse.since, has_cause ? start->first : relapse.since);
+  std::erase_if(findings, [&](const Finding& other) {
+    return other.severity == Severity::error ||
+           other.place.step >= std::min(first, finding.place.step.value_or(first));
+  });
+  findings.insert(findings.begin(), std::move(finding));
+}
+
 std::vector<Finding> Spikes::conclude(bool overflowed) const {
   std::vector<Finding> findings;
   std::vector<Episode> episodes = recovered_;
-  for (const Episode& episode : episodes) findings.push_back(describe(episode, true));
+  // Of the large ones, the first may have led to the others.
+  const auto large = std::ranges::find_if(episodes, [&](const Episode& episode) {
+    return 4 * episode.severity < recovered_.front().severity;
+  });
+  std::ranges::sort(episodes.begin(), large, {}, &Episode::first);
+  for (const Episode& episode : episodes) {
+    // To be back where an untrained model was is no recovery.
+    const bool at_start = !episode.before.is_settled() && course_.has_learnt_nothing();
+    findings.push_back(describe(episode, !at_start));
+  }
   if (further_spikes_ > 0) {
     findings.back().details.push_back(
-        fmt::format("{} followed, and passed too.", counted(further_spikes_, "more spike")));
+        fmt::format("{} came and passed too.", counted(further_spikes_, "smaller spike")));
   }
   if (episode_) {
-    const Episode& last = *episode_;
-    // No run comes back soon from far above where it began.
-    const bool is_lost = !last.latest.empty() && last.latest.back() > 10 * largest_loss_;
-    std::optional<bool> recovered;
-    if (overflowed || is_lost || (last.steps >= steps_to_tell && !last.is_back())) {
-      recovered = false;
-    } else if (last.steps >= 3 && last.is_back() && last.last_high < step_) {
-      recovered = true;
-    }
-    const bool is_worst = recovered_.empty() || last.severity > recovered_.front().severity;
-    findings.insert(is_worst ? findings.begin() : findings.end(), describe(last, recovered));
-    episodes.push_back(last);
+    const bool is_worst =
+        recovered_.empty() || episode_->severity > 4 * recovered_.front().severity;
+    Finding& last = *findings.insert(is_worst ? findings.begin() : findings.end(),
+                                     describe(*episode_, has_recovered(*episode_, overflowed)));
+    if (overflowed) last.details.emplace_back("Then values became NaN or Inf.");
+    episodes.push_back(*episode_);
   }
+  const auto relapse = course_.find_relapse();
+  if (relapse) add_relapse(*relapse, findings);
+  if (shift_) findings.push_back(*shift_);
   const int64_t spikes = std::ssize(findings);
   for (const Drift& drift : drifts_.all()) {
     const auto tells_of_it = [&](const Episode& episode) {
@@ -327,14 +377,21 @@ std::vector<Finding> Spikes::conclude(bool overflowed) const {
       return other.is_collapse() && !drift.is_collapse() &&
              other.finding.place.site == drift.finding.place.site;
     };
-    if (!drift.is_grave || std::ranges::any_of(episodes, tells_of_it) ||
+    if (!drift.is_grave || (relapse && drift.until >= relapse->since) ||
+        std::ranges::any_of(episodes, tells_of_it) ||
         std::ranges::any_of(drifts_.all(), is_collapse_behind_it))
       continue;
     Finding& finding = findings.emplace_back(drift.finding);
     finding.severity = Severity::warning;
     finding.details.emplace_back("The loss shows no spike so far.");
   }
-  if (auto dead = sizes_.find_dead_layer()) findings.push_back(std::move(*dead));
+  if (auto dead = sizes_.find_dead_layer()) {
+    if (course_.has_learnt_nothing()) {
+      dead->severity = Severity::error;
+      dead->details.emplace_back("The loss ends no lower than it began.");
+    }
+    findings.push_back(std::move(*dead));
+  }
   std::ranges::stable_sort(findings.begin() + spikes, findings.end(), {},
                            [](const Finding& finding) { return finding.place.step; });
   return findings;

@@ -8,6 +8,7 @@
 
 #include "viewer/explain/audit/progress.h"
 #include "viewer/explain/history/causes.h"
+#include "viewer/explain/history/course.h"
 #include "viewer/explain/history/drifts.h"
 #include "viewer/model/updates.h"
 
@@ -24,7 +25,7 @@ class Spikes {
  private:
   struct Vitals {
     std::optional<double> loss;
-    std::optional<double> worst_sample;
+    std::vector<SampleValue> samples;
     std::optional<double> gradient_norm;
     std::optional<Jump> forward;
     std::optional<Jump> backward;
@@ -50,23 +51,27 @@ class Spikes {
   void follow_movement(const Movement& movement);
   // In words, which are empty if only an activation shows it.
   [[nodiscard]] std::optional<std::string> symptom_of(const Vitals& now) const;
-  [[nodiscard]] bool is_climbing() const;
   [[nodiscard]] double excess_of(double loss, const Window& usual) const;
   void remember(const Vitals& now);
   void begin_episode(const Onset& onset, std::string symptom);
   void follow_drift();
-  void open_episode(Cause cause, std::string symptom, const Window& before, double usual);
+  void open_episode(Cause cause, std::string symptom, const Window& before);
+  [[nodiscard]] bool is_only_shifted(const Vitals& now) const;
   void follow_episode(const Vitals& now);
   void end_episode();
+  [[nodiscard]] std::optional<bool> has_recovered(const Episode& last, bool overflowed) const;
+  void add_relapse(const Relapse& relapse, std::vector<Finding>& findings) const;
   [[nodiscard]] Finding cause_of(const Episode& episode) const;
   [[nodiscard]] Finding describe(const Episode& episode, std::optional<bool> recovered) const;
 
   Sizes sizes_;
   Drifts drifts_;
+  Course course_;
   Window losses_;
   std::deque<std::pair<int64_t, double>> calm_losses_;  // by step, as far back as a drift reaches
   int64_t last_episode_ = -1;                           // its last step
   Window worst_samples_;
+  Window mean_samples_;
   Window gradient_norms_;
   Window movements_;
   std::deque<double> rates_;
@@ -77,12 +82,13 @@ class Spikes {
   double first_loss_ = 0;
   double largest_loss_ = 0;  // in magnitude
   bool is_signed_ = false;   // as a policy's loss is, which need not fall
-  std::optional<double> best_loss_;
   double highest_usual_norm_ = 0;
   int64_t step_ = 0;
   std::optional<Episode> episode_;
   std::vector<Episode> recovered_;
   int64_t further_spikes_ = 0;
+  std::optional<Finding> shift_;
+  bool maximises_ = false;
 };
 
 }  // namespace rankscope::analysis

@@ -32,6 +32,10 @@ class Window {
   [[nodiscard]] bool is_settled() const { return size() >= settled; }
   [[nodiscard]] std::vector<double> values() const { return {values_.begin(), values_.end()}; }
   [[nodiscard]] double median() const { return median_; }
+  // The median of the last few.
+  [[nodiscard]] double latest() const {
+    return median_of({values_.end() - std::min<int64_t>(std::ssize(values_), 5), values_.end()});
+  }
   [[nodiscard]] double highest() const { return highest_; }
 
   // A standard deviation, from neighbours' differences, so that a trend does not count.

@@ -126,7 +126,9 @@ class Steps:
             context.omit("the modules inside code that torch.compile compiled")
         if not self._open:
             return
-        if self.updated or (self._backward.passes and not self._has_optimizer):
+        if self.updated or (
+            self._backward.passes and (not self._has_optimizer or self._weights.were_written())
+        ):
             self._weights.record_rest()
         context.end_top_level()
         self._backward.end_step()

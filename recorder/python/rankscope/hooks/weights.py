@@ -225,6 +225,10 @@ class Weights:
         if at.call == 0:
             context.read_metric(MetricNames.GRAD_NORM, norm)
 
+    def were_written(self) -> bool:
+        """Since they were last recorded, as by a job that has an optimizer and does not use it."""
+        return any(w.recorded() is p and _version(p) != w.version for w, p in self._existing())
+
     def watch_for_updates(self) -> None:
         """For a job without an optimizer, whose model may also be gone when it exits."""
         trained = [(weight, p) for weight, p in self._existing() if p.requires_grad]
