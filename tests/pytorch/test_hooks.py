@@ -35,7 +35,8 @@ def test_each_tensor_is_recorded_once_and_linked_to_its_readers(tmp_path):
         "blocks.1.mlp_norm",
     }
     names = {name for site, name in ids if site == "head"}
-    assert names == {"output", "grad_output", "weight.grad", "weight"}
+    of_optimizer = {"weight.received_grad", "weight.exp_avg", "weight.exp_avg_sq"}
+    assert names == {"output", "grad_output", "weight.grad", "weight", *of_optimizer}
     reader = next(
         r for r in records(tmp_path, "scope_begin") if (r["step"], r["site"]) == (1, "head")
     )
@@ -189,6 +190,7 @@ def test_numbers_that_a_device_delivers_late_keep_their_steps(tmp_path):
     losses = run(on_a_device_that_lags, ranks=2, trace=tmp_path).results[0]
     metrics = [r for r in records(tmp_path, "metric") if r["rank"] == 0]
     seen = {(r["step"], r["metric"]["name"]): r["metric"]["value"] for r in metrics}
+    seen = {key: value for key, value in seen.items() if key[1] in ("skipped", "loss")}
     assert seen == {(0, "skipped"): 1, **{(step, "loss"): x for step, x in enumerate(losses)}}
     result = report("explain", tmp_path)
     assert result["verdict"] == "ok", headline(result)

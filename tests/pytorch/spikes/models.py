@@ -116,7 +116,10 @@ class Classifier(nn.Module):
         import transformers
 
         super().__init__()
-        self.bert = transformers.AutoModel.from_pretrained(data.PRETRAINED, add_pooling_layer=False)
+        # With dropout, SDPA falls back on a CPU, and `explain` rightly warns of that.
+        self.bert = transformers.AutoModel.from_pretrained(
+            data.PRETRAINED, add_pooling_layer=False, attn_implementation="eager"
+        )
         self.head = nn.Linear(self.bert.config.hidden_size, outputs)
 
     def forward(self, input_ids):
