@@ -34,6 +34,13 @@ def test_a_straggler_that_lasts(tmp_path, steps, slow_steps, expected):
     assert ("but a straggler" in result["summary"]) == expected
 
 
+def test_a_straggler_among_steps_too_large_to_time_many(tmp_path):
+    flags = ("--tp", 2, "--threads", 1, "--steps", 5, "--global-batch-size", 64)
+    train(tmp_path / "run", *SMALL, *flags, "--inject=delay@layers.1.mlp.act,rank=1,value=4")
+    assert report("info", tmp_path / "run")["events"] > 5 * 17_000
+    assert warnings_of(report("explain", tmp_path / "run")) == [("straggler", [1])]
+
+
 def dawdle(in_steps):
     model = tiny.ddp(tiny.Model())
     optimizer = torch.optim.AdamW(model.parameters())

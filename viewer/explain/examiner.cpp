@@ -115,17 +115,22 @@ std::vector<Clue> Examiner::examine(const StepView& view) {
 
   const bool repeats = healthy_pattern_ == view.pattern();
   std::vector<std::vector<Clue>> found(detectors_.size());
-  parallel_for(found.size(), [&](size_t i) { found[i] = detectors_[i](view, repeats); });
+  std::vector<Clue> audited;
+  parallel_for(found.size() + 1, [&](size_t i) {
+    if (i > 0) found[i - 1] = detectors_[i - 1](view, repeats);
+    if (i == 0 && first_part && view.step.number >= 0) audited = loop_.audit(view);
+  });
   std::vector<Clue> clues;
   for (std::vector<Clue>& some : found) std::ranges::move(some, std::back_inserter(clues));
   const bool finite = std::ranges::none_of(
       clues, [](const Clue& clue) { return clue.finding.kind == Kind::non_finite; });
   loss_scaler_.excuse_overflows(view, clues);
-  if (first_part && view.step.number >= 0) {
-    // A setting that differs says more than the update that differs by it.
-    const std::vector<Clue> audited = loop_.audit(view, finite);
-    clues.insert(clues.begin(), audited.begin(), audited.end());
-  }
+  // Beside a NaN, only a buffer that differs can be a cause.
+  std::erase_if(audited, [&](const Clue& clue) {
+    return !finite && clue.finding.kind != Kind::replica_mismatch;
+  });
+  // A setting that differs says more than the update that differs by it.
+  clues.insert(clues.begin(), audited.begin(), audited.end());
   if (first_part) {
     transfers_.add_step(view, repeats);
     dropped_passes_.add_step(view, repeats);

@@ -6,7 +6,7 @@
 
 namespace rankscope::analysis {
 
-std::vector<Clue> Loop::audit(const StepView& view, bool is_finite) {
+std::vector<Clue> Loop::audit(const StepView& view) {
   if (std::exchange(pattern_, view.pattern()) != view.pattern() ||
       view.assembly.rests_on_values()) {
     updates_ = updates_of(view.assembly);
@@ -18,8 +18,8 @@ std::vector<Clue> Loop::audit(const StepView& view, bool is_finite) {
     return clue.has_value();
   };
   add(find_differing_buffer(view));
-  if (auto spoilt = buffers_.add_step(view); is_finite) add(std::move(spoilt));
-  if (!is_finite || !view.step.finished()) return clues;
+  add(buffers_.add_step(view));
+  if (!view.step.finished()) return clues;
   add(find_differing_settings(view, updates_));
   // By then a warm-up's rate has moved the weights.
   constexpr int64_t second_look = 3;

@@ -13,8 +13,8 @@ namespace rankscope::analysis {
 
 class Loop {
  public:
-  // What the step's updates show by themselves. `is_finite` says that its tensors are.
-  std::vector<Clue> audit(const StepView& view, bool is_finite);
+  // What the step's updates show by themselves.
+  std::vector<Clue> audit(const StepView& view);
   // For a step that was audited, and had no error.
   void remember(const StepView& view);
   // Adds what only the steps together show. A spike goes ahead of the NaN that it led to.

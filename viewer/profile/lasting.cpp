@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "formats/base/parallel.h"
 #include "formats/base/terminal.h"
 #include "viewer/findings/phrases.h"
+#include "viewer/model/launches.h"
 #include "viewer/profile/profiler.h"
 
 namespace rankscope::profile {
@@ -37,6 +39,37 @@ size_t count_affordable_steps(const Run& run) {
   const uint64_t in_step = records / std::max<size_t>(run.steps().size(), 1) + 1;
   return std::clamp<size_t>(std::max(affordable_records, records / affordable_share) / in_step,
                             fewest_steps, most_stretches * longest_stretch);
+}
+
+// In collectives, and in the kernels launched within them.
+double nanoseconds_communicating(const RankStep& rank_step) {
+  double on_host = 0;
+  double on_device = 0;
+  uint64_t call = 0;
+  for (const Record& record : rank_step.records()) {
+    if (record.has_collective()) {
+      call = record.id();
+    } else if (!record.has_launch() || call == 0 || record.scope() != call) {
+      continue;
+    }
+    const Record* end = rank_step.end_of(record);
+    if (end != nullptr && has_device_times(*end)) {
+      on_device += static_cast<double>(end->completion().device_end_ns() -
+                                       end->completion().device_start_ns());
+    } else if (end != nullptr && record.has_collective()) {
+      on_host += static_cast<double>(end->time_ns() - record.time_ns());
+    }
+  }
+  return on_device > 0 ? on_device : on_host;
+}
+
+// Nobody holds the others up if all spend as long in collectives.
+bool waits_evenly(const Step& step, uint64_t step_ns) {
+  std::vector<double> times(step.rank_steps.size());
+  parallel_for(times.size(),
+               [&](size_t i) { times[i] = nanoseconds_communicating(step.rank_steps[i]); });
+  const auto [least, most] = std::ranges::minmax(times);
+  return least > 0 && most - least < least_share / 2 * static_cast<double>(step_ns);
 }
 
 template <typename Type>
@@ -84,7 +117,8 @@ LastingCosts::LastingCosts(const Run& run, const Scope& scope)
     : run_(run),
       scope_(scope),
       affordable_steps_(count_affordable_steps(run)),
-      stretch_(std::min(affordable_steps_, longest_stretch)) {}
+      stretch_(std::min(affordable_steps_, longest_stretch)),
+      is_even_(affordable_steps_ < longest_stretch) {}
 
 void LastingCosts::observe(const Step& step) {
   memory_.add(step);
@@ -99,7 +133,12 @@ void LastingCosts::observe(const Step& step) {
   if (latest_.size() > stretch_) latest_.pop_front();
   // By its quickest step, which no checkpoint or evaluation raises.
   const uint64_t least = std::ranges::min(latest_ | std::views::values);
-  if (latest_.size() < stretch_ || least <= slowest_time_) return;
+  const bool is_slowest = latest_.size() == stretch_ && least > slowest_time_;
+  // Timing even a few steps of a large job would double the memory that examining it takes.
+  constexpr int64_t interval = 16;
+  if (is_even_ && (is_slowest || step.number % interval == interval - 1))
+    is_even_ = waits_evenly(step, time);
+  if (!is_slowest) return;
   slowest_time_ = least;
   slowest_start_ = latest_.front().first;
 }
@@ -136,7 +175,7 @@ std::vector<std::vector<int64_t>> LastingCosts::choose_stretches() const {
 
 std::vector<Finding> LastingCosts::of_time() const {
   std::vector<Finding> findings;
-  if (run_.ranks().size() < 2) return findings;
+  if (run_.ranks().size() < 2 || (is_even_ && slowest_time_ > 0)) return findings;
   for (const std::vector<int64_t>& steps : choose_stretches()) {
     if (static_cast<double>(steps.size()) < fewest_lasting_steps) continue;
     Result result = profile_attempt(run_.full(), Scope(spell_steps(steps)));

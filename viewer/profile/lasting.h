@@ -30,6 +30,7 @@ class LastingCosts {
   analysis::Scope scope_;
   size_t affordable_steps_;
   size_t stretch_;
+  bool is_even_;  // the job is large, and no step that was looked at gave a reason to time it
   MemoryGrowth memory_;
   std::deque<std::pair<int64_t, uint64_t>> latest_;  // steps, and their nanoseconds
   int64_t slowest_start_ = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/base/parallel.h"
 #include "formats/trace/conventions.h"
 #include "viewer/explain/history/window.h"
 #include "viewer/model/sketch.h"
@@ -33,6 +34,28 @@ bool is_masked(const trace::Fingerprint& print) {
          print.sum() <= 1.9 * print.min();
 }
 
+void measure_track(int64_t step, Track& track) {
+  track.level.reset();
+  track.lowest = HUGE_VAL;
+  uint64_t count = 0;
+  uint64_t zeros = 0;
+  for (const Shard& shard : track.tensor->shards) {
+    const trace::Fingerprint& print = shard.first().fingerprint();
+    count += print.count();
+    zeros += print.zero_count();
+    const auto level = level_of(shard.first());
+    track.level = std::max(track.level, level);
+    track.lowest = std::min(track.lowest, level.value_or(HUGE_VAL));
+  }
+  if (count < fewest_elements || role_of(*track.tensor) != trace::TENSOR_ROLE_ACTIVATION) return;
+  track.was_alive |= 10 * (count - zeros) > count;
+  if (200 * (count - zeros) > count) {
+    track.dead_since.reset();
+  } else if (!track.dead_since) {
+    track.dead_since = step;
+  }
+}
+
 }  // namespace
 
 std::optional<double> level_of(const Event& piece) {
@@ -56,27 +79,12 @@ void Sizes::measure(const StepView& view, bool is_new) {
       track.depth = tensor->depth;
     }
   }
-  for (Track* track : current_) {
-    track->level.reset();
-    track->lowest = HUGE_VAL;
-    uint64_t count = 0;
-    uint64_t zeros = 0;
-    for (const Shard& shard : track->tensor->shards) {
-      const trace::Fingerprint& print = shard.first().fingerprint();
-      count += print.count();
-      zeros += print.zero_count();
-      const auto level = level_of(shard.first());
-      track->level = std::max(track->level, level);
-      track->lowest = std::min(track->lowest, level.value_or(HUGE_VAL));
-    }
-    if (count < fewest_elements || role_of(*track->tensor) != trace::TENSOR_ROLE_ACTIVATION)
-      continue;
-    track->was_alive |= 10 * (count - zeros) > count;
-    if (200 * (count - zeros) > count) {
-      track->dead_since.reset();
-    } else if (!track->dead_since) {
-      track->dead_since = step_;
-    }
+  // The pieces of a large job lie far apart in memory. For a small one, threads cost more.
+  constexpr size_t many_ranks = 16;
+  if (view.step.rank_steps.size() >= many_ranks) {
+    parallel_for(current_.size(), [&](size_t i) { measure_track(step_, *current_[i]); });
+  } else {
+    for (Track* track : current_) measure_track(step_, *track);
   }
 }
 
