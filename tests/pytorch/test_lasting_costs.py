@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from rankscope import load
 
 from bench.accuracy.harness import report, train
 from tests.pytorch import launch, tiny
@@ -37,7 +38,7 @@ def test_a_straggler_that_lasts(tmp_path, steps, slow_steps, expected):
 def test_a_straggler_among_steps_too_large_to_time_many(tmp_path):
     flags = ("--tp", 2, "--threads", 1, "--steps", 5, "--global-batch-size", 64)
     train(tmp_path / "run", *SMALL, *flags, "--inject=delay@layers.1.mlp.act,rank=1,value=4")
-    assert report("info", tmp_path / "run")["events"] > 5 * 17_000
+    assert load(tmp_path / "run").info["events"] > 5 * 17_000
     assert warnings_of(report("explain", tmp_path / "run")) == [("straggler", [1])]
 
 

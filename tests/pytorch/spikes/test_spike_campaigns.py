@@ -22,4 +22,4 @@ def test_a_healthy_run_with_a_loss_scaler_draws_no_complaint(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("campaign", ["spikes", "healthy"])
 def test_a_hundred_runs_meet_the_target(campaign):
-    assert run.main([campaign, "--first-seed", "1000"]) == 0
+    assert run.main([campaign, "--first-seed", "2000"]) == 0

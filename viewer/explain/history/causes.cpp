@@ -276,7 +276,8 @@ Cause find_cause(const Onset& onset) {
   const bool is_by_loss = onset.worst_samples.is_settled();
   // A rate that is too high swells activations too, but not this much in one step.
   constexpr double far_leap = 50;
-  if (auto finding = schedule(onset, at_once); finding && onset.rate && onset.rate->is_record)
+  if (auto finding = schedule(onset, steps_to_do_harm);
+      finding && onset.rate && onset.rate->is_record)
     return {std::move(*finding), true, true};
   // In the order of the dataflow, which begins with earlier steps. What lies further back than
   // `at_once` may be a coincidence, and so yields to what this step shows.

@@ -13,6 +13,9 @@
 
 namespace rankscope::analysis {
 
+// After a rate far above any before, whatever goes wrong within these steps is its doing.
+inline constexpr int64_t steps_to_do_harm = 16;
+
 // A number of the optimizer's that rose at once.
 struct Surge {
   int64_t step = 0;

@@ -50,7 +50,8 @@ void Drifts::add_step(const StepView& view, const Sizes& sizes) {
   const bool is_known =
       growth.track->tensor != nullptr && growth.steps < growth.track->depth_of_past();
   if (!is_new && !(is_known && growth.factor() > drift.factor)) return;
-  constexpr double grave_factor = 10;
+  // An output that starts out small may grow tenfold as it is learnt.
+  constexpr double grave_factor = 30;
   drift.factor = growth.factor();
   drift.finding = describe_growth(growth, step);
   drift.is_grave = drift.factor >= grave_factor;

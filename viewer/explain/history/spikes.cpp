@@ -64,9 +64,11 @@ void Spikes::follow_rate(const StepView& view, std::span<const Update> updates) 
   // By then a warm-up from zero no longer doubles in a step.
   constexpr size_t recent = 4;
   const bool goes_on = rate_surge_ && step_ - rate_surge_->step < std::ssize(rates_);
-  if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on)
+  if (rates_.size() == recent && *rate > 2 * std::ranges::max(rates_) && !goes_on) {
     rate_surge_ = {
         .step = step_, .from = rates_.back(), .to = *rate, .is_record = *rate > 2 * highest_before};
+    losses_before_surge_ = losses_;
+  }
   if (rates_.size() == recent) rates_.pop_front();
   rates_.push_back(*rate);
 }
@@ -77,6 +79,15 @@ void Spikes::follow_movement(const Movement& movement) {
   movements_.add(movement.distance);
 }
 
+bool Spikes::follows_record_rate() const {
+  return rate_surge_ && rate_surge_->is_record && step_ - rate_surge_->step <= steps_to_do_harm;
+}
+
+const Window& Spikes::usual_losses() const {
+  return follows_record_rate() && losses_before_surge_.is_settled() ? losses_before_surge_
+                                                                    : losses_;
+}
+
 double Spikes::excess_of(double loss, const Window& usual) const {
   return usual.excess(loss, is_signed_ ? 10 * largest_loss_
                                        : std::max(material * first_loss_, 0.08 * usual.median()));
@@ -85,15 +96,15 @@ double Spikes::excess_of(double loss, const Window& usual) const {
 std::optional<std::string> Spikes::symptom_of(const Vitals& now) const {
   if (now.loss && losses_.size() > 0) {
     const bool explodes = !is_signed_ && *now.loss > std::max(5 * largest_loss_, plainly_high);
-    if (explodes || excess_of(*now.loss, losses_) > least_excess)
-      return fmt::format("the loss goes from {:.3g} to {:.3g}", losses_.latest(), *now.loss);
+    if (explodes || excess_of(*now.loss, usual_losses()) > least_excess)
+      return fmt::format("the loss goes from {:.3g} to {:.3g}", usual_losses().latest(), *now.loss);
   }
   const bool has_source =
       now.backward && (now.backward->on_some_ranks || now.backward->factor > 20);
   // A norm's tail is longer still, and near a minimum it leaps without harm.
   if (now.gradient_norm && gradient_norms_.is_settled() &&
       *now.gradient_norm > 3.5 * gradient_norms_.highest() &&
-      (has_source ||
+      (has_source || follows_record_rate() ||
        *now.gradient_norm > std::max(8 * gradient_norms_.median(), highest_usual_norm_))) {
     return fmt::format("the gradient norm goes from {:.3g} to {:.3g}", gradient_norms_.median(),
                        *now.gradient_norm);
@@ -157,7 +168,7 @@ void Spikes::begin_episode(const Onset& onset, std::string symptom) {
       return;
     end_episode();
   }
-  open_episode(std::move(cause), std::move(symptom), losses_);
+  open_episode(std::move(cause), std::move(symptom), usual_losses());
 }
 
 // The window follows a loss that rises step by step. A drift says where the rise began.
@@ -174,6 +185,7 @@ void Spikes::follow_drift() {
                  fmt::format("the loss goes from {:.3g} to {:.3g}", before.latest(), loss), before);
     episode_->first = episode_->last_high = step;
     episode_->peak = loss;
+    episode_->is_of_drift = true;
     episode_->severity = excess_of(loss, before);
     return;
   }
@@ -254,8 +266,8 @@ Finding Spikes::cause_of(const Episode& episode) const {
     return drift->since < begins || drift->since > begins + steps_to_tell ? drift->finding : own;
   if (episode.cause.is_original) return own;
   // A lasting change of size looks like a growth that began in that very step.
-  const bool came_first =
-      drift->is_collapse() || drift->since < begins || own.confidence == Confidence::unknown;
+  const bool came_first = episode.is_of_drift || drift->is_collapse() || drift->since < begins ||
+                          own.confidence == Confidence::unknown;
   return came_first ? drift->finding : own;
 }
 

@@ -43,6 +43,7 @@ class Spikes {
     double severity = 0;        // the largest excess of a symptom, in widths of its usual band
     std::deque<double> latest;  // losses
     int64_t last_high = -1;
+    bool is_of_drift = false;  // which goes on, and says more later
 
     [[nodiscard]] bool is_back() const;
   };
@@ -51,6 +52,9 @@ class Spikes {
   void follow_movement(const Movement& movement);
   // In words, which are empty if only an activation shows it.
   [[nodiscard]] std::optional<std::string> symptom_of(const Vitals& now) const;
+  [[nodiscard]] bool follows_record_rate() const;
+  // The window follows a loss that rises step by step, as it does after a jump of the rate.
+  [[nodiscard]] const Window& usual_losses() const;
   [[nodiscard]] double excess_of(double loss, const Window& usual) const;
   void remember(const Vitals& now);
   void begin_episode(const Onset& onset, std::string symptom);
@@ -77,6 +81,7 @@ class Spikes {
   std::deque<double> rates_;
   std::optional<Surge> rate_surge_;
   std::optional<Surge> ramp_;
+  Window losses_before_surge_;
   double highest_rate_ = 0;
   std::optional<Surge> update_surge_;
   double first_loss_ = 0;
